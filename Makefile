@@ -1,0 +1,35 @@
+# Each target makes the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# One rank per GPU where there are several, or else two.
+RANKS ?= $(shell $(BIN)/python -c "import torch; print(max(2, torch.cuda.device_count()))")
+TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
+
+.PHONY: demo test lint bench soak
+
+demo: $(VENV)/.core
+	$(TORCHRUN) examples/demo.py $(TEXT)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+$(VENV)/.core: setup.cfg requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt --editable . numpy
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
