@@ -1,0 +1,98 @@
+"""Calls a function once, at the end of the outermost backward pass through some outputs."""
+
+import dataclasses
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _internals
+
+_serials = itertools.count()
+
+# By graph task: the triggers that its end will fire. A pass that raises leaves its entry behind.
+_queued: dict[int, set["Trigger"]] = {}
+_MOST_QUEUED = 256
+
+
+def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
+    """Searches containers, dataclasses and other objects' attributes, as of a distribution."""
+    seen = set() if seen is None else seen
+    if isinstance(value, Tensor):
+        yield value
+    elif id(value) not in seen and not isinstance(value, (nn.Module, ModuleType, type)):
+        seen.add(id(value))
+        children = list(getattr(value, "__dict__", {}).values())
+        if isinstance(value, Mapping):
+            children += value.values()
+        elif isinstance(value, (list, tuple, set, frozenset, deque)):
+            children += value
+        elif dataclasses.is_dataclass(value):
+            children += (getattr(value, field.name, None) for field in dataclasses.fields(value))
+        for child in children:
+            yield from tensors_in(child, seen)
+
+
+class Trigger:
+    def __init__(
+        self, action: Callable[[], None], parameters: Callable[[], Sequence[Tensor]]
+    ) -> None:
+        """`parameters` are those of which a pass must be able to write a gradient to count."""
+        self._action, self._parameters = action, parameters
+        self._serial = next(_serials)
+        self._on_leaves: dict[Any, Any] = {}
+
+    def watch(self, outputs: list[Tensor]) -> None:
+        for tensor in outputs:
+            # Changing a view in place takes its own node out of the graph, but not its base's.
+            base = _internals.view_base(tensor)
+            for node in (tensor.grad_fn, None if base is None else base.grad_fn):
+                if node is not None:
+                    node.register_prehook(self._reached)
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+                # A hook on the parameter would stay for good; its node lives while we hold it.
+                node = torch.autograd.graph.get_gradient_edge(tensor).node
+                if node not in self._on_leaves:
+                    self._on_leaves[node] = node.register_prehook(self._reached)
+
+    @_internals.never_compiled
+    def _reached(self, _: Any) -> None:
+        task = _internals.current_graph_task()
+        if self in _queued.get(task, ()) or not _internals.accumulates_gradients(self._parameters):
+            return
+        if task not in _queued:
+            if len(_queued) >= _MOST_QUEUED:
+                del _queued[min(_queued)]
+            _internals.queue_callback(partial(_pass_ended, task))
+        _queued.setdefault(task, set()).add(self)
+
+    def _fire(self) -> None:
+        while self._on_leaves:
+            self._on_leaves.popitem()[1].remove()
+        self._action()
+
+    def _wait_for_outer_pass(self, later_nodes: list[Any]) -> None:
+        def reached(grads: Any) -> None:
+            while handles:
+                handles.pop().remove()
+            self._reached(grads)
+
+        handles = [node.register_prehook(reached) for node in later_nodes]
+
+
+@_internals.never_compiled
+def _pass_ended(task: int) -> None:
+    # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
+    outer_node = _internals.current_node()
+    later_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
+    # Ranks may reach several models in any order, but have made them in the same one.
+    for trigger in sorted(_queued.pop(task, ()), key=lambda trigger: trigger._serial):
+        if later_nodes:
+            trigger._wait_for_outer_pass(later_nodes)
+        else:
+            trigger._fire()

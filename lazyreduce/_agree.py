@@ -1,0 +1,117 @@
+"""The agreement: one message from each rank, before any data moves or anything changes."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from . import _explain
+from ._collect import Inventory
+from ._comm.session import Session
+from ._errors import MismatchError, ranks_by_value, shorten
+from ._internals import profiled
+from ._manifest import digest_of
+from ._masks import mask_of, union
+
+Local = TypeVar("Local")
+
+
+@dataclass(frozen=True)
+class Proposal(Generic[Local]):
+    terms: dict[str, Any]  # Must be equal on all ranks, like the inventory's manifest.
+    inventory: Inventory | None
+    notice: Any  # May differ; every rank gets every rank's. Plain built-in values only.
+    local: Local  # Stays here, for the caller.
+
+
+@dataclass(frozen=True)
+class Agreement(Generic[Local]):
+    notices: list[Any]
+    same_strides: bool
+    local: Local
+
+
+@contextmanager
+def checking(session: Session, operation: str) -> Iterator[None]:
+    """For local work just before an agreement. A failure in it takes this rank's place there.
+
+    If it is the same on all ranks, they raise it as it is; otherwise all raise MismatchError.
+    """
+    try:
+        yield
+    except Exception as error:
+        reason = f"{operation}: {type(error).__name__}: {shorten(str(error))}"
+        messages = session.exchange((None, None, None, reason), recurring=True)
+        if all(message == messages[0] for message in messages):
+            session.on_all_ranks(error)
+            raise
+        raise _refusal(session, messages) from error
+
+
+def agree(
+    session: Session, operation: str, propose: Callable[[frozenset[str]], Proposal[Local]]
+) -> Agreement[Local]:
+    """Returns on every rank, or raises on every rank.
+
+    `propose` is called again, with names to hide, if the ranks differ in which are derived.
+    """
+    hidden: frozenset[str] = frozenset()
+    while True:
+        with checking(session, operation), profiled("collect"):
+            proposal = propose(hidden)
+        inventory = proposal.inventory
+        terms = {"operation": operation, **proposal.terms}
+        manifest_digest, strides_digest, matched = b"", b"", 0
+        if inventory is not None:
+            manifest_digest = inventory.manifest.digest
+            strides_digest = inventory.manifest.strides_digest
+            terms["exclude"], matched = list(inventory.globs), mask_of(inventory.globs.values())
+        digest = digest_of((terms, manifest_digest))
+        with profiled("agree"):
+            messages = session.exchange(
+                (digest, strides_digest, matched, proposal.notice), recurring=True
+            )
+        digests, strides, matches, notices = zip(*messages)
+        if None in digests:
+            raise _refusal(session, messages)
+        if len(set(digests)) == 1:
+            if inventory is not None and inventory.globs:
+                _check_globs(session, list(inventory.globs), union(matches))
+            return Agreement(list(notices), len(set(strides)) == 1, proposal.local)
+
+        views = _exchange_views(session, digests, terms, inventory)
+        derived = {name for view in views for name in view.derived}
+        if derived <= hidden:
+            raise MismatchError(_explain.disagreement(views))
+        hidden |= derived
+
+
+def _refusal(session: Session, messages: list[Any]) -> MismatchError:
+    reasons = {rank: m[3] for rank, m in zip(session.ranks, messages) if m[0] is None}
+    return MismatchError(_explain.refusals(reasons))
+
+
+def _check_globs(session: Session, patterns: list[str], matched: int) -> None:
+    unmatched = [pattern for i, pattern in enumerate(patterns) if not matched >> i & 1]
+    if unmatched:
+        raise session.on_all_ranks(ValueError(_explain.unmatched_globs(unmatched)))
+
+
+def _exchange_views(
+    session: Session, digests: tuple[bytes, ...], terms: dict[str, Any], inventory: Inventory | None
+) -> list[_explain.View]:
+    """The first rank with each digest sends its manifest, for all that share it."""
+    packed = b""
+    if digests.index(digests[session.rank]) == session.rank:
+        shown = {name: shorten(repr(value), 80) for name, value in terms.items()}
+        tensors = inventory.manifest.descriptions() if inventory else {}
+        derived = inventory.derived if inventory else []
+        packed = zlib.compress(json.dumps([shown, tensors, derived]).encode())
+    ranks = ranks_by_value(session.ranks, digests)
+    return [
+        _explain.View(ranks[digest], *json.loads(zlib.decompress(sent)))
+        for digest, sent in zip(digests, session.exchange(packed))
+        if sent
+    ]

@@ -1,0 +1,144 @@
+"""This rank's gradients: what to tell the others of them, and making them safe to write to."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._collect import Inventory, parameters_of
+from ._internals import storage_address, storage_users, view_base
+from ._masks import indices_in, mask_of
+from ._pack import is_dense
+from ._sparse import as_coo, coo, in_layout_of
+
+
+class Oddity(NamedTuple):
+    """A gradient that is not what the manifest leads one to expect. It travels as a tuple."""
+
+    dtype: str
+    sparse_dim: int | None
+    rows: int
+
+
+@dataclass(frozen=True)
+class Survey:
+    grads: list[Any]  # Tensor or None; sparse ones are coalesced copies.
+    present: int
+    suspects: list[int]  # Those that may need a copy before they can be written to.
+    oddities: dict[int, tuple[Any, ...]]
+
+
+def survey(inventory: Inventory) -> Survey:
+    """Changes nothing: the ranks have not agreed yet."""
+    manifest, strided = inventory.manifest, torch.strided
+    grads: list[Any] = [parameter.grad for parameter in inventory.parameters]
+    expected = zip(grads, manifest.shapes, manifest.strides, manifest.grad_dtypes)
+    suspects = [
+        i
+        for i, (grad, shape, stride, dtype) in enumerate(expected)
+        if grad is not None
+        and (
+            grad.layout is not strided
+            or grad.dtype is not dtype
+            or grad.shape != shape
+            or grad.stride() != stride
+            or _is_read_only(grad)
+        )
+    ]
+    oddities: dict[int, tuple[Any, ...]] = {}
+    for i in suspects:
+        grad, spec = grads[i], manifest.specs[i]
+        if grad.shape != spec.shape:
+            raise ValueError(
+                f"{spec.name} has shape {tuple(spec.shape)}, but its gradient "
+                f"{tuple(grad.shape)}. After resizing a parameter, set its .grad to None."
+            )
+        dtype = str(grad.dtype).removeprefix("torch.")
+        if grad.layout is not strided:
+            grad = grads[i] = as_coo(grad)
+            oddities[i] = tuple(Oddity(dtype, grad.sparse_dim(), len(grad.values())))
+        elif grad.dtype is not spec.grad_dtype:
+            oddities[i] = tuple(Oddity(dtype, None, 0))
+    return Survey(grads, mask_of([grad is not None for grad in grads]), suspects, oddities)
+
+
+def _is_read_only(grad: Tensor) -> bool:
+    """In a graph, a lazy conjugate or negative, or one of autograd's zeros without memory."""
+    return grad.requires_grad or grad.is_conj() or grad.is_neg() or not grad.data_ptr()
+
+
+def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uninitialised, in the layout that autograd gives, on which fused optimizers rely."""
+    shape, device = parameter.shape, parameter.device
+    if parameter.layout is torch.strided and is_dense(parameter):
+        return torch.empty_strided(shape, parameter.stride(), dtype=dtype, device=device)
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def own_copy(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return blank_gradient(parameter, dtype).copy_(grad.to_dense())
+
+
+def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the result can be written into `grad`, leaving aside who shares its memory."""
+    if grad.layout is not torch.strided or grad.dtype is not dtype or _is_read_only(grad):
+        return False
+    if parameter.layout is not torch.strided or not is_dense(parameter):
+        return grad.is_contiguous()
+    dimensions = zip(grad.shape, grad.stride(), parameter.stride())
+    return all(size == 1 or mine == wanted for size, mine, wanted in dimensions)
+
+
+def sharing_memory(grads: list[Tensor]) -> list[int]:
+    """The positions of the dense gradients to which writing could change another tensor.
+
+    Views of a user's flat buffer are meant to be written to, unless they overlap.
+    """
+    addresses = list(map(storage_address, grads))
+    if max(map(storage_users, addresses), default=1) == 1 and len(set(addresses)) == len(grads):
+        return []
+    neighbours = defaultdict(list)
+    for position, address in enumerate(addresses):
+        neighbours[address].append(position)
+    shared = []
+    for address, positions in neighbours.items():
+        has_strangers = storage_users(address) > len(positions)
+        end = 0
+        for position in sorted(positions, key=lambda position: grads[position].data_ptr()):
+            grad = grads[position]
+            if grad.data_ptr() < end or (has_strangers and view_base(grad) is None):
+                shared.append(position)
+            else:
+                end = grad.data_ptr() + grad.nbytes
+    return shared
+
+
+def zero_gradients(inventory: Inventory, mask: int) -> None:
+    """Zeros of the kind that backward would have produced."""
+    sparse = _sparse_by_nature(inventory)
+    for i in indices_in(mask):
+        parameter, dtype = inventory.parameters[i], inventory.manifest.grad_dtypes[i]
+        if parameter.layout is torch.strided and id(parameter) not in sparse:
+            parameter.grad = blank_gradient(parameter, dtype).zero_()
+            continue
+        sparse_dim = 1 if parameter.layout is torch.strided else parameter.sparse_dim()
+        no_rows = torch.empty(sparse_dim, 0, dtype=torch.int64, device=parameter.device)
+        values = no_rows.new_empty(0, *parameter.shape[sparse_dim:], dtype=dtype)
+        parameter.grad = in_layout_of(parameter, coo(no_rows, values, parameter.shape).coalesce())
+
+
+def _sparse_by_nature(inventory: Inventory) -> set[int]:
+    """The ids of the parameters that only sparse embeddings use, or that SparseAdam steps."""
+    uses: dict[bool, set[int]] = {True: set(), False: set()}
+    for _, root in inventory.scope.modules:
+        for module in root.modules():
+            sparse = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+            uses[sparse].update(map(id, module.parameters(recurse=False)))
+    found = uses[True] - uses[False]
+    for _, part in inventory.scope.parts:
+        optimizer = getattr(part, "optimizer", part)  # Ours, or a framework's wrapper.
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            found.update(map(id, parameters_of(optimizer)))
+    return found

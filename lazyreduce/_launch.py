@@ -1,0 +1,54 @@
+"""Joins the process group that a launcher such as torchrun describes."""
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from ._call import call
+from ._options import parse
+
+
+def init(backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
+    """Joins the launcher's process group, if there is one, and returns this rank's device.
+
+    The backend is NCCL if every rank has a GPU of its own, and otherwise Gloo. `timeout`, in
+    seconds, becomes the group's. It is safe to call twice, or without a launcher.
+    """
+    seconds = parse({"timeout": timeout}).timeout
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    device = torch.device("cpu")
+    if gpus:
+        local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        device = torch.device("cuda", local_rank % gpus)
+        torch.cuda.set_device(device)
+    if dist.is_initialized() or not _is_launched():
+        return device
+
+    if backend is None:
+        gpu_each = 0 < int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
+        backend = "nccl" if gpu_each and dist.is_nccl_available() else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=seconds) if seconds else None)
+    atexit.register(_leave, os.getpid())
+    # All ranks are here now. From here on, one that is missing can say where it is.
+    with call("init", {}) as session:
+        session.exchange(None)
+    return device
+
+
+def _is_launched() -> bool:
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return True
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        raise RuntimeError(
+            "WORLD_SIZE is set but RANK is not. Start the script with torchrun, or set RANK, "
+            "MASTER_ADDR and MASTER_PORT as well."
+        )
+    return False
+
+
+def _leave(owner: int) -> None:
+    if os.getpid() == owner and dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,138 @@
+"""The description of a target's tensors, which the ranks compare. It holds no tensor."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+_DTYPES_THAT_RIDE = (torch.float32, torch.float64)
+
+
+class Spec(NamedTuple):
+    key: str  # The least of a tied tensor's names, so that their order does not matter.
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    device: torch.device
+    place: str  # The device as the ranks can compare it: cuda#1 is this rank's second GPU.
+    layout: torch.layout
+    is_buffer: bool
+
+    def description(self) -> tuple[str, ...]:
+        """What must be equal on all ranks, as an error shows it."""
+        dtypes = str(self.dtype)
+        if self.grad_dtype != self.dtype:
+            dtypes += f" with {self.grad_dtype} gradients"
+        role = "buffer" if self.is_buffer else "parameter"
+        return str(tuple(self.shape)), dtypes, self.place, str(self.layout), role
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """Parameters sorted by key, then buffers likewise. Everything else goes by this order."""
+
+    specs: tuple[Spec, ...]
+    parameter_count: int
+    positions: tuple[int, ...]  # Where each stands in the target's own order.
+    strides: tuple[tuple[int, ...] | None, ...]
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.descriptions())
+
+    @cached_property
+    def strides_digest(self) -> bytes:
+        return digest_of(self.strides)
+
+    @cached_property
+    def shapes(self) -> list[torch.Size]:
+        return [spec.shape for spec in self.specs[: self.parameter_count]]
+
+    @cached_property
+    def grad_dtypes(self) -> list[torch.dtype]:
+        return [spec.grad_dtype for spec in self.specs[: self.parameter_count]]
+
+    @cached_property
+    def numels(self) -> list[int]:
+        return [math.prod(spec.shape) for spec in self.specs]
+
+    @cached_property
+    def device_types(self) -> list[str]:
+        return sorted({spec.device.type for spec in self.specs})
+
+    @cached_property
+    def plain_cpu_dtype(self) -> torch.dtype | None:
+        """The dtype of all gradients, if they are all on the CPU and of one full precision."""
+        dtypes = set(self.grad_dtypes)
+        if self.device_types == ["cpu"] and len(dtypes) == 1 and dtypes <= {*_DTYPES_THAT_RIDE}:
+            return dtypes.pop()
+        return None
+
+    def descriptions(self) -> dict[str, tuple[str, ...]]:
+        return {spec.key: spec.description() for spec in self.specs}
+
+    def names(self, indices: list[int]) -> tuple[str, ...]:
+        """In the target's own order."""
+        return tuple(self.specs[i].name for i in sorted(indices, key=self.positions.__getitem__))
+
+
+def digest_of(value: Any) -> bytes:
+    return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
+
+
+def describe(
+    names: list[str], keys: list[str], tensors: list[Tensor], parameter_count: int
+) -> Manifest:
+    """Reads the tensors afresh. Sorting and hashing are done once for each structure."""
+    strided = torch.strided
+    dtypes = tuple([tensor.dtype for tensor in tensors])
+    return _build(
+        tuple(names),
+        tuple(keys),
+        tuple([tensor.shape for tensor in tensors]),
+        dtypes,
+        tuple([tensor.grad_dtype for tensor in tensors[:parameter_count]])
+        if hasattr(Tensor, "grad_dtype")
+        else dtypes[:parameter_count],
+        tuple([tensor.device for tensor in tensors]),
+        tuple([t.stride() if t.layout is strided else t.layout for t in tensors]),
+    )
+
+
+@lru_cache(maxsize=16)
+def _build(
+    names: tuple[str, ...],
+    keys: tuple[str, ...],
+    shapes: tuple[torch.Size, ...],
+    dtypes: tuple[torch.dtype, ...],
+    grad_dtypes: tuple[torch.dtype | None, ...],
+    devices: tuple[torch.device, ...],
+    layouts: tuple[Any, ...],
+) -> Manifest:
+    count = len(grad_dtypes)
+    positions = sorted(range(len(keys)), key=lambda i: (i >= count, keys[i]))
+    places: dict[torch.device, str] = {}
+    for device in dict.fromkeys(devices[i] for i in positions):
+        earlier = sum(other.type == device.type for other in places)
+        places[device] = f"{device.type}#{earlier}" if earlier else device.type
+    strides = tuple(layouts[i] if isinstance(layouts[i], tuple) else None for i in positions)
+    specs = tuple(
+        Spec(
+            keys[i],
+            names[i],
+            shapes[i],
+            dtypes[i],
+            (grad_dtypes[i] if i < count else None) or dtypes[i],
+            devices[i],
+            places[devices[i]],
+            layouts[i] if stride is None else torch.strided,
+            i >= count,
+        )
+        for i, stride in zip(positions, strides)
+    )
+    return Manifest(specs, count, tuple(positions), strides)

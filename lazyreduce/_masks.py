@@ -1,0 +1,36 @@
+"""Sets of a manifest's tensors, as the bits of an int: small to send, and quick to combine."""
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import compress
+from operator import or_
+
+_TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
+_TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
+
+
+def mask_of(flags: Iterable[bool]) -> int:
+    return int(bytes(flags).translate(_TO_DIGITS)[::-1] or b"0", 2)
+
+
+def mask_at(indices: Iterable[int]) -> int:
+    members = set(indices)
+    return mask_of(map(members.__contains__, range(max(members, default=-1) + 1)))
+
+
+def indices_in(mask: int) -> list[int]:
+    flags = bin(mask)[:1:-1].encode().translate(_TO_FLAGS)
+    return list(compress(range(len(flags)), flags))
+
+
+def union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
+def held_alone(masks: Iterable[int]) -> int:
+    """The members of exactly one of the masks."""
+    seen = repeated = 0
+    for mask in masks:
+        repeated |= seen & mask
+        seen |= mask
+    return seen & ~repeated

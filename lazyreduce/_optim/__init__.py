@@ -1,0 +1,1 @@
+"""The optimizer wrapper: sync what is not synced yet, check for overflow, clip, step."""

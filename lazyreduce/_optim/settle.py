@@ -1,0 +1,133 @@
+"""Syncs, before a step, exactly those gradients that are not synced yet."""
+
+from dataclasses import replace
+from functools import reduce
+from operator import and_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._agree import Proposal, agree, checking
+from .._call import memory_of
+from .._collect import Inventory, Scope, collect
+from .._comm.session import Session
+from .._masks import indices_in, mask_of, union
+from .._options import Options
+from .._pipeline import synchronize
+from .._receipts import Receipt, count_backward_passes
+from .shards import Shards
+
+_UNSCALED_TOO_EARLY = (
+    "scaler.unscale_ ran before the gradients were synced, so it checked, and you may have "
+    "clipped, this rank's gradients alone. Call optimizer.sync() before it, or leave both to "
+    "wrap_optimizer(max_grad_norm=...)."
+)
+_CHANGED_AFTER_SUM = (
+    "a backward pass ran, or a .grad was replaced, after a sync with loss_reduction='sum' or a "
+    "divisor; another sync would count the earlier part again. Sync once, after the last "
+    "backward, or call optimizer.zero_grad() to start afresh."
+)
+
+
+class Settled(NamedTuple):
+    inventory: Inventory
+    factor: float  # How many times this rank's gradient counted.
+    owners: tuple[int, ...] | None
+
+
+class _Notice(NamedTuple):
+    synced: int
+    unchanged: int  # Since that sync.
+    summed: int  # By a sync that was not a mean.
+    present: int
+    shards: Any
+
+
+def settle(
+    session: Session,
+    scope: Scope,
+    options: Options,
+    parameters: list[Tensor],
+    shards: Shards | None,
+    unscaled: bool,
+) -> Settled:
+    book = memory_of(session).receipts
+    receipts = book.find(parameters)
+    if receipts or shards:
+        settled = _settle_in_parts(session, scope, options, receipts, shards, unscaled)
+        book.discard(parameters)
+        return settled
+    if unscaled:
+        with checking(session, "step"):
+            raise RuntimeError(_UNSCALED_TOO_EARLY)
+    outcome = synchronize(session, scope, options, leave_receipt=False)
+    return Settled(outcome.inventory, outcome.factor, None)
+
+
+def _settle_in_parts(
+    session: Session,
+    scope: Scope,
+    options: Options,
+    receipts: dict[int, Receipt],
+    shards: Shards | None,
+    unscaled: bool,
+) -> Settled:
+    def propose(hidden: frozenset[str]) -> Proposal[Inventory]:
+        inventory = collect(scope, options.exclude, False, hidden)
+        terms = {
+            **options.terms(),
+            "scaler.unscale_": unscaled,
+            **(shards.terms() if shards else {}),
+        }
+        notice = _notice(inventory, receipts, shards)
+        return Proposal(terms, inventory, tuple(notice), inventory)
+
+    agreement = agree(session, "step", propose)
+    inventory, notices = agreement.local, [_Notice(*notice) for notice in agreement.notices]
+    synced, present = union(n.synced for n in notices), union(n.present for n in notices)
+    changed = synced & ~reduce(and_, (n.unchanged for n in notices))
+    fresh = ((1 << len(inventory.parameters)) - 1) & ~synced
+    if unscaled and fresh & present:
+        raise session.on_all_ranks(RuntimeError(_UNSCALED_TOO_EARLY))
+    if changed & union(n.summed for n in notices):
+        raise session.on_all_ranks(RuntimeError(_CHANGED_AFTER_SUM))
+
+    owners = None
+    if shards:
+        owners = shards.assign(inventory, [n.shards for n in notices], present, options)
+
+    def sync_part(mask: int, part_options: Options) -> float:
+        members = [(id(inventory.parameters[i]), i) for i in indices_in(mask)]
+        return synchronize(
+            session,
+            replace(scope, only=dict(members)),
+            part_options,
+            owners={identity: owners[i] for identity, i in members} if owners else None,
+            leave_receipt=False,
+        ).factor
+
+    stamps = (receipt.stamp for receipt in receipts.values() if not receipt.stamp.zeroed)
+    factor = next((stamp.factor for stamp in stamps), None)
+    if fresh or options.buffers:
+        factor_of_fresh = sync_part(fresh, options)
+        factor = factor_of_fresh if factor is None else factor
+    if changed:
+        # A plain mean leaves the part that is already averaged as it is.
+        plain = replace(options, weight=1.0, loss_reduction="mean", divisor=None, buffers=None)
+        factor = sync_part(changed, plain)
+    return Settled(inventory, 1 / session.size if factor is None else factor, owners)
+
+
+def _notice(inventory: Inventory, receipts: dict[int, Receipt], shards: Shards | None) -> _Notice:
+    parameters = inventory.parameters
+    synced = unchanged = summed = 0
+    if receipts:
+        passes = count_backward_passes()
+        found = [receipts.get(id(parameter)) for parameter in parameters]
+        synced = mask_of(r is not None and not r.stamp.zeroed for r in found)
+        unchanged = mask_of(
+            r is not None and r.holds_for(p, passes) for r, p in zip(found, parameters)
+        )
+        summed = mask_of(r is not None and not r.stamp.took_mean for r in found) & synced
+    present = mask_of([parameter.grad is not None for parameter in parameters])
+    return _Notice(synced, unchanged, summed, present, shards.notice(inventory) if shards else None)

@@ -1,0 +1,144 @@
+"""The options of `sync`, checked."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, TypedDict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+Excluded = str | Tensor | nn.Module | Iterable[str | Tensor | nn.Module]
+
+
+class SyncOptions(TypedDict, total=False):
+    group: "dist.ProcessGroup | None"
+    weight: float | Tensor
+    loss_reduction: Literal["mean", "sum"]
+    divisor: float | Tensor | None
+    unused: Literal["skip", "zeros", "error"]
+    exclude: Excluded
+    buffers: Literal["broadcast", "mean"] | None
+    tag: int | str | None
+    verify: bool
+    bucket_mb: float | None
+    comm_dtype: torch.dtype | None
+    transport: Literal["auto", "collective", "shm"]
+    timeout: float | timedelta | None
+
+
+@dataclass(frozen=True)
+class Options:
+    group: Any = None
+    weight: float = 1.0
+    loss_reduction: str = "mean"
+    divisor: float | None = None
+    unused: str = "skip"
+    exclude: tuple[str | Tensor | nn.Module, ...] = ()
+    buffers: str | None = None
+    tag: int | str | None = None
+    verify: bool = True
+    bucket_mb: float | None = None
+    comm_dtype: torch.dtype | None = None
+    transport: str = "auto"
+    timeout: float | None = None
+
+    @property
+    def takes_mean(self) -> bool:
+        """Whether averaging the result again would leave it as it is."""
+        return self.loss_reduction == "mean" and self.divisor is None
+
+    def terms(self) -> dict[str, Any]:
+        """The options that must be equal on all ranks; `exclude` is compared by its effect."""
+        return {name: getattr(self, name) for name in _SHARED}
+
+
+DEFAULTS = Options()
+_NAMES = tuple(field.name for field in dataclasses.fields(Options))
+_SHARED = tuple(name for name in _NAMES if name not in ("group", "weight", "exclude", "timeout"))
+
+
+def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:
+    """`base` with the options that were given."""
+    if not given:
+        return base
+    for name in given.keys() - _CHECKS.keys():
+        close = difflib.get_close_matches(name, _NAMES, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_NAMES)}."
+        raise TypeError(f"unknown option {name!r}. {hint}")
+    checked = {name: _CHECKS[name](name, value) for name, value in given.items()}
+    return Options(**{**vars(base), **checked})
+
+
+def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
+    if isinstance(value, Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, (Tensor, complex)) or not hasattr(value, "__float__"):
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise TypeError(f"{name} must be a real number or a 0-d tensor, not {got}.")
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
+        least = "0 or more" if allow_zero else "above 0"
+        raise ValueError(f"{name} must be finite and {least}, not {value!r}.")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> Any:
+    if not isinstance(value, Tensor) and value in choices:
+        return choices[choices.index(value)]
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def _optional_number(name: str, value: Any) -> float | None:
+    return None if value is None else check_number(name, value)
+
+
+def _timeout(name: str, value: Any) -> float | None:
+    return _optional_number(name, value.total_seconds() if isinstance(value, timedelta) else value)
+
+
+def _tag(name: str, value: Any) -> int | str | None:
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if value is None or isinstance(value, str):
+        return value and str(value)
+    raise TypeError(f"{name} must be an int or a string, not {type(value).__name__}.")
+
+
+def _exclude(name: str, value: Any) -> tuple[Any, ...]:
+    kinds = (str, Tensor, nn.Module)
+    single = isinstance(value, kinds) or not isinstance(value, Iterable)
+    items = (value,) if single else tuple(value)
+    for item in items:
+        if not isinstance(item, kinds):
+            raise TypeError(
+                f"{name} takes parameters, modules and name globs, not {type(item).__name__}."
+            )
+    return items
+
+
+def _one_of(*choices: Any) -> Any:
+    return partial(check_choice, choices=choices)
+
+
+_CHECKS: dict[str, Any] = {
+    "group": lambda name, value: value,  # Its session checks it, before all else.
+    "weight": partial(check_number, allow_zero=True),
+    "loss_reduction": _one_of("mean", "sum"),
+    "divisor": _optional_number,
+    "unused": _one_of("skip", "zeros", "error"),
+    "exclude": _exclude,
+    "buffers": _one_of(None, "broadcast", "mean"),
+    "tag": _tag,
+    "verify": _one_of(True, False),
+    "bucket_mb": _optional_number,
+    "comm_dtype": _one_of(None, torch.bfloat16, torch.float16, torch.float32),
+    "transport": _one_of("auto", "collective", "shm"),
+    "timeout": _timeout,
+}

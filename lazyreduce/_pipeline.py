@@ -1,0 +1,110 @@
+"""One sync from start to end: collect, agree, check, reduce. All front doors come here."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from . import _explain, _receipts, _ride
+from ._agree import Proposal, agree
+from ._buffers import mention_running_statistics, sync_buffers
+from ._call import memory_of
+from ._collect import Inventory, Scope, collect
+from ._comm.session import Session
+from ._copy import Copier
+from ._errors import MismatchError
+from ._gradients import Survey, survey, zero_gradients
+from ._masks import mask_of, union
+from ._options import Options
+from ._pack import Mover
+from ._plan import scaling_of
+from ._reduce import Reduction
+from ._report import Report
+
+
+class Notice(NamedTuple):
+    """What a rank tells the others. It travels as a plain tuple."""
+
+    weight: float
+    held: int  # The gradients that count.
+    idle: int  # The trainable parameters without one.
+    oddities: dict[int, tuple[Any, ...]]
+    novelty: tuple[int, int]
+    offer: bytes | None
+
+
+class Outcome(NamedTuple):
+    report: Report
+    inventory: Inventory
+    factor: float  # How many times this rank's gradient counted.
+
+
+def synchronize(
+    session: Session,
+    scope: Scope,
+    options: Options,
+    *,
+    owners: Mapping[int, int] | None = None,
+    leave_receipt: bool = True,
+) -> Outcome:
+    """`owners` maps a parameter's id to the rank that needs it."""
+    agreement = agree(session, "sync", lambda hidden: _propose(session, scope, options, hidden))
+    inventory, local = agreement.local
+    manifest, memory = inventory.manifest, memory_of(session)
+    weights, held, idle, oddities, novelties, offers = map(list, zip(*agreement.notices))
+    scaling = scaling_of(weights, options.loss_reduction, options.divisor)
+    reduced = union(held)
+    unused = union(idle) & ~reduced
+
+    if memory.verified.check(session, inventory, set(novelties)) and options.buffers is None:
+        mention_running_statistics(inventory.scope)
+    report = Report(manifest, reduced, unused, 0, scaling.total_weight)
+    if unused and options.unused == "error" and scaling.total_weight:
+        raise MismatchError(_explain.unused_parameters(report.unused))
+    rides = _ride.can_land(held, offers)
+    device_types = manifest.device_types if inventory.buffers or not rides else []
+    transports = session.transports(device_types, options.transport)
+
+    # Nothing has changed up to here.
+    mover = Mover(session.rank, transports, agreement.same_strides)
+    reduction = Reduction(inventory, local, options, session.rank, held, oddities, scaling)
+    if rides:
+        report.payload_bytes = _ride.land(reduction, offers)
+    else:
+        ordered = owners and tuple(owners.get(id(p), 0) for p in inventory.parameters)
+        report.payload_bytes = reduction.run(mover, ordered or None)
+    if unused and options.unused == "zeros" and scaling.total_weight:
+        zero_gradients(inventory, unused)
+    if options.buffers and inventory.buffers and scaling.total_weight:
+        sync_buffers(Copier(session, mover, options.bucket_mb), inventory, options.buffers, weights)
+
+    factor = scaling.before[session.rank] * scaling.after
+    if leave_receipt and _receipts.readers:
+        memory.receipts.record(inventory.parameters, options.takes_mean, factor)
+    return Outcome(report, inventory, factor)
+
+
+def _propose(
+    session: Session, scope: Scope, options: Options, hidden: frozenset[str]
+) -> Proposal[tuple[Inventory, Survey]]:
+    inventory = collect(scope, options.exclude, options.buffers is not None, hidden)
+    if "cuda" in inventory.manifest.device_types and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
+            "send. Capture forward and backward, and call sync after the replay."
+        )
+    local = survey(inventory)
+    held = local.present if options.weight else 0
+    idle = 0
+    if held.bit_count() < len(inventory.parameters):
+        idle = mask_of([parameter.requires_grad for parameter in inventory.parameters]) & ~held
+    verifies = options.verify and session.size > 1
+    notice = Notice(
+        options.weight,
+        held,
+        idle,
+        local.oddities if held else {},
+        memory_of(session).verified.notice(inventory) if verifies else (0, 0),
+        _ride.offer(session, inventory, local, options) if held else None,
+    )
+    return Proposal(options.terms(), inventory, tuple(notice), (inventory, local))

@@ -1,0 +1,107 @@
+"""Replaces each rank's gradients by their weighted sum, once the ranks have agreed."""
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _sparse
+from ._collect import Inventory
+from ._gradients import Oddity, Survey, blank_gradient, is_fit, own_copy, sharing_memory
+from ._internals import multiply_each, profiled
+from ._masks import indices_in, mask_at, union
+from ._options import Options
+from ._pack import Mover
+from ._plan import Scaling, plan_gradients, wire_dtype_of
+
+
+@dataclass(frozen=True)
+class Reduction:
+    inventory: Inventory
+    survey: Survey
+    options: Options
+    rank: int
+    held: list[int]  # By rank, like the oddities: the gradients that count.
+    oddities: list[dict[int, tuple[Any, ...]]]
+    scaling: Scaling
+
+    def run(self, mover: Mover, owners: tuple[int, ...] | None) -> int:
+        """Returns the payload in bytes. With `owners`, only they get the dense results."""
+        dtypes, sparse_sums = self._resolve_oddities()
+        dense = [mask & ~mask_at(sparse_sums) for mask in self.held] if sparse_sums else self.held
+        options, before, after = self.options, self.scaling.before[self.rank], self.scaling.after
+        with profiled("plan"):
+            plan = plan_gradients(
+                self.inventory.manifest,
+                dense,
+                dtypes,
+                owners,
+                options.comm_dtype,
+                options.bucket_mb,
+            )
+        grads = self.make_writable(union(dense), dtypes, plan.overwritten)
+        mover.move(plan.transfers, grads, before or 1.0, after)
+        if before * after != 1 and (kept := plan.kept.get(self.rank)):
+            multiply_each([grads[i] for i in kept], before * after)
+        if sparse_sums:
+            sums = list(sparse_sums.values())
+            results = _sparse.add_up(mover, sums, before, after, options.bucket_mb)
+            for i, result in zip(sparse_sums, results):
+                parameter = self.inventory.parameters[i]
+                parameter.grad = _sparse.in_layout_of(parameter, result)
+        return plan.payload_bytes + sum(total.payload_bytes for total in sparse_sums.values())
+
+    def make_writable(
+        self, wanted: int, dtypes: dict[int, torch.dtype], overwritten: frozenset[int] | None
+    ) -> list[Any]:
+        """Gives each wanted parameter a dense `.grad` of its own that holds this rank's term.
+
+        `overwritten` says which need no zeros; None stands for all.
+        """
+        parameters, grads = self.inventory.parameters, self.survey.grads
+        usual_dtypes, present = self.inventory.manifest.grad_dtypes, self.survey.present
+
+        def replace(i: int, grad: Tensor | None) -> None:
+            parameters[i].grad = grads[i] = grad
+
+        for i in indices_in(present & ~wanted & ~self.held[self.rank]):
+            replace(i, None)
+        kept = indices_in(present & wanted)
+        for i in set(kept).intersection([*self.survey.suspects, *dtypes]):
+            dtype = dtypes.get(i, usual_dtypes[i])
+            if i in self.survey.oddities or not is_fit(parameters[i], grads[i], dtype):
+                replace(i, own_copy(parameters[i], grads[i], dtype))
+        for position in sharing_memory([grads[i] for i in kept]):
+            i = kept[position]
+            replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))
+        for i in indices_in(wanted & ~self.held[self.rank]):
+            if grads[i] is None:
+                replace(i, blank_gradient(parameters[i], dtypes.get(i, usual_dtypes[i])))
+            if overwritten is not None and i not in overwritten:
+                grads[i].zero_()
+        return grads
+
+    def _resolve_oddities(self) -> tuple[dict[int, torch.dtype], dict[int, _sparse.SparseSum]]:
+        """As in autograd, a sum is sparse only if all its terms are, and has their widest dtype."""
+        dtypes, sums = {}, {}
+        for i in sorted(set().union(*self.oddities)):
+            spec = self.inventory.manifest.specs[i]
+            usual = Oddity(str(spec.grad_dtype).removeprefix("torch."), None, 0)
+            terms = {
+                rank: Oddity(*oddities.get(i, usual))
+                for rank, (mask, oddities) in enumerate(zip(self.held, self.oddities))
+                if mask >> i & 1
+            }
+            dtype = reduce(torch.promote_types, [getattr(torch, t.dtype) for t in terms.values()])
+            sparse_dim, *others = {term.sparse_dim for term in terms.values()}
+            if sparse_dim is None or others:
+                dtypes[i] = dtype
+                continue
+            comm_dtype = self.options.comm_dtype if len(self.held) > 1 else None
+            counts = [terms[rank].rows if rank in terms else 0 for rank in range(len(self.held))]
+            mine = self.survey.grads[i] if self.rank in terms else None
+            wire_dtype = wire_dtype_of(dtype, comm_dtype)
+            sums[i] = _sparse.SparseSum(spec, dtype, wire_dtype, sparse_dim, counts, mine)
+        return dtypes, sums

@@ -1,0 +1,157 @@
+"""Real ranks for tests. They start once and serve many tests; a hang is a failure, not a wait."""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+# Forking from a server that has imported torch starts a rank in milliseconds.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis", "lazyreduce"])
+
+DEADLINE = 60
+
+
+class RankFailed(AssertionError):
+    pass
+
+
+class Ranks:
+    """Processes in one group. `backend=None` leaves joining one to the test."""
+
+    def __init__(self, size, backend="gloo", env=None):
+        self.size = size
+        self._folder = tempfile.TemporaryDirectory()
+        self.processes, self._pipes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            arguments = (rank, size, backend, env or {}, self._folder.name, theirs)
+            self.processes.append(_context.Process(target=_serve, args=arguments))
+            self.processes[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+        self.alive = True
+
+    def run(self, function, *args, deadline=DEADLINE, **kwargs):
+        """Calls `function` on every rank, and returns the results in rank order."""
+        self.start(function, *args, **kwargs)
+        return self.results(deadline=deadline)
+
+    def start(self, function, *args, only=None, **kwargs):
+        for rank in range(self.size) if only is None else only:
+            self._pipes[rank].send_bytes(pickle.dumps((function, args, kwargs)))
+
+    def results(self, only=None, deadline=DEADLINE):
+        """Any failure ends the ranks, since the others may be waiting for the one that failed."""
+        wanted = list(range(self.size) if only is None else only)
+        pending = {self._pipes[rank]: rank for rank in wanted}
+        results, end = {}, time.monotonic() + deadline
+        try:
+            while pending:
+                ready = wait(list(pending), max(0, end - time.monotonic()))
+                if not ready:
+                    raise RankFailed(f"ranks {sorted(pending.values())} hang")
+                for pipe in ready:
+                    rank = pending.pop(pipe)
+                    try:
+                        passed, results[rank] = pickle.loads(pipe.recv_bytes())
+                    except EOFError:
+                        raise RankFailed(f"rank {rank} died") from None
+                    if not passed:
+                        raise RankFailed(f"on rank {rank}:\n{results[rank]}")
+        except BaseException:
+            self.close()
+            raise
+        return [results[rank] for rank in wanted]
+
+    def close(self):
+        self.alive = False
+        for process in self.processes:
+            process.kill()
+        for process, pipe in zip(self.processes, self._pipes):
+            process.join()
+            pipe.close()
+        self._folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+def _serve(rank, size, backend, env, folder, pipe):
+    os.environ.update(env)
+    torch.set_num_threads(1)
+    warnings.simplefilter("error", DeprecationWarning)
+    warnings.simplefilter("error", FutureWarning)
+    warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
+    if backend == "strict":
+        importlib.import_module("strict_backend").register()
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    if backend is not None:
+        store = dist.FileStore(os.path.join(folder, "store"), size)
+        timeout = timedelta(seconds=2 * DEADLINE)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, args, kwargs = pickle.loads(job)
+            torch.manual_seed(0)
+            reply = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+_shared = {}
+
+
+def shared_ranks(size, backend="gloo", **env):
+    """For tests that leave the group usable."""
+    key = (size, backend, *sorted(env.items()))
+    if key not in _shared or not _shared[key].alive:
+        _shared[key] = Ranks(size, backend, env)
+    return _shared[key]
+
+
+def close_shared_ranks():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+def on_ranks(size, backend="gloo", **env):
+    """Runs the body of a test on every one of the shared ranks."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**kwargs):
+            shared_ranks(size, backend, **env).run(_call, test.__module__, test.__name__, kwargs)
+
+        return run
+
+    return decorate
+
+
+def _call(module, name, kwargs):
+    getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+
+
+def from_all_ranks(value, group=None):
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
