@@ -1,13 +1,18 @@
 """Joins the process group that a launcher such as torchrun describes."""
 
 import atexit
+import contextlib
 import os
+import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from ._call import call
+from ._comm.rendezvous import fresh_store
+from ._comm.session import session_of
+from ._errors import PeerError
 from ._options import parse
 
 
@@ -30,7 +35,9 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
     if backend is None:
         gpu_each = 0 < int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
         backend = "nccl" if gpu_each and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=seconds) if seconds else None)
+    limit = timedelta(seconds=seconds) if seconds else None
+    store, rank, size = fresh_store(limit or dist.default_pg_timeout)
+    dist.init_process_group(backend, timeout=limit, store=store, rank=rank, world_size=size)
     atexit.register(_leave, os.getpid())
     # All ranks are here now. From here on, one that is missing can say where it is.
     with call("init", {}) as session:
@@ -50,5 +57,8 @@ def _is_launched() -> bool:
 
 
 def _leave(owner: int) -> None:
-    if os.getpid() == owner and dist.is_initialized():
-        dist.destroy_process_group()
+    """Not after a failure: NCCL could wait there for ranks that will never come."""
+    if os.getpid() == owner and dist.is_initialized() and not hasattr(sys, "last_value"):
+        with contextlib.suppress(PeerError):
+            session_of(None).call()  # Raises if the group is spent.
+            dist.destroy_process_group()

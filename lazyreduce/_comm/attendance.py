@@ -21,6 +21,8 @@ from .meeting import peek
 
 Result = TypeVar("Result")
 
+SILENT_STORE = "the store does not answer: its host, often rank 0, may be gone, stopped or cut off"
+
 _STORE_SECONDS = 2.0
 _WAITING = "waiting"
 _SILENT = "no sign: busy, stopped, cut off, or in a barrier or collective of your own"
@@ -42,15 +44,25 @@ def _blocking_call() -> str | None:
     return f"in your own torch.distributed.{call} ({place}), which the other ranks have not entered"
 
 
+def _stamped(text: str) -> str:
+    """Differs each time, which shows that the writer is alive."""
+    return f"{secrets.token_hex(4)} {text}"
+
+
 class Attendance:
     # Lets the other groups' threads say that this rank waits in the wrong one.
     _waiting_in: "Attendance | None" = None
 
-    def __init__(self, store: dist.Store, rank: int, ranks: list[int]) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, ranks: list[int], group_exists: Callable[[], bool]
+    ) -> None:
         self._store, self._rank, self._ranks = store, rank, ranks
+        self._group_exists = group_exists
         self._period = max(0.2, len(ranks) / 500)
         self._old_verdict: str | None = None
+        self._repeated_verdict: str | None = None
         self._request: Future[Any] | None = None
+        self._starting = threading.Lock()
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lazyreduce-watch", daemon=True)
 
@@ -59,11 +71,18 @@ class Attendance:
         """Long enough for every waiting rank to post."""
         return 4 * self._period
 
+    @property
+    def store_is_silent(self) -> bool:
+        last = self._request
+        return last is not None and (not last.done() or last.exception() is not None)
+
     def start(self) -> None:
         """Blocks on the store. What an earlier run left there is set aside."""
-        self._old_verdict = peek(self._store, "verdict")
-        self._post("")
-        self._thread.start()
+        with self._starting:
+            if self._old_verdict is None:
+                self._old_verdict = peek(self._store, "verdict")
+                self._post("")
+                self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
@@ -86,7 +105,7 @@ class Attendance:
     def describe_absent(self, before: list[str] | None, after: list[str] | None) -> list[str]:
         """One line for each kind of absence between two readings of `statuses`."""
         if before is None or after is None:
-            return ["the store does not answer: its host, often rank 0, may be stopped or cut off"]
+            return [SILENT_STORE]
         doing = [
             (new.partition(" ")[2] or _SILENT) if new != old else _SILENT
             for old, new in zip(before, after)
@@ -101,11 +120,20 @@ class Attendance:
         """Why another rank gave up, if one has."""
         return self._if_new(self._ask(lambda: peek(self._store, "verdict")))
 
-    def announce(self, verdict: str) -> str:
-        """Tells the others why this rank gives up. The first verdict holds for all."""
-        old, new = self._old_verdict or "", f"{secrets.token_hex(4)} {verdict}"
-        first = self._ask(lambda: self._store.compare_set("verdict", old, new).decode())
-        return self._if_new(first) or verdict
+    def announce(self, verdict: str, *, repeat: bool) -> str:
+        """Tells the others why this rank gives up. The first verdict holds for all.
+
+        A rank that has yet to `start` takes a verdict for an earlier run's, unless we `repeat` it.
+        """
+
+        def offer() -> str:
+            self.start()
+            old = self._old_verdict or ""
+            return self._store.compare_set("verdict", old, _stamped(verdict)).decode()
+
+        verdict = self._if_new(self._ask(offer)) or verdict
+        self._repeated_verdict = verdict if repeat else None
+        return verdict
 
     def _if_new(self, verdict: str | None) -> str | None:
         if not verdict or self._old_verdict in (None, verdict):
@@ -114,19 +142,21 @@ class Attendance:
 
     def _ask(self, request: Callable[[], Result]) -> Result | None:
         """None if the store is dead or stuck."""
-        if self._request is not None and not self._request.done():
+        if self.store_is_silent:  # torch would log a stack trace for each request to a dead one.
             return None
         self._request = future = in_background(request)
         wait([future], _STORE_SECONDS + self._period)
         return future.result() if future.done() and not future.exception() else None
 
     def _post(self, status: str) -> None:
-        self._store.set(f"status/{self._rank}", f"{secrets.token_hex(4)} {status}")
+        self._store.set(f"status/{self._rank}", _stamped(status))
 
     def _watch(self) -> None:
         previous = None
         with contextlib.suppress(RuntimeError, OSError):  # The store has gone.
-            while not self._stopped.wait(self._period):
+            while not self._stopped.wait(self._period) and self._group_exists():
+                if self._repeated_verdict:
+                    self._store.set("verdict", _stamped(self._repeated_verdict))
                 status = self._status()
                 if status is not None and status in (previous, _WAITING):
                     self._post(status)

@@ -11,6 +11,8 @@ import torch
 # We keep the time ourselves, since Gloo's own timeout names no rank.
 NEVER = timedelta(days=20)
 TICK_SECONDS = 0.1
+# Older versions ignore a collective's timeout, and keep to the one that the group was made with.
+TAKES_TIMEOUT_PER_CALL = torch.__version__ >= "2.10"
 
 _TICK = timedelta(seconds=TICK_SECONDS)
 _UNUSED_TAG = 0x1A2B3C4D

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from .. import _internals
 from .._errors import PeerError, compose, logger, name_ranks, shorten
 from . import gloo
-from .attendance import Attendance
+from .attendance import SILENT_STORE, Attendance
 from .background import in_background
 from .meeting import Meeting, wants_private_channel
 
@@ -20,7 +20,13 @@ LOG_EVERY_SECONDS = 60.0
 
 # A rank that has finished its last call may exit while its data is still on the way to us.
 _EXIT_GRACE_SECONDS = 5.0
+# A data loader's workers hold a dead rank's Gloo connections open until they notice, within 5 s.
+_ORPHAN_SECONDS = 10.0
 _SPENT = "The process group is spent. You can still save a checkpoint; then restart the job."
+
+
+def _exists(group: dist.ProcessGroup | None) -> bool:
+    return group is not None and _internals.group_store(group) is not None
 
 
 class Link:
@@ -41,9 +47,11 @@ class Link:
         self.connected = False
         self.verdict: str | None = None
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._group = weakref.ref(group)
+        self._group = weak_group = weakref.ref(group)
         self._store = dist.PrefixStore("lazyreduce", store)
-        self._attendance = Attendance(self._store, self.rank, self.ranks)
+        self._attendance = Attendance(
+            self._store, self.rank, self.ranks, lambda: _exists(weak_group())
+        )
         self._closed = threading.Event()
 
     @property
@@ -93,13 +101,17 @@ class Link:
         """Finds the cause of a broken transfer, and gives up."""
         # A rank that gives up announces why before it disconnects. One that dies cannot.
         deadline = time.monotonic() + self._attendance.roll_call_seconds
-        while not (closed := self._disconnected()) and time.monotonic() < deadline:
+        if isinstance(error, ConnectionError):
+            deadline += _ORPHAN_SECONDS
+        while True:
+            closed = self._disconnected()
             if verdict := self._attendance.verdict():
                 return self._give_up(verdict)
+            if closed:
+                return self._lost(closed)
+            if time.monotonic() >= deadline:
+                return self._broken(f"a transfer failed: {shorten(str(error))}")
             time.sleep(gloo.TICK_SECONDS / 2)
-        if closed:
-            return self._lost(closed)
-        return self._give_up(f"a transfer failed: {shorten(str(error))}\n{_SPENT}")
 
     def leave(self, error: BaseException) -> None:
         """Releases the others when this rank drops out of a call for a reason of its own."""
@@ -119,6 +131,7 @@ class Link:
         started = time.monotonic() - gloo.TICK_SECONDS
         next_log, next_check = LOG_EVERY_SECONDS, 1.0
         first_loss = None
+        timeout, last_roll_call = self._time_allowed()
         while not done():
             waited = time.monotonic() - started
             if waited >= next_check:
@@ -129,21 +142,31 @@ class Link:
                 first_loss = first_loss or (waited if closed else None)
                 if first_loss and waited >= first_loss + _EXIT_GRACE_SECONDS:
                     raise self._lost(closed)
-            if waited < min(self.timeout, next_log):
+            if waited < min(last_roll_call, next_log):
                 continue
             absent = self._roll_call(done)
             if absent is None:
                 return
-            if waited >= self.timeout:
+            if waited >= last_roll_call:
                 if closed := self._disconnected():
                     raise self._lost(closed)
-                headline = f"timed out after {self.timeout:g} s of waiting for other ranks."
+                headline = f"timed out after {timeout:g} s of waiting for other ranks."
                 cure = f"Make the same calls on every rank, or raise timeout=. {_SPENT}"
                 raise self._give_up(compose(headline, absent, cure))
             headline = f"rank {self.ranks[self.rank]} has waited {waited:.0f} s for other ranks."
-            cure = f"lazyreduce goes on waiting, for {self.timeout:g} s in all."
+            cure = f"lazyreduce goes on waiting, for {timeout:g} s in all."
             logger.warning(compose(headline, absent, cure))
             next_log = waited + LOG_EVERY_SECONDS
+
+    def _time_allowed(self) -> tuple[float, float]:
+        """The timeout, and when to find out who is to blame for it."""
+        on_groups_gloo = self.borrowed_gloo or (self.private is None and self._gloo() is not None)
+        if gloo.TAKES_TIMEOUT_PER_CALL or not (self.connected and on_groups_gloo):
+            return self.timeout, self.timeout
+        # Gloo's own timeout closes every connection, after which all ranks would look dead.
+        limit = self.default_timeout
+        ahead_of_gloo = max(limit / 2, limit - 3 * self._attendance.roll_call_seconds)
+        return min(self.timeout, limit), min(self.timeout, ahead_of_gloo)
 
     def _roll_call(self, done: Callable[[], bool]) -> list[str] | None:
         """Who is absent; or None if the wait ended meanwhile."""
@@ -168,15 +191,20 @@ class Link:
         names = name_ranks(self.ranks[rank] for rank in closed)
         # Should the store have died too, this lets the others look before we disconnect as well.
         time.sleep(3 * gloo.TICK_SECONDS)
-        return self._give_up(
+        return self._broken(
             f"lost the connection to {names}, which died or exited; the cause is in the log "
-            f"there. If it only ran out of data, use lazyreduce.lockstep.\n{_SPENT}"
+            f"there. If it only ran out of data, use lazyreduce.lockstep."
         )
+
+    def _broken(self, headline: str) -> PeerError:
+        # Without the store, a rank that gave up on its host looks like the cause.
+        details = [SILENT_STORE] if self._attendance.store_is_silent else []
+        return self._give_up(compose(headline, details, _SPENT))
 
     def _give_up(self, verdict: str) -> PeerError:
         self.verdict = verdict
         try:
-            self.verdict = self._attendance.announce(verdict)
+            self.verdict = self._attendance.announce(verdict, repeat=not self.connected)
         finally:
             self._closed.set()
             if self.connected and (backend := self._gloo()) is not None:

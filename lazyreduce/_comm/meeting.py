@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .._errors import logger, shorten
+from . import gloo
 
 CONNECT_SECONDS = 10.0
 
@@ -36,19 +37,19 @@ class Meeting:
 
     def open_private_channel(self, wanted: bool) -> Any:
         """A Gloo group of our own if every rank wants one and gets one, or else None."""
-        store = dist.PrefixStore(self._fresh_prefix(), self._store)
+        store = dist.PrefixStore(self.fresh_prefix(), self._store)
         if not self._all_say(store, "wanted", wanted):
             return None
-        deadline = timedelta(seconds=CONNECT_SECONDS + self._size / 10)
-        private: Any
         try:
-            private = dist.ProcessGroupGloo(store, self._rank, self._size, deadline)
-            private.barrier().wait()  # Gloo may connect lazily.
+            private = self._connect(store, timedelta(seconds=CONNECT_SECONDS + self._size / 10))
             reason = "it failed on another rank"
         except RuntimeError as error:
             private, reason = None, shorten(str(error))
         if self._all_say(store, "connected", private is not None):
-            return private
+            if gloo.TAKES_TIMEOUT_PER_CALL:
+                return private
+            # The short deadline would hold for every call, so that connection was only a trial.
+            return self._connect(dist.PrefixStore("lasting", store), gloo.NEVER)
         logger.warning(
             "lazyreduce could not open its private channel (%s), and uses the process group "
             "itself. Setting GLOO_SOCKET_IFNAME to a reachable interface may help.",
@@ -56,7 +57,7 @@ class Meeting:
         )
         return None
 
-    def _fresh_prefix(self) -> str:
+    def fresh_prefix(self) -> str:
         """A store outlives restarts, so each rank believes only an answer to its own nonce."""
         store, nonce = self._store, secrets.token_hex(8)
         if self._rank == 0:
@@ -77,6 +78,17 @@ class Meeting:
 
         self._poll(seen)
         return prefix
+
+    def absent(self) -> list[int]:
+        """The ranks for which `fresh_prefix` is waiting."""
+        store, prefix = self._store, peek(self._store, "prefix")
+        others = range(1, self._size) if prefix else ()
+        return [rank for rank in others if not store.check([f"{prefix}/here/{rank}"])] or [0]
+
+    def _connect(self, store: dist.Store, timeout: timedelta) -> Any:
+        private: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
+        private.barrier().wait()  # Gloo may connect lazily.
+        return private
 
     def _all_say(self, store: dist.Store, question: str, yes: bool) -> bool:
         # One counter holds the number of votes, and above it the number of noes.

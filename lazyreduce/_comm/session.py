@@ -131,6 +131,7 @@ _ALONE = Session()
 _sessions: "weakref.WeakKeyDictionary[Any, tuple[Session, weakref.finalize[Any, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
+_inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def session_of(group: Any) -> Session:
@@ -148,6 +149,11 @@ def session_of(group: Any) -> Session:
     if store is None:
         raise ValueError("group was destroyed, or never registered. Get one from dist.new_group.")
     if group not in _sessions:
+        if group.size() > 1 and dist.group.WORLD in _inherited_worlds:
+            raise RuntimeError(
+                "this process was forked from a rank, as a DataLoader's worker is, and cannot use "
+                "its process group. Call lazyreduce in the rank: put lockstep around the loader."
+            )
         _close_destroyed()
         link = Link(group, store) if group.size() > 1 else None
         session = Session(link, dist.get_rank())
@@ -174,6 +180,9 @@ def _disown_all() -> None:
     for session, finalizer in _sessions.values():
         finalizer.detach()
         session.disown()
+    _sessions.clear()
+    if dist.is_initialized():
+        _inherited_worlds.add(dist.group.WORLD)
 
 
 if hasattr(os, "register_at_fork"):
