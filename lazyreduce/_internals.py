@@ -22,7 +22,8 @@ multiply_each = torch._foreach_mul_
 flatten = torch._C._nn.flatten_dense_tensors
 unflatten = torch._C._nn.unflatten_dense_tensors
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
-storage_users = torch._C._storage_Use_Count
+# A CPU build of torch 2.6 cannot tell, so there any storage may have other users.
+storage_users = getattr(torch._C, "_storage_Use_Count", lambda address: sys.maxsize)
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
