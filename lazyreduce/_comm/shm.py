@@ -6,6 +6,7 @@ system call orders memory on every processor, and fails when the peer has died.
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -39,6 +40,15 @@ class SharedMemoryUnavailable(Exception):
 def _slot_bytes(size: int) -> int:
     share = _TOTAL_BYTES // (2 * (size + 1))
     return max(mmap.PAGESIZE, min(_LARGEST_SLOT, share - share % mmap.PAGESIZE))
+
+
+def _anonymous_file() -> int:
+    # conda's builds of Python lack os.memfd_create.
+    close_on_exec = 1
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"lazyreduce", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _is_same_user(connection: socket.socket) -> bool:
@@ -167,7 +177,7 @@ class SharedMemoryTransport:
                 endpoint.settimeout(_SETUP_SECONDS)
                 address = f"\0lazyreduce-{secrets.token_hex(16)}"
                 if first:
-                    descriptor = os.memfd_create("lazyreduce")
+                    descriptor = _anonymous_file()
                     cleanup.callback(os.close, descriptor)
                     os.fchmod(descriptor, 0o600)
                     os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not by SIGBUS later.
