@@ -1,0 +1,51 @@
+"""A job of three ranks that ends in a given way. Prints how each survivor exited, as JSON.
+
+The ranks are forked, to import torch only once, but each exits as a script does.
+"""
+
+import json
+import os
+import signal
+import sys
+
+import torch._dynamo  # noqa: F401
+import torch.distributed as dist
+from faulty import TIMEOUT, fail_in_transfer, join, step
+
+SIZE = 3
+
+
+def run_rank(rank, how, transport, ending, victim):
+    os.environ["RANK"] = str(rank)
+    join(how)
+    if ending == "absent":
+        dist.barrier()
+        if rank == victim:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        step(timeout=TIMEOUT)
+    step(transport=transport)
+    if ending in ("killed", "stopped") and rank == victim:
+        fail_in_transfer(ending)
+    step(transport=transport, timeout=TIMEOUT if ending == "stopped" else None)
+    if ending == "destroy":
+        dist.destroy_process_group()
+
+
+def main(how, transport, ending, victim=None):
+    victim = victim and int(victim)
+    children = []
+    for rank in range(SIZE):
+        children.append(os.fork())
+        if children[-1] == 0:
+            return run_rank(rank, how, transport, ending, victim)
+    survivors = [child for rank, child in enumerate(children) if rank != victim]
+    print(json.dumps([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in survivors]))
+    if victim is not None:
+        os.kill(children[victim], signal.SIGKILL)
+        os.waitpid(children[victim], 0)
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
