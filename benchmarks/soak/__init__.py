@@ -1,0 +1,17 @@
+"""Long and rough runs that would be too slow for CI. Each part raises if it fails."""
+
+import sys
+from pathlib import Path
+
+# The soak starts its ranks, and injects its faults, as the tests do.
+ROOT = Path(__file__).parents[2]
+sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "faults")]
+
+
+def progress(line: str) -> None:
+    print(f"  {line}", flush=True)
+
+
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)

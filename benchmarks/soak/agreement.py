@@ -1,0 +1,77 @@
+"""The agreement's time and bytes grow no faster than the number of tensors."""
+
+import contextlib
+import statistics
+import time
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from faulty import new_ranks
+from torch import nn
+
+import lazyreduce
+from lazyreduce import _pipeline
+from lazyreduce._comm.session import session_of
+
+from . import progress, require
+
+# How much dearer a tensor may be among ten times as many. Quadratic growth would make it 10.
+_TIME_SLACK, _BYTES_SLACK = 3.0, 1.25
+
+
+class Cost(NamedTuple):
+    seconds: float  # Of collecting and agreeing; the transfer is left out.
+    sent: int
+
+
+def run(most: int) -> str:
+    costs = {}
+    for tensors in (most // 100, most // 10, most):
+        with new_ranks(2) as ranks:
+            costs[tensors] = ranks.run(_measure, tensors, deadline=300)[0]
+        cells = [f"{k} {c.seconds * 1e3:.1f} ms, {c.sent:,} B" for k, c in costs[tensors].items()]
+        progress(f"{tensors:>7,} tensors: {'; '.join(cells)}")
+    for few, many in pairwise(costs):
+        for kind, before in costs[few].items():
+            after, where = costs[many][kind], f"{kind}, from {few:,} to {many:,} tensors"
+            slower, larger = after.seconds / before.seconds, after.sent / before.sent
+            require(slower <= _TIME_SLACK * many / few, f"{slower:.0f} times the time: {where}")
+            require(larger <= _BYTES_SLACK * many / few, f"{larger:.0f} times the bytes: {where}")
+    steady = costs[most]["steady"]
+    return f"linear; {most:,} tensors take {steady.seconds * 1e3:.0f} ms and {steady.sent:,} bytes"
+
+
+def _measure(tensors: int) -> dict[str, Cost]:
+    channel, agree, costs = session_of(None).channel, _pipeline.agree, []
+    assert channel is not None
+
+    def timed_agree(*arguments: Any) -> Any:
+        dist.barrier()
+        started, sent = time.perf_counter(), channel.bytes_sent
+        try:
+            return agree(*arguments)
+        finally:
+            costs.append(Cost(time.perf_counter() - started, channel.bytes_sent - sent))
+
+    def median_of(calls: int, change: bool = False) -> Cost:
+        for _ in range(calls):
+            if change:
+                model[0] = nn.Parameter(torch.zeros(len(model[0]) + 1))
+            with contextlib.suppress(lazyreduce.MismatchError):
+                # On "shm" no gradients ride with the agreement, so the bytes are its own.
+                lazyreduce.sync(model, transport="shm", verify=not change)
+        return Cost(*map(statistics.median_low, zip(*costs[-calls:])))
+
+    model = nn.ParameterList(torch.zeros(1) for _ in range(tensors))
+    for parameter in list(model)[dist.get_rank() :: 3]:
+        parameter.grad = torch.ones(1)
+    lazyreduce.sync(model, transport="shm")
+    _pipeline.agree = timed_agree
+    measured = {"steady": median_of(5)}
+    measured["changed"] = median_of(3, change=True)
+    if dist.get_rank() == 1:
+        model.append(torch.zeros(1))
+    measured["disagreeing"] = median_of(3)
+    return measured
