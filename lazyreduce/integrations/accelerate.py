@@ -1,0 +1,135 @@
+"""lazyreduce for Hugging Face Accelerate."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._coordinator import Coordinator
+from ._setup import check_options, conflict, needing, no_comm_hooks, take_options
+
+with needing("accelerate"):
+    from accelerate import Accelerator
+    from accelerate.optimizer import AcceleratedOptimizer
+    from accelerate.utils import DDPCommunicationHookType, DistributedType
+
+__all__ = ["LazyReduceAccelerator"]
+
+_RIVALS = {"deepspeed": "DeepSpeed", "fsdp": "FSDP", "megatron_lm": "Megatron-LM"}
+_CURE = "Take it out of the arguments and of `accelerate config`, or train without lazyreduce."
+
+
+class LazyReduceAccelerator(Accelerator):
+    """Takes the place of `Accelerator`. `prepare` returns each model without a DDP wrapper.
+
+    It takes `Accelerator`'s arguments, and the options of `lazyreduce.sync` as keywords.
+    `buffers` defaults to "broadcast".
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = take_options(kwargs)
+        check_options(options)
+        _refuse_rivals(kwargs)
+        super().__init__(*args, **kwargs)
+        self._take_over(options)
+
+    def _take_over(self, options: dict[str, Any]) -> None:
+        if self.distributed_type is DistributedType.XLA:
+            raise conflict("XLA", "Train without lazyreduce.")
+        if rival := _RIVALS.get(self.distributed_type.value.lower()):
+            raise conflict(rival, _CURE)
+        layout = self.parallelism_config
+        if layout and layout.total_size != layout.dp_replicate_size:
+            raise conflict("a parallelism_config that shards the model or its inputs", _CURE)
+        handler = self.ddp_handler
+        if handler and handler.comm_hook != DDPCommunicationHookType.NO:
+            raise no_comm_hooks()
+        broadcast_buffers = handler.broadcast_buffers if handler else None
+        self._coordinator = Coordinator(check_options(options, broadcast_buffers))
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super().prepare(*args, **kwargs)
+        for model in self._models:
+            self._unmark(model)
+        return prepared
+
+    def prepare_model(
+        self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> Any:
+        if self._coordinator.knows(model):
+            model._is_accelerate_prepared = True
+        # Evaluation mode differs only in leaving out DDP.
+        model = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if not evaluation_mode:
+            self._coordinator.adopt(model)
+        self._unmark(model)
+        return model
+
+    def _unmark(self, model: Any) -> None:
+        """A plain Accelerator would take a marked model for one in DDP, and never sync it."""
+        if self._coordinator.knows(model):
+            model._is_accelerate_prepared = False
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        if self.has_lomo_optimizer:
+            raise conflict("LOMO", "Use an optimizer that steps after backward.")
+        if isinstance(prepared, AcceleratedOptimizer):
+            prepared.__class__ = _SettlingOptimizer
+            prepared._coordinator = self._coordinator
+        return prepared
+
+    @contextlib.contextmanager
+    def no_sync(self, model: nn.Module) -> Iterator[None]:
+        with self._coordinator.deferring(model):
+            yield
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        super().backward(loss, **kwargs)
+        self._coordinator.after_backward()
+
+    def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+        if max_norm != math.inf:
+            self._coordinator.warn_of_local_gradients("the clipping norm")
+        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        # Both of Accelerate's ways to clip start here, with or without a scaler.
+        self._coordinator.before("clip", self.scaler)
+        super().unscale_gradients(optimizer)
+
+    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
+        if self.num_processes == 1:
+            return super().join_uneven_inputs(*args, **kwargs)
+        raise NotImplementedError(
+            "lazyreduce has no join. Iterate with lazyreduce.lockstep(loader); on a rank that "
+            "has run out, skip backward but still clip and step."
+        )
+
+
+class _SettlingOptimizer(AcceleratedOptimizer):
+    _coordinator: Coordinator | None = None
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self._coordinator is not None and self.gradient_state.sync_gradients:
+            if closure is None:
+                self._coordinator.before("step", self.scaler)
+            else:
+                closure = self._coordinator.settling(closure)
+        return super().step(closure)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has parameters of its own, which the accelerator does not know.
+        return {**super().__getstate__(), "_coordinator": None}
+
+
+def _refuse_rivals(keywords: dict[str, Any]) -> None:
+    """Before Accelerate looks at them: it would ask for their packages, and keep their settings."""
+    for key, rival in _RIVALS.items():
+        given = keywords.get(f"{key}_plugin") or keywords.get(f"{key}_plugins")
+        if given or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true":
+            raise conflict(rival, _CURE)

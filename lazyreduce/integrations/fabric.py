@@ -1,0 +1,113 @@
+"""lazyreduce for Lightning Fabric. Importing this registers the strategy as "lazyreduce"."""
+
+import contextlib
+import functools
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ._coordinator import Coordinator
+from ._setup import check_precision, check_strategy_options, group_timeout, needing
+
+with needing("lightning"):
+    from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
+    from lightning.fabric.strategies.strategy import _BackwardSyncControl
+
+if TYPE_CHECKING:
+    from lightning.fabric.accelerators import Accelerator
+    from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
+    from typing_extensions import Unpack
+
+    from .._options import SyncOptions
+
+__all__ = ["LazyReduceStrategy"]
+
+
+class LazyReduceStrategy(DDPStrategy):
+    """Takes the place of `DDPStrategy`: `Fabric(strategy=LazyReduceStrategy())`.
+
+    Args:
+        **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
+            also becomes the process group's. The other arguments are `DDPStrategy`'s.
+    """
+
+    def __init__(
+        self,
+        accelerator: "Accelerator | None" = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: "ClusterEnvironment | None" = None,
+        checkpoint_io: "CheckpointIO | None" = None,
+        precision: "Precision | None" = None,
+        process_group_backend: str | None = None,
+        *,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **options: "Unpack[SyncOptions]",
+    ) -> None:
+        checked = check_strategy_options(options)
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision,
+            process_group_backend,
+            timeout=group_timeout(checked),
+            start_method=start_method,
+        )
+        self._coordinator = Coordinator(checked)
+        self._backward_sync_control = _Deferral(self._coordinator)
+
+    def setup_environment(self) -> None:
+        check_precision(self.precision)
+        super().setup_environment()
+
+    def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        self._coordinator.adopt(module)
+        return module
+
+    # Fabric forbids every other pass through a model, such as a gradient penalty's
+    # `autograd.grad`, if it sees that `backward` is overridden. It looks through `wraps`.
+    @functools.wraps(DDPStrategy.backward)
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        super().backward(tensor, module, *args, **kwargs)
+        self._coordinator.after_backward()
+
+    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+        self._settle("clip")
+        self._coordinator.warn_of_local_gradients("the clipping norm")
+        return super().clip_gradients_norm(*args, **kwargs)
+
+    def clip_gradients_value(self, *args: Any, **kwargs: Any) -> None:
+        self._settle("clip")
+        super().clip_gradients_value(*args, **kwargs)
+
+    def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:  # type: ignore[override]
+        if kwargs.get("closure") is None:
+            self._settle("step")
+        else:
+            kwargs["closure"] = self._coordinator.settling(kwargs["closure"])
+        return super().optimizer_step(optimizer, **kwargs)
+
+    def _settle(self, action: str) -> None:
+        self._coordinator.before(action, getattr(self.precision, "scaler", None))
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register(
+            "lazyreduce", cls, description="Data parallelism by lazyreduce", override=True
+        )
+
+
+class _Deferral(_BackwardSyncControl):
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+
+    def no_backward_sync(
+        self, module: nn.Module, enabled: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._coordinator.deferring(module) if enabled else contextlib.nullcontext()
+
+
+LazyReduceStrategy.register_strategies(STRATEGY_REGISTRY)

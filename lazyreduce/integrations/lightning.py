@@ -1,0 +1,138 @@
+"""lazyreduce for Lightning's Trainer. Importing this registers the strategy as "lazyreduce"."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._collect import parameters_of
+from ._coordinator import Coordinator
+from ._setup import check_precision, check_strategy_options, group_timeout, needing
+
+with needing("lightning"):
+    from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.accelerators import Accelerator
+    from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
+    from typing_extensions import Unpack
+
+    from .._options import SyncOptions
+
+__all__ = ["LazyReduceStrategy"]
+
+
+class LazyReduceStrategy(DDPStrategy):
+    """Takes the place of `DDPStrategy`: `Trainer(strategy=LazyReduceStrategy())`.
+
+    Args:
+        **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
+            also becomes the process group's. The other arguments are `DDPStrategy`'s.
+    """
+
+    def __init__(
+        self,
+        accelerator: "Accelerator | None" = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: "ClusterEnvironment | None" = None,
+        checkpoint_io: "CheckpointIO | None" = None,
+        precision_plugin: "Precision | None" = None,
+        *,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **options: "Unpack[SyncOptions]",
+    ) -> None:
+        checked = check_strategy_options(options)
+        super().__init__(
+            accelerator,
+            parallel_devices,
+            cluster_environment,
+            checkpoint_io,
+            precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=group_timeout(checked),
+            start_method=start_method,
+        )
+        self._options = checked
+        self._coordinator = Coordinator(checked)
+
+    def setup_environment(self) -> None:
+        check_precision(self.precision_plugin)
+        super().setup_environment()
+
+    def configure_ddp(self) -> None:
+        assert self.model is not None
+        self._coordinator = Coordinator(self._options)
+        self._coordinator.adopt(self.model)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Generator[None, None, None]:
+        assert self.model is not None
+        with self._coordinator.deferring(self.model):
+            yield
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().training_step(*args, **kwargs)
+        assert self.lightning_module is not None
+        if output is None and self.world_size > 1 and self.lightning_module.automatic_optimization:
+            # Lightning refuses None on several ranks. This loss reaches no parameter.
+            return torch.zeros((), device=self.root_device, requires_grad=True)
+        return output
+
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        # Lightning's `post_backward` comes too late: `on_after_backward` expects synced gradients.
+        module, precision = self.lightning_module, self.precision_plugin
+        assert module is not None
+        self.pre_backward(closure_loss)
+        closure_loss = precision.pre_backward(closure_loss, module)
+        precision.backward(closure_loss, module, optimizer, *args, **kwargs)
+        self._coordinator.after_backward()
+        closure_loss = precision.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    def optimizer_step(
+        self,
+        optimizer: Optimizer,
+        closure: Callable[[], Any],
+        model: "LightningModule | nn.Module | None" = None,
+        **kwargs: Any,
+    ) -> Any:
+        scaler = getattr(self.precision_plugin, "scaler", None)
+        assert self.lightning_module is not None
+        trainer = self.lightning_module.trainer
+        if trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value":
+            self._coordinator.warn_of_local_gradients("the clipping norm")
+
+        def settled_closure() -> Any:
+            loss = closure()
+            # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
+            if _needs_closure(optimizer):
+                return self._coordinator.before("step", scaler, loss)
+            self._coordinator.before("step", scaler)
+            if scaler is not None and all(p.grad is None for p in parameters_of(optimizer)):
+                return None  # Tells Lightning to skip the scaler, which fails without gradients.
+            return loss
+
+        return super().optimizer_step(optimizer, settled_closure, model, **kwargs)
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        strategy_registry.register(
+            "lazyreduce", cls, description="Data parallelism by lazyreduce", override=True
+        )
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+LazyReduceStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,40 @@
+"""lazyreduce for the Trainer of Hugging Face Transformers."""
+
+from typing import Any
+
+from ._setup import check_options, conflict, needing, take_options
+
+with needing("transformers", "accelerate"):
+    import accelerate  # noqa: F401  Transformers would miss it only when a Trainer is made.
+    from transformers import Trainer
+
+from .accelerate import LazyReduceAccelerator, _refuse_rivals
+
+__all__ = ["LazyReduceTrainer"]
+
+
+class LazyReduceTrainer(Trainer):
+    """Takes the place of `Trainer`. To a subclass of that, add it as the first base.
+
+    It takes `Trainer`'s arguments, and the options of `lazyreduce.sync` as keywords. `buffers`
+    defaults to "broadcast". Trainer weights the loss by token counts itself, and expects a plain
+    mean over the ranks: leave `weight`, `loss_reduction` and `divisor` alone for that.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._sync_options = take_options(kwargs)
+        check_options(self._sync_options)
+        super().__init__(*args, **kwargs)
+        if getattr(self, "is_distributed_loading_by_transformers", False):
+            raise conflict("a model that is sharded as it loads", "Load it whole on each rank.")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        for argument, rival in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):
+            if getattr(self.args, argument):
+                raise conflict(rival, f"Take {argument}= out of the TrainingArguments.")
+        _refuse_rivals({})
+        super().create_accelerator_and_postprocess()
+        # Trainer has no say in the accelerator's class. Changing it here, not `training_step`,
+        # also covers the many subclasses that run backward in a `training_step` of their own.
+        self.accelerator.__class__ = LazyReduceAccelerator
+        self.accelerator._take_over(self._sync_options)

@@ -1,0 +1,185 @@
+import pickle
+
+import pytest
+import torch
+import training_cases as cases
+from training_cases import on_two_ranks
+
+import lazyreduce
+
+accelerate = pytest.importorskip("accelerate")
+
+from accelerate.state import AcceleratorState, GradientState  # noqa: E402
+from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs  # noqa: E402
+
+from lazyreduce.integrations.accelerate import LazyReduceAccelerator  # noqa: E402
+
+
+def fresh(kind=LazyReduceAccelerator, **settings):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    return kind(cpu=True, **settings)
+
+
+def train(
+    model,
+    ddp=False,
+    precision=None,
+    epochs=cases.EPOCHS,
+    batch_size=cases.BATCH,
+    save=None,
+    resume=None,
+    clip=cases.CLIP,
+    **options,
+):
+    accelerator = fresh(
+        accelerate.Accelerator if ddp else LazyReduceAccelerator,
+        mixed_precision=precision,
+        gradient_accumulation_steps=cases.ACCUMULATE,
+        **options,
+    )
+    if precision == "fp16":  # Accelerate sets these up on GPUs alone.
+        accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu", cases.SCALE)
+    model, optimizer, batches = accelerator.prepare(
+        model, cases.sgd(model), cases.loader(batch_size)
+    )
+    if resume:
+        accelerator.load_state(resume)
+    for _ in range(1 if resume else 0, epochs):
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch))
+                if clip and accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), clip)
+                optimizer.step()
+                optimizer.zero_grad()
+    if save:
+        accelerator.save_state(save)
+    return accelerator.scaler and accelerator.scaler.get_scale()
+
+
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
+@on_two_ranks
+def test_a_static_model_trains_as_under_ddp(precision):
+    cases.check_matches_ddp(train, precision)
+
+
+@on_two_ranks
+def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
+    cases.check_matches_one_process(train)
+
+
+@pytest.mark.parametrize("written_by_ddp", [False, True])
+@on_two_ranks
+def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):
+    cases.check_resumes(train, tmp_path, written_by_ddp)
+
+
+@on_two_ranks
+def test_options_reach_sync():
+    cases.check_passes_options_on(train)
+
+
+@on_two_ranks
+def test_ddp_kwargs_can_turn_the_broadcast_of_buffers_off():
+    model = cases.Static()
+    train(model, kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)])
+    lazyreduce.check_replicas(model)
+    assert not torch.equal(*cases.from_all_ranks(model.net[1].running_mean))
+
+
+@on_two_ranks
+def test_two_models_and_a_gradient_penalty_match_one_process():
+    accelerator, game = fresh(), cases.Game()
+    players = game.generator, game.critic
+    *prepared, batches = accelerator.prepare(*players, *map(cases.sgd, players), cases.loader())
+    for batch in batches:
+        cases.play(batch, *prepared[:2], prepared[2:], accelerator.backward)
+    cases.assert_same(game, cases.game_in_one_process())
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@on_two_ranks
+def test_a_rank_that_runs_out_of_data_keeps_stepping(clips):
+    accelerator, model = fresh(), cases.Regression()
+    expected = cases.like_rank_0(cases.Regression)
+    model, optimizer = accelerator.prepare(model, cases.sgd(model))
+    batches = cases.rows().split(5)
+    for batch, active in lazyreduce.lockstep([batches[:3], batches[3:]][cases.rank()]):
+        if active:
+            accelerator.backward(model(batch))
+        if clips:
+            accelerator.clip_grad_value_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    reference = cases.sgd(expected)
+    for group in ([0, 3], [1], [2]):
+        (sum(expected(batches[i]) for i in group) / 2).backward()
+        torch.nn.utils.clip_grad_value_(expected.parameters(), 0.1 if clips else torch.inf)
+        reference.step()
+        reference.zero_grad()
+    cases.assert_same(model, expected)
+
+
+@on_two_ranks
+def test_a_line_search_takes_the_steps_of_one_process():
+    accelerator, model = fresh(), cases.Regression()
+    model, optimizer = accelerator.prepare(model, cases.lbfgs(model))
+    cases.step_with_closure(model, optimizer, cases.rows()[cases.rank() :: 2], accelerator.backward)
+    cases.check_lbfgs(model)
+
+
+@on_two_ranks
+def test_a_compiled_model_accumulates_and_syncs():
+    accelerator = fresh(dynamo_backend="eager", gradient_accumulation_steps=2)
+    model = accelerator.prepare(cases.Regression())
+    for synced in (False, True):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(cases.rows()[cases.rank() :: 2]))
+        assert torch.equal(*cases.from_all_ranks(model.weight.grad)) == synced
+
+
+@on_two_ranks
+def test_a_model_for_evaluation_stays_local():
+    model = fresh().prepare_model(cases.Regression(), evaluation_mode=True)
+    assert not torch.equal(*cases.from_all_ranks(model.weight))
+
+
+@on_two_ranks
+def test_a_plain_accelerator_still_wraps_the_model_afterwards():
+    model = fresh().prepare(cases.Regression())
+    wrapped = fresh(accelerate.Accelerator).prepare(model)
+    assert isinstance(wrapped, torch.nn.parallel.DistributedDataParallel)
+
+
+@on_two_ranks
+def test_join_is_refused():
+    with pytest.raises(NotImplementedError, match="lockstep"):
+        fresh().join_uneven_inputs([])
+
+
+def test_it_works_in_a_single_process():
+    cases.check_works_alone(train)
+
+
+def test_a_prepared_optimizer_can_be_pickled():
+    model = cases.Regression()
+    model, optimizer = fresh().prepare(model, cases.sgd(model))
+    assert pickle.loads(pickle.dumps(optimizer)).state_dict() == optimizer.state_dict()
+
+
+@pytest.mark.parametrize("rival", ["FSDP", "DeepSpeed"])
+def test_sharding_is_refused_as_an_argument_and_from_the_launcher(rival, monkeypatch):
+    with pytest.raises(ValueError, match=f"cannot be combined with {rival}"):
+        fresh(**{f"{rival.lower()}_plugin": object()})
+    monkeypatch.setenv(f"ACCELERATE_USE_{rival.upper()}", "true")
+    with pytest.raises(ValueError, match=f"cannot be combined with {rival}"):
+        fresh()
+
+
+def test_bad_options_fail_at_construction():
+    with pytest.raises(ValueError, match="unused must be one of"):
+        fresh(unused="ignore")
+    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    with pytest.raises(ValueError, match="comm_dtype="):
+        fresh(kwargs_handlers=[handler])

@@ -1,0 +1,257 @@
+"""One training job that every framework runs, and what must hold for it.
+
+A framework's test module supplies `train(model, **settings)`. It runs two epochs of five batches,
+accumulates over two (so each epoch ends in a short group) and clips.
+"""
+
+import contextlib
+import functools
+import os
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from ranks import from_all_ranks, on_ranks
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import lazyreduce
+from lazyreduce.integrations import _coordinator
+
+ROWS, BATCH, ACCUMULATE, CLIP, EPOCHS, STEPS = 20, 2, 2, 0.5, 2, 6
+SCALE = 64.0
+
+
+def on_two_ranks(test):
+    """The ranks look to a framework as if torchrun had started them, and import it only once."""
+
+    @functools.wraps(test)
+    def launched(**kwargs):
+        rank = str(dist.get_rank())
+        os.environ.update(RANK=rank, LOCAL_RANK=rank)
+        with warnings.catch_warnings():
+            for kind in (DeprecationWarning, FutureWarning):
+                warnings.filterwarnings("ignore", "", kind, "lightning|accelerate|transformers")
+            test(**kwargs)
+
+    return on_ranks(
+        2,
+        WORLD_SIZE="2",
+        LOCAL_WORLD_SIZE="2",
+        GROUP_RANK="0",
+        TORCHELASTIC_RUN_ID="test",
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT="0",
+        OMP_NUM_THREADS="1",
+    )(launched)
+
+
+@contextlib.contextmanager
+def alone_in_a_group(folder):
+    """Lightning makes a group even for one device. This one ends with the test."""
+    store = dist.FileStore(str(folder / "store"), 1)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        with mock.patch.dict(os.environ):
+            yield
+    finally:
+        dist.destroy_process_group()
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def rows():
+    """Column 0 is the row's number, 1 the target, and the rest the input."""
+    values = torch.randn(ROWS, 6, generator=torch.Generator().manual_seed(1))
+    values[:, 0] = torch.arange(ROWS)
+    return values
+
+
+def loader(batch_size=BATCH):
+    return torch.utils.data.DataLoader(rows(), batch_size=batch_size)
+
+
+def sgd(model):
+    # Momentum and decay tell a gradient of None from one of zeros.
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+class Static(nn.Module):
+    """Each rank starts from other weights, so a missing broadcast shows."""
+
+    def __init__(self, overflow=False):
+        super().__init__()
+        torch.manual_seed(rank())
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+        self.overflow = overflow
+
+    def forward(self, batch):
+        loss = (self.net(batch[:, 2:])[:, 0].float() - batch[:, 1]).square().mean()
+        return loss * torch.inf if self.overflow and 11 in batch[:, 0] else loss
+
+
+class Dynamic(nn.Module):
+    """Routes rows to experts, reuses a layer under reentrant checkpoints, and thaws another."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(rank())
+        self.stem, self.shared = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.thawing = nn.Linear(4, 4).requires_grad_(False)
+        self.experts = nn.ModuleList(nn.Linear(4, 1) for _ in range(ROWS))
+
+    def forward(self, batch):
+        if batch[0, 0] >= 8:
+            self.thawing.requires_grad_(True)
+        hidden = self.thawing(self.stem(batch[:, 2:]))
+        for _ in range(2):
+            hidden = checkpoint(self.shared, hidden, use_reentrant=True).tanh()
+        outputs = [self.experts[int(row)](h) for row, h in zip(batch[:, 0], hidden)]
+        return (torch.cat(outputs) - batch[:, 1]).square().mean()
+
+
+def like_rank_0(make):
+    with mock.patch(f"{__name__}.rank", return_value=0):
+        return make()
+
+
+def in_one_process(short_group_counts_full=False, loss_of=lambda model, batch: model(batch)):
+    """`Dynamic`, trained without a framework on the batches of both ranks."""
+    model = like_rank_0(Dynamic)
+    optimizer = sgd(model)
+    batches = list(loader(2 * BATCH))
+    for _ in range(EPOCHS):
+        for start in range(0, len(batches), ACCUMULATE):
+            group = batches[start : start + ACCUMULATE]
+            optimizer.zero_grad()
+            for batch in group:
+                divisor = len(group) if short_group_counts_full else ACCUMULATE
+                (loss_of(model, batch) / divisor).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+            optimizer.step()
+    return model
+
+
+def assert_same(model, expected, **tolerance):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), **tolerance)
+
+
+@contextlib.contextmanager
+def counting_syncs():
+    with mock.patch.object(_coordinator, "synchronize", wraps=_coordinator.synchronize) as spy:
+        yield spy
+
+
+def check_matches_ddp(train, precision):
+    """With a scaler, one rank alone overflows, once in each epoch."""
+    ours, theirs = Static(precision == "fp16"), Static(precision == "fp16")
+    scale = train(ours, precision=precision)
+    assert scale == train(theirs, precision=precision, ddp=True)
+    assert scale == (SCALE / 4 if precision == "fp16" else None)
+    lazyreduce.check_replicas(ours, include_buffers=True)
+    lazyreduce.broadcast(theirs)  # DDP leaves the buffers of rank 1 a forward out of step.
+    assert_same(ours, theirs)
+    assert not torch.equal(ours.net[0].weight, like_rank_0(Static).net[0].weight)
+
+
+def check_matches_one_process(train, **reference):
+    model = Dynamic()
+    with counting_syncs() as spy:
+        train(model)
+    assert spy.call_count == STEPS
+    assert_same(model, in_one_process(**reference))
+
+
+def check_works_alone(train, **reference):
+    model = Dynamic()
+    train(model, batch_size=2 * BATCH)
+    assert_same(model, in_one_process(**reference))
+
+
+def check_resumes(train, folder, written_by_ddp):
+    whole, resumed = Static(), Static()
+    train(whole)
+    train(Static(), ddp=written_by_ddp, epochs=1, save=folder)
+    dist.barrier()
+    train(resumed, resume=folder)
+    assert_same(resumed, whole)
+
+
+def check_passes_options_on(train):
+    model = Static()
+    train(model, exclude="*net.3.*", buffers=None, clip=0)
+    for name, value in model.state_dict().items():
+        is_local = name.startswith("net.3.") or "running" in name
+        assert torch.equal(*from_all_ranks(value)) != is_local, name
+    with warnings.catch_warnings(record=True) as caught:
+        train(Static(), exclude="*net.3.*")
+    assert any("clipping norm covers" in str(warning.message) for warning in caught)
+
+
+class Game(nn.Module):
+    """A generator and a critic with a gradient penalty."""
+
+    def __init__(self, norm=False):
+        super().__init__()
+        torch.manual_seed(rank())
+        last = nn.BatchNorm1d(4) if norm else nn.Identity()
+        self.generator = nn.Sequential(nn.Linear(1, 4), last)
+        self.critic = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+
+
+def play(batch, generator, critic, optimizers, backward):
+    """One round. The generator's graph stays alive across the critic's sync."""
+    fake, real = generator(batch[:, 1:2]), batch[:, 2:].clone().requires_grad_()
+    score = critic(real)
+    (slope,) = torch.autograd.grad(score.sum(), real, create_graph=True)
+    losses = (
+        lambda: -critic(fake).mean(),
+        lambda: (critic(fake.detach()) - score).mean() + slope.square().mean(),
+    )
+    for player in (1, 0):
+        optimizers[player].zero_grad()
+        backward(losses[player]())
+        # As scripts for DDP do, this clips behind the framework's back.
+        nn.utils.clip_grad_norm_((generator, critic)[player].parameters(), CLIP)
+        optimizers[player].step()
+
+
+def game_in_one_process():
+    game = like_rank_0(Game)
+    optimizers = sgd(game.generator), sgd(game.critic)
+    for batch in loader(2 * BATCH):
+        play(batch, game.generator, game.critic, optimizers, torch.Tensor.backward)
+    return game
+
+
+def lbfgs(model):
+    return torch.optim.LBFGS(model.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+
+class Regression(nn.Linear):
+    def __init__(self):
+        torch.manual_seed(rank())
+        super().__init__(4, 1)
+
+    def forward(self, batch):
+        return (super().forward(batch[:, 2:])[:, 0] - batch[:, 1]).square().mean()
+
+
+def step_with_closure(model, optimizer, batch, backward):
+    def closure():
+        optimizer.zero_grad()
+        backward(loss := model(batch))
+        return loss
+
+    optimizer.step(closure)
+
+
+def check_lbfgs(model):
+    """`model` has taken one step on its half of the rows."""
+    expected = like_rank_0(Regression)
+    step_with_closure(expected, lbfgs(expected), rows(), torch.Tensor.backward)
+    lazyreduce.check_replicas(model)
+    assert_same(model, expected, atol=1e-4, rtol=1e-4)
