@@ -93,8 +93,8 @@ class _Shipment:
 
     def _pack(self, transfer: Transfer, pieces: list[Tensor]) -> Tensor:
         lane = transfer.lane
-        if transfer.start is not None and lane.wire_dtype == lane.dtype:
-            return pieces[0]
+        if len(pieces) == 1 and pieces[0].is_contiguous() and lane.wire_dtype == lane.dtype:
+            return pieces[0].as_strided((transfer.numel,), (1,))
         if not lane.route.starts_at(self.mover.rank):
             return torch.empty(transfer.numel, dtype=lane.wire_dtype, device=pieces[0].device)
         flat: Tensor = flatten(pieces)
@@ -113,7 +113,7 @@ class _Shipment:
             )
             if self.after != 1 and on_wire:
                 flat.mul_(self.after)
-            if flat is not pieces[0]:
+            if flat.data_ptr() != pieces[0].data_ptr():
                 copy_each(pieces, unflatten(flat, pieces))
             if self.after != 1 and not on_wire:
                 multiply_each(pieces, self.after)

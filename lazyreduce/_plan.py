@@ -69,9 +69,12 @@ def schedule(
             lanes.setdefault(parcel.lane, []).append(parcel)
     if zeros_elsewhere:
         for lane in [lane for lane in lanes if lane.route.source is not None]:
-            if sum(p.numel for p in lanes[lane]) < _capacity(lane, bucket_mb) // _BROADCAST_SHARE:
+            little = _capacity(lane, bucket_mb) // _BROADCAST_SHARE
+            small = [parcel for parcel in lanes[lane] if parcel.numel < little]
+            if sum(parcel.numel for parcel in small) < little:
                 summed = lane._replace(route=Route(None, lane.route.destination))
-                lanes.setdefault(summed, []).extend(lanes.pop(lane))
+                lanes.setdefault(summed, []).extend(small)
+                lanes[lane] = [parcel for parcel in lanes[lane] if parcel.numel >= little]
     # Taking turns between the routes keeps both directions of a link busy.
     turns = zip_longest(*(_fill(lane, lanes[lane], _capacity(lane, bucket_mb)) for lane in lanes))
     return tuple(filter(None, chain.from_iterable(turns)))

@@ -17,6 +17,7 @@ from .._comm.session import Session
 from .._comm.transport import Route
 from .._copy import Copier
 from .._errors import MismatchError, name_ranks, shorten
+from .._gradients import blank_gradient
 from .._masks import indices_in, mask_of, union
 from .._options import Options
 from .._pack import Mover
@@ -40,6 +41,8 @@ class Shards:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._loads = 0
+        # Each with its gradient's dtype; or, if that was sparse, with an empty one.
+        self._dropped: list[tuple[Tensor, Any]] = []
         self._state_is_whole = False
         # On the optimizer itself, since the caller may still hold that.
         optimizer.register_state_dict_pre_hook(self.refuse_partial_state, prepend=True)
@@ -69,10 +72,22 @@ class Shards:
 
     def keep_own(self, rank: int, inventory: Inventory, owners: tuple[int, ...]) -> None:
         """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
+        self._dropped = []
         for parameter, owner in zip(inventory.parameters, owners):
             if owner != rank:
-                parameter.grad = None
                 self._optimizer.state.pop(parameter, None)
+                if (grad := parameter.grad) is not None:
+                    is_sparse = grad.layout is not torch.strided
+                    self._dropped.append((parameter, grad.zero_() if is_sparse else grad.dtype))
+                    parameter.grad = None
+
+    def zero_dropped(self, set_to_none: bool) -> None:
+        """Zeros count as a gradient, so all ranks need them: the owner's weight may be 0."""
+        dropped, self._dropped = self._dropped, []
+        for parameter, zero in () if set_to_none else dropped:
+            if parameter.grad is None:
+                is_sparse = isinstance(zero, Tensor)
+                parameter.grad = zero if is_sparse else blank_gradient(parameter, zero).zero_()
 
     def divide_state(self, session: Session, scope: Scope, options: Options) -> None:
         inventory, owners, _ = self._agree_on_state(session, "wrap_optimizer", scope, options)

@@ -203,8 +203,13 @@ class WrappedOptimizer(Optimizer):
             "lazyreduce.sync(model) after backward, and step the plain optimizer."
         )
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self.optimizer.zero_grad(*args, **kwargs)
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if set_to_none:
+            self.optimizer.zero_grad()  # Not every optimizer takes the argument.
+        else:
+            self.optimizer.zero_grad(set_to_none=False)
+        if self._shards:
+            self._shards.zero_dropped(set_to_none)
         receipts = memory_of(session_of(self._options.group)).receipts
         receipts.mark_zeroed(parameters_of(self.optimizer))
 
