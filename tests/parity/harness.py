@@ -1,0 +1,127 @@
+"""Runs a scenario through a front door on real ranks, and compares it with one process."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+
+import lazyreduce
+from parity.reference import train_alone
+from parity.scenarios import Model, make_optimizer, snapshot
+
+DOORS = ["sync", "ddp", "optimizer", "optimizer.sync", "shard", "shard.sync"]
+
+
+def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
+    rank, door = dist.get_rank(), scenario.door
+    model = Model(scenario, rank, device)
+    forward, optimizer = model, make_optimizer(scenario, model.weights)
+    options = dict(scenario.options)
+    if not door.endswith("sync"):
+        options["weight"] = scenario.steps[0].weights[rank]
+    if door == "sync":
+        lazyreduce.broadcast(model)
+    elif door == "ddp":
+        forward = lazyreduce.DistributedDataParallel(model, **options)
+    else:
+        optimizer = lazyreduce.wrap_optimizer(
+            optimizer, model, max_grad_norm=scenario.max_grad_norm, shard="shard" in door, **options
+        )
+    if checkpoint:
+        with torch.no_grad():
+            for weight, saved in zip(model.weights, checkpoint["weights"]):
+                weight.copy_(saved)
+        optimizer.load_state_dict(checkpoint["optimizer"])
+
+    history = []
+    for number in numbers:
+        step = scenario.steps[number]
+        model.freeze(step.frozen)
+        optimizer.zero_grad(set_to_none=scenario.set_to_none)
+        # The module wrapper needs a backward pass on every rank.
+        batches = step.uses[rank] or ([()] if door == "ddp" else [])
+        for batch, uses in enumerate(batches):
+            accumulates = door == "ddp" and batch < len(batches) - 1
+            with forward.no_sync() if accumulates else contextlib.nullcontext():
+                loss = forward(uses, (number, rank, batch))
+                (loss if step.weights[rank] else loss * torch.nan).backward()
+        if door == "sync":
+            lazyreduce.sync(model, weight=step.weights[rank], **options)
+        elif door.endswith("sync"):
+            optimizer.sync(weight=step.weights[rank])
+        _check_layouts(model if door in ("sync", "ddp") or door.endswith("sync") else None)
+        optimizer.step()
+        history.append((snapshot(w.grad for w in model.weights), snapshot(model.weights)))
+    return history, optimizer.full_state_dict() if "shard" in door else None
+
+
+def _check_layouts(model):
+    for param, weight in zip(model.scenario.params, model.weights) if model is not None else ():
+        if weight.grad is not None and not weight.grad.is_sparse and weight.numel():
+            wanted = torch.empty(weight.shape) if param.strides == "gapped" else weight
+            sizes = zip(weight.shape, weight.grad.stride(), wanted.stride())
+            assert all(size == 1 or got == stride for size, got, stride in sizes)
+
+
+def check_parity(scenario, ranks, device="cpu"):
+    count = len(scenario.steps)
+    results = ranks.run(train_on_rank, scenario, range(count), device)
+    expected, state = train_alone(scenario, [ranks.size] * count)
+    _compare(scenario, results, expected, state)
+
+
+def check_resuming(scenario, first, second):
+    """Saves after one step on the first ranks, and goes on with the second."""
+    count = len(scenario.steps)
+    expected, state = train_alone(scenario, [first.size] + [second.size] * (count - 1))
+    (history, saved), *_ = first.run(train_on_rank, scenario, range(1))
+    checkpoint = {"weights": history[-1][1], "optimizer": saved}
+    results = second.run(train_on_rank, scenario, range(1, count), "cpu", checkpoint)
+    _compare(scenario, results, expected[1:], state)
+
+
+def _compare(scenario, results, expected, expected_state):
+    for number, (wanted_grads, wanted_weights) in enumerate(expected):
+        for i, param in enumerate(scenario.params):
+            where, tolerance = f"step {number}, parameter {i}", _tolerance(scenario, param)
+            grads = [history[number][0][i] for history, _ in results]
+            weights = [history[number][1][i] for history, _ in results]
+            if "shard" in scenario.door:
+                grads = [grad for grad in grads if grad is not None] or [None]
+                assert len(grads) == 1, f"{where}: more than one owner"
+            for replicas, wanted in ((grads, wanted_grads[i]), (weights, wanted_weights[i])):
+                _assert_close(replicas[0], wanted, tolerance, where)
+                for replica in replicas[1:]:
+                    _assert_close(replica, replicas[0], 0, f"{where}, between ranks")
+    if "shard" in scenario.door:
+        state, *others = [state for _, state in results]
+        assert others == [None] * len(others)
+        assert state["param_groups"] == expected_state["param_groups"]
+        tolerance = max(_tolerance(scenario, param) for param in scenario.params)
+        assert state["state"].keys() == expected_state["state"].keys()
+        for key, wanted in expected_state["state"].items():
+            assert state["state"][key].keys() == wanted.keys()
+            for name, value in wanted.items():
+                got = torch.as_tensor(state["state"][key][name])
+                _assert_close(got, torch.as_tensor(value), 2 * tolerance, f"state {key} {name}")
+
+
+def _tolerance(scenario, param):
+    """Through the norm, clipping spreads the coarsest parameter's rounding to all."""
+    dtypes = [p.dtype for p in scenario.params] if scenario.max_grad_norm else [param.dtype]
+    dtypes.append(scenario.options["comm_dtype"] or torch.float64)
+    return max(min(64 * torch.finfo(dtype).eps, 0.08) for dtype in dtypes)
+
+
+def _assert_close(got, wanted, tolerance, where):
+    assert (got is None) == (wanted is None), f"{where}: got {got}, wanted {wanted}"
+    if got is None:
+        return
+    assert (got.layout, got.dtype, got.shape) == (wanted.layout, wanted.dtype, wanted.shape), where
+    if got.is_sparse:
+        assert torch.equal(got.coalesce().indices(), wanted.coalesce().indices()), where
+        got, wanted = got.to_dense(), wanted.to_dense()
+    scale = max(1.0, float(wanted.abs().max())) if wanted.numel() else 0
+    torch.testing.assert_close(
+        got, wanted, rtol=0, atol=tolerance * scale, msg=lambda text: f"{where}: {text}"
+    )

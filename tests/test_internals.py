@@ -1,0 +1,128 @@
+"""Fails when torch changes a private name that we rely on."""
+
+import re
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from ranks import DEADLINE, on_ranks
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+from training import mlp, with_grad
+
+import lazyreduce
+from lazyreduce import _internals
+from lazyreduce._receipts import count_backward_passes
+
+
+def test_private_names_of_torch_appear_in_one_module():
+    package = Path(lazyreduce.__file__).parent
+    users = {
+        p.name
+        for p in package.rglob("*.py")
+        if re.search(r"\b(torch|dist)[.\w]*\._[a-zA-Z]", p.read_text())
+    }
+    assert users == {"_internals.py"}
+
+
+def test_the_core_imports_no_framework_and_not_the_compiler():
+    code = "import sys, lazyreduce; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"lightning", "accelerate", "transformers", "torch._dynamo"} & set(loaded)
+
+
+def test_flattening_goes_by_rows_whatever_the_strides():
+    tensors = [torch.arange(4.0).view(2, 2).T, torch.tensor(9.0)]
+    flat = _internals.flatten(tensors)
+    assert flat.tolist() == [0, 2, 1, 3, 9]
+    _internals.copy_each(tensors, _internals.unflatten(flat + 1, tensors))
+    _internals.multiply_each(tensors, 2)
+    assert tensors[0].tolist() == [[2, 6], [4, 8]]
+
+
+def test_a_storage_counts_the_tensors_on_it():
+    tensor = torch.zeros(3)
+    address = _internals.storage_address(tensor)
+    assert _internals.storage_users(address) == 1
+    view = tensor[1:]
+    assert _internals.storage_users(address) == 2 and _internals.view_base(view) is tensor
+
+
+def test_the_state_of_a_gradient_changes_with_backward():
+    parameter = with_grad(1.0)
+    before = _internals.grad_state(parameter)
+    parameter.sum().backward()
+    assert _internals.grad_state(parameter) != before
+
+
+def test_a_wrapper_subclass_shows_its_tensors():
+    inner = [torch.zeros(2), torch.ones(2)]
+    assert list(map(id, _internals.inner_tensors(TwoTensor(*inner)))) == list(map(id, inner))
+
+
+def test_the_walk_finds_what_named_parameters_and_named_buffers_find():
+    model = nn.Sequential(mlp(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2, bias=False))
+    for buffers, named in ((False, model.named_parameters), (True, model.named_buffers)):
+        names, tensors = [], []
+        _internals.walk_module(torch.compile(model), "", names, tensors, buffers)
+        assert list(zip(names, map(id, tensors))) == [(name, id(t)) for name, t in named()]
+
+
+def test_backward_passes_are_counted_and_clipping_is_not():
+    parameter, before = with_grad(1.0), count_backward_passes()
+    nn.utils.clip_grad_norm_(parameter, 0.1)
+    assert count_backward_passes() == before
+    parameter.sum().backward()
+    assert count_backward_passes() == before + 1
+
+
+def test_a_callback_can_tell_that_it_ends_an_inner_pass():
+    nested = []
+
+    def watched(tensor):
+        tensor = tensor * 2
+        if tensor.requires_grad:
+            tensor.register_hook(lambda _: _internals.queue_callback(report))
+        return tensor
+
+    def report():
+        nested.append(_internals.current_node() is not None)
+
+    watched(checkpoint(watched, with_grad(None), use_reentrant=True)).sum().backward()
+    assert nested == [True, False]
+
+
+def test_inputs_are_moved_through_containers():
+    args, kwargs = _internals.inputs_to_device(
+        ([torch.ones(1)], 3), {"a": "b"}, torch.device("cpu")
+    )
+    assert (args, kwargs) == (([torch.ones(1)], 3), {"a": "b"})
+    assert _internals.inputs_to_device((), {}, torch.device("cpu")) == ((), {})
+
+
+def test_a_scaler_calls_step_from_a_frame_that_we_can_find():
+    seen = []
+
+    class Spy(torch.optim.SGD):
+        def step(self):
+            flags = _internals.overflow_flags(scaler, self)
+            seen.extend([_internals.calling_scaler(), _internals.has_unscaled(scaler, self)])
+            seen.append(sum(flags.values()).item())
+
+    optimizer, scaler = Spy([with_grad(torch.inf)]), torch.amp.GradScaler("cpu", init_scale=8)
+    setattr(optimizer, _internals.SCALER_CALLS_STEP, True)
+    scaler.scale(torch.ones(()))
+    scaler.step(optimizer)
+    assert seen == [scaler, False, 1] and _internals.current_scale(scaler) == 8
+
+
+@on_ranks(2)
+def test_a_group_shows_its_store_its_backend_and_its_timeout():
+    world = dist.group.WORLD
+    assert isinstance(_internals.group_store(world), dist.Store)
+    assert isinstance(_internals.group_backend(world, "cpu"), dist.ProcessGroupGloo)
+    assert _internals.group_timeout(world, "cpu") == timedelta(seconds=2 * DEADLINE)
