@@ -12,11 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from faulty import (
+    TIMEOUT,
     TRANSPORTS,
     eventually,
     fail_in_transfer,
     join,
     launched_ranks,
+    logged,
     on,
     peer_error,
     raised,
@@ -26,6 +28,7 @@ from overlap import overlapped
 from ranks import Ranks
 
 import lazyreduce
+from lazyreduce._comm import link
 
 
 def init_alone():
@@ -66,13 +69,19 @@ def test_the_timeout_of_init_becomes_the_groups():
         assert "timed out after 4 s" in on(ranks, [1], peer_error)[0]
 
 
+def init_and_log_soon():
+    link.LOG_EVERY_SECONDS, messages = 0.5, logged()
+    return raised(lazyreduce.init, timeout=TIMEOUT), messages
+
+
 @pytest.mark.parametrize("present", [0, 1])
 @overlapped
-def test_init_times_out_on_a_rank_that_never_joins(present):
+def test_init_names_a_rank_that_never_joins(present):
     with launchers_store(2) as ranks:
-        (message,) = on(ranks, [present], raised, lazyreduce.init, timeout=1)
-        assert message.startswith("PeerError: timed out after 1 s")
-        assert f"rank {1 - present}" in message
+        ((message, warnings),) = on(ranks, [present], init_and_log_soon)
+        assert message.startswith("PeerError: timed out after 2 s")
+        assert f"waiting for rank {1 - present}" in message
+        assert f"waiting for rank {1 - present}" in warnings[-1]
 
 
 def is_destroyed_at_exit(ending):
