@@ -1,10 +1,12 @@
 """Many syncs of a changing model leave memory, threads and file descriptors flat."""
 
+import ctypes
 import functools
 import gc
 import mmap
 import os
 import random
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +21,14 @@ from . import progress, require
 
 _STAGES = 10
 _WARM_UP = 3000  # Syncs in which the bounded caches fill.
-_MOST_GROWTH_MIB = 4
+# The heap fragments by a few MiB; the count of Python's objects shows a smaller leak.
+_MOST_GROWTH_MIB = 8
+_MOST_NEW_OBJECTS = 2000
 
 
 class Usage(NamedTuple):
     mib: float
+    objects: int
     threads: int
     descriptors: int
 
@@ -39,9 +44,12 @@ def run(syncs: int) -> str:
     pairs = list(zip(baseline, usages))
     growth = max(last.mib - warm.mib for warm, last in pairs)
     require(growth < _MOST_GROWTH_MIB, f"memory grew by {growth:.1f} MiB")
+    objects = max(last.objects - warm.objects for warm, last in pairs)
+    require(objects < _MOST_NEW_OBJECTS, f"Python holds {objects:,} more objects")
     require(all(last.threads <= warm.threads for warm, last in pairs), "threads grew")
     require(all(last.descriptors <= warm.descriptors for warm, last in pairs), "descriptors grew")
-    return f"{stage * _STAGES:,} syncs; memory {growth:+.1f} MiB, no more threads or descriptors"
+    change = f"{growth:+.1f} MiB, {objects:+} objects, no more threads or descriptors"
+    return f"{stage * _STAGES:,} syncs; {change}"
 
 
 def _describe(usage: Usage) -> str:
@@ -80,7 +88,13 @@ def _train(steps: range) -> Usage:
         lazyreduce.sync(model, tag=step, transport=shared.choice(TRANSPORTS))
         found = [0 if p.grad is None else p.grad.view(-1)[-1].item() for p in model.values()]
         require(found == expected, f"step {step} gave {found}, not {expected}")
+    return _usage()
+
+
+def _usage() -> Usage:
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps freed pages resident.
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     threads, descriptors = (len(os.listdir(f"/proc/self/{what}")) for what in ("task", "fd"))
-    return Usage(pages * mmap.PAGESIZE / (1 << 20), threads, descriptors)
+    return Usage(pages * mmap.PAGESIZE / (1 << 20), sys.getallocatedblocks(), threads, descriptors)
