@@ -3,6 +3,7 @@
 The ranks are forked, to import torch only once, but each exits as a script does.
 """
 
+import gc
 import json
 import os
 import signal
@@ -34,6 +35,7 @@ def run_rank(rank, how, transport, ending, victim):
 def main(how, transport, ending, victim=None):
     victim = victim and int(victim)
     children = []
+    gc.freeze()  # Spares each rank's exit a walk through all of torch.
     for rank in range(SIZE):
         children.append(os.fork())
         if children[-1] == 0:
