@@ -1,0 +1,96 @@
+"""Turns results into Markdown tables and a plot."""
+
+from pathlib import Path
+from typing import Any
+
+TITLES = {
+    "reducers": "Forward + backward + sync, as a share of DDP's best",
+    "hosts": "The same between two hosts on a 1 Gbit/s link",
+    "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",
+    "growth": "Sync alone in ms, by tensors x elements",
+    "memory": "Peak memory beyond the gradients in MiB, by their size",
+}
+
+
+def best_of_families(row: dict[str, Any]) -> dict[str, Any]:
+    best: dict[str, Any] = {}
+    for label, result in row.items():
+        family = label.partition(":")[0]
+        if family not in best or result["ms"] < best[family]["ms"]:
+            best[family] = result
+    if "DDP: default" in row:
+        best["DDP default"] = row["DDP: default"]
+    return best
+
+
+def shares(row: dict[str, Any]) -> tuple[float | None, dict[str, float]]:
+    """The best time of DDP, and each family's time as a share of it."""
+    times = {family: result["ms"] for family, result in best_of_families(row).items()}
+    baseline = min((times[name] for name in ("DDP", "DDP+ZeRO") if name in times), default=None)
+    return baseline, {family: ms / (baseline or 1) for family, ms in times.items()}
+
+
+def _cells(suite: str, row: dict[str, Any]) -> dict[str, str]:
+    if suite == "memory":
+        return {name: f"{result['mib']:.0f}" for name, result in row.items()}
+    baseline, relative = shares(row)
+    if baseline is None:
+        return {family: f"{ms:.1f} ms" for family, ms in relative.items()}
+    cells = {"best DDP, ms": f"{baseline:.4g}"}
+    cells.update({family: f"{share:.2f}" for family, share in relative.items()})
+    if suite == "optimizers":
+        states = [best_of_families(row)[name]["state_mib"] for name in ("DDP", "sharded")]
+        cells["state, MiB"] = " → ".join(f"{mib:.0f}" for mib in states)
+    else:
+        del cells["DDP"]
+    return cells
+
+
+def tables(results: dict[str, Any]) -> str:
+    lines = []
+    for suite in [suite for suite in TITLES if results.get(suite)]:
+        rows = {name: _cells(suite, row) for name, row in results[suite].items()}
+        columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+        grid = [["", *columns]]
+        grid += [[name, *(cells.get(c, "") for c in columns)] for name, cells in rows.items()]
+        widths = [max(map(len, column)) for column in zip(*grid)]
+        grid.insert(1, ["-" * width for width in widths])
+        lines += ["", TITLES[suite], ""]
+        lines += ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in grid]
+    return "\n".join(lines)
+
+
+def plot(results: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {name: shares(row) for name, row in results["reducers"].items()}
+    rows = {name: relative for name, (baseline, relative) in rows.items() if baseline}
+    figure = Figure(figsize=(8, 3.2), dpi=120, layout="constrained")
+    axes = figure.subplots()
+    series = [
+        ("lazyreduce", "default transport", "#1f5fa8"),
+        ("collective", "collectives only", "#9cc0e6"),
+    ]
+    for offset, (family, label, colour) in zip((-0.2, 0.2), series):
+        positions = [index + offset for index in range(len(rows))]
+        bars = axes.bar(
+            positions, [row[family] for row in rows.values()], 0.4, color=colour, label=label
+        )
+        axes.bar_label(
+            bars,
+            fmt="%.2f",
+            fontsize=8,
+            label_type="center",
+            color="white" if offset < 0 else "black",
+        )
+    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="DDP's best configuration")
+    axes.set_xticks(range(len(rows)), list(rows))
+    axes.set_ylabel("step time / DDP's")
+    machine = results["machine"]
+    axes.set_title(
+        "Lower is better ({ranks} ranks, {device}, torch {torch})".format(**machine),
+        fontsize=10,
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,179 @@
+"""The measurements. Each runs on every rank, and returns rows of contenders' results."""
+
+import copy
+import random
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+import lazyreduce
+
+from . import contenders
+from .timing import progress, time_in_turns
+from .workloads import WORKLOADS, Task
+
+Rows = dict[str, dict[str, dict[str, float]]]
+MIB = 2**20
+
+
+def _build(name: str, device: torch.device) -> Task:
+    progress(f"  {name}")
+    torch.manual_seed(0)
+    task = WORKLOADS[name].build().to(device)
+    task.inputs = task.inputs.to(device)
+    return task
+
+
+def _twin(task: Task) -> Task:
+    """Shares the weights' memory, which these steps only read."""
+    shared = {id(p): nn.Parameter(p.data, p.requires_grad) for p in task.parameters()}
+    return copy.deepcopy(task, shared)
+
+
+def _check_gradients(models: dict[str, Task], steps: dict[str, Any], step: int) -> None:
+    """A contender that is fast because it is wrong must not get into the table."""
+
+    def sample(name: str) -> Tensor:
+        torch.manual_seed(step)
+        steps[name](step)
+        grads = [(p, p.grad) for p in models[name].parameters() if p.requires_grad]
+        return torch.stack(
+            [p.new_zeros(()) if g is None else g.to_dense().norm() for p, g in grads]
+        )
+
+    wanted = sample("lazyreduce")
+    for name in [name for name in steps if name != "no sync"]:
+        error = (sample(name) - wanted).norm() / wanted.norm()
+        if not error < (1e-2 if "bf16" in name else 1e-4):
+            raise RuntimeError(f"{name} and lazyreduce differ in their gradients, by {error:.1e}")
+
+
+def reducers(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    rows = {}
+    for name in workloads:
+        task, makers = _build(name, device), contenders.reducers(WORKLOADS[name], device)
+        models = {label: _twin(task) for label in makers}
+        steps = {label: make(models[label]) for label, make in makers.items()}
+        rows[name] = time_in_turns(steps, device, seconds)
+        _check_gradients(models, steps, step=0)
+    return rows
+
+
+def optimizers(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    rows = {}
+    for name in workloads:
+        for fused in (False, True):
+            task, makers = _build(name, device), contenders.optimizers(WORKLOADS[name], fused)
+            steps: Any = {label: make(copy.deepcopy(task)) for label, make in makers.items()}
+            row = rows[name + " fused" * fused] = time_in_turns(steps, device, seconds)
+            for label, step in steps.items():
+                optimizer = step.finish.__self__
+                states = getattr(optimizer, "optim", optimizer).state.values()
+                nbytes = sum(value.nbytes for state in states for value in state.values())
+                row[label]["state_mib"] = _most(nbytes / MIB, device)
+    return rows
+
+
+def _most(value: float, device: torch.device) -> float:
+    tensor = torch.tensor(value, device=device)
+    dist.all_reduce(tensor, dist.ReduceOp.MAX)
+    return tensor.item()
+
+
+def _with_gradients(sizes: list[int], device: torch.device) -> nn.ParameterList:
+    """The weights are never written, so on Linux only the gradients take up memory."""
+    model = nn.ParameterList(torch.empty(size, device=device) for size in sizes)
+    for parameter in model:
+        if parameter.nbytes < MIB or device.type != "cpu":
+            parameter.data.zero_()  # Small blocks may be recycled ones.
+        parameter.grad = torch.ones_like(parameter)
+    return model
+
+
+def growth(_: list[str], device: torch.device, seconds: float) -> Rows:
+    """The time of sync alone, as the model grows in bytes or in tensors."""
+    rows = {}
+    for count, size, share in (
+        (1000, 4096, 1.0),
+        (1000, 40960, 1.0),
+        (10000, 4096, 1.0),
+        (10000, 4096, 0.1),
+    ):
+        label = f"{count:,} x {size:,}" + (f", a changing {share:.0%}" if share < 1 else "")
+        progress(f"  {label}")
+        model = _with_gradients([size] * count, device)
+        entries = [(parameter, parameter.grad) for parameter in model]
+
+        def step(number: int, transport: Any, model: Any, entries: Any, share: float) -> None:
+            if share < 1:
+                used = random.Random(number * 4096 + dist.get_rank())
+                for parameter, grad in entries:
+                    parameter.grad = grad if used.random() < share else None
+            lazyreduce.sync(model, transport=transport)
+
+        steps = {
+            name: partial(step, transport=transport, model=model, entries=entries, share=share)
+            for name, transport in (("lazyreduce", "auto"), ("collective", "collective"))
+        }
+        rows[label] = time_in_turns(steps, device, seconds / 8)
+    return rows
+
+
+def _watch_peak(device: torch.device) -> Callable[[], float]:
+    """Returns a function that gives the rise of peak memory since now, in MiB."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        allocated = torch.cuda.memory_allocated(device)
+        return lambda: (torch.cuda.max_memory_allocated(device) - allocated) / MIB
+
+    def read(field: str) -> float:
+        return (
+            int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+        )
+
+    Path("/proc/self/clear_refs").write_text("5")
+    resident = read("VmRSS")
+    return lambda: read("VmHWM") - resident
+
+
+class _Sum(nn.Module):
+    def __init__(self, parameters: nn.ParameterList) -> None:
+        super().__init__()
+        self.parts = parameters
+
+    def forward(self) -> Tensor:
+        return sum(part[0] for part in self.parts)
+
+
+def memory(cases: list[str], device: torch.device, seconds: float) -> Rows:
+    """Peak memory beyond the gradients. Give each case, as `512/collective`, its own process."""
+    rows: Rows = {}
+    for case in cases:
+        progress(f"  {case}")
+        total, name = case.split("/")
+        # Seven eighths in tensors of 32 MiB, and the rest in ones of 64 KiB.
+        model = _with_gradients(
+            [2**23] * (int(total) * 7 // 256) + [2**14] * 2 * int(total), device
+        )
+        lazyreduce.sync([])  # Loads what any optimizer would have loaded.
+        if name == "DDP":
+            for parameter in model:
+                parameter.data.zero_()
+        rise = _watch_peak(device)
+        if name == "DDP":
+            wrapped = nn.parallel.DistributedDataParallel(_Sum(model), gradient_as_bucket_view=True)
+        for _ in range(3):
+            if name == "DDP":
+                model.zero_grad()
+                wrapped().backward()
+            else:
+                options = {"collective": {"transport": "collective"}, "lazyreduce": {}}
+                lazyreduce.sync(model, **options.get(name, {"comm_dtype": torch.bfloat16}))
+        rows.setdefault(f"{total} MiB", {})[name] = {"mib": _most(rise(), device)}
+    return rows
