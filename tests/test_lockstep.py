@@ -38,7 +38,7 @@ def test_the_result_has_no_length_if_any_input_has_none():
 
 @on_ranks(2)
 def test_a_loader_that_fails_on_one_rank_stops_all():
-    with pytest.raises(lazyreduce.MismatchError, match="rank 1 .*ZeroDivisionError"):
+    with pytest.raises(lazyreduce.MismatchError, match=r"rank 1 .*ZeroDivisionError"):
         list(lazyreduce.lockstep(1 / (x - dist.get_rank()) for x in (3, 1)))
 
 

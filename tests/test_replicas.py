@@ -73,7 +73,7 @@ def test_check_replicas_names_what_has_drifted_and_looks_at_buffers_on_request()
     model[0].weight.data[0, 0] = torch.nan
     model[1].running_var += dist.get_rank()
     lazyreduce.check_replicas(model)
-    with pytest.raises(lazyreduce.MismatchError, match="1.running_var  differs"):
+    with pytest.raises(lazyreduce.MismatchError, match=r"1.running_var  differs"):
         lazyreduce.check_replicas(model, include_buffers=True)
     if dist.get_rank():
         model[0].bias.data = torch.nextafter(model[0].bias.data, torch.tensor(9.0))

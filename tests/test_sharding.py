@@ -45,7 +45,7 @@ def test_optimizers_that_treat_parameters_independently_work_unchanged(name):
 
 
 def test_lbfgs_is_refused_with_the_reason():
-    with pytest.raises(ValueError, match="LBFGS cannot be sharded.*gradients of all"):
+    with pytest.raises(ValueError, match=r"LBFGS cannot be sharded.*gradients of all"):
         lazyreduce.wrap_optimizer(torch.optim.LBFGS([with_grad(None)]), shard=True)
 
 
@@ -113,6 +113,6 @@ def test_a_step_that_fails_on_its_owner_raises_everywhere_and_leaves_equal_repli
     embedding, dense = nn.Embedding(9, 4, sparse=True), with_grad(1.0)
     optimizer = lazyreduce.wrap_optimizer(adamw([embedding.weight, dense]), shard=True)
     embedding(torch.tensor([1])).sum().backward()
-    with pytest.raises(lazyreduce.MismatchError, match="failed on rank 0 .*sparse"):
+    with pytest.raises(lazyreduce.MismatchError, match=r"failed on rank 0 .*sparse"):
         optimizer.step()
     assert_equal_on_all_ranks([embedding.weight.detach(), dense.detach()])
