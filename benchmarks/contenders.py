@@ -93,10 +93,10 @@ def _by_hand(reducer: Callable[[list[nn.Parameter]], None], model: nn.Module) ->
     return _Loop(model, partial(reducer, [p for p in model.parameters() if p.requires_grad]))
 
 
-def _lazy(model: nn.Module, **options: Any) -> Step:
+def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
     # DDP broadcasts buffers in every step, so we do too.
     buffers = "broadcast" if next(model.buffers(), None) is not None else None
-    return _Loop(model, partial(lazyreduce.sync, model, buffers=buffers, **options))
+    return _Loop(model, partial(lazyreduce.sync, model, buffers=buffers, **options), set_to_none)
 
 
 def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
@@ -110,6 +110,9 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
         "collective": partial(_lazy, transport="collective"),
         "lazyreduce bf16": partial(_lazy, comm_dtype=torch.bfloat16),
     }
+    if not workload.has_unused_parameters:  # There, zeros would count as gradients.
+        for name in ("no sync", "lazyreduce", "collective"):
+            contenders[f"{name}: zeroed in place"] = partial(contenders[name], set_to_none=False)
     if not workload.has_sparse_gradients:
         small_buckets = configurations["tuned, 4 MiB buckets"]
         for size in (4, None):

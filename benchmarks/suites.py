@@ -48,7 +48,7 @@ def _check_gradients(models: dict[str, Task], steps: dict[str, Any], step: int) 
         )
 
     wanted = sample("lazyreduce")
-    for name in [name for name in steps if name != "no sync"]:
+    for name in [name for name in steps if not name.startswith("no sync")]:
         error = (sample(name) - wanted).norm() / wanted.norm()
         if not error < (1e-2 if "bf16" in name else 1e-4):
             raise RuntimeError(f"{name} and lazyreduce differ in their gradients, by {error:.1e}")

@@ -46,6 +46,7 @@ class Trigger:
         self._action, self._parameters = action, parameters
         self._serial = next(_serials)
         self._on_leaves: dict[Any, Any] = {}
+        self._last_graph_maker = -1
 
     def watch(self, outputs: list[Tensor]) -> None:
         for tensor in outputs:
@@ -55,15 +56,29 @@ class Trigger:
                 if node is not None:
                     node.register_prehook(self._reached)
             if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
-                # A hook on the parameter would stay for good; its node lives while we hold it.
-                node = torch.autograd.graph.get_gradient_edge(tensor).node
-                if node not in self._on_leaves:
-                    self._on_leaves[node] = node.register_prehook(self._reached)
+                self._watch_leaf(tensor)
+
+    def forget_leaves(self) -> None:
+        while self._on_leaves:
+            self._on_leaves.popitem()[1].remove()
+
+    def _watch_leaf(self, parameter: Tensor) -> None:
+        # A hook on the parameter would stay for good; its node lives only while it is held.
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        if node not in self._on_leaves:
+            self._on_leaves[node] = node.register_prehook(self._reached)
 
     @_internals.never_compiled
     def _reached(self, _: Any) -> None:
         task = _internals.current_graph_task()
-        if self in _queued.get(task, ()) or not _internals.accumulates_gradients(self._parameters):
+        if self in _queued.get(task, ()):
+            return
+        if not _internals.accumulates_gradients(self._parameters):
+            # A gradient penalty's graph, which this pass is making, may never reach the outputs.
+            if torch.is_grad_enabled() and task != self._last_graph_maker:
+                self._last_graph_maker = task
+                for parameter in self._parameters():
+                    self._watch_leaf(parameter)
             return
         if task not in _queued:
             if len(_queued) >= _MOST_QUEUED:
@@ -72,8 +87,7 @@ class Trigger:
         _queued.setdefault(task, set()).add(self)
 
     def _fire(self) -> None:
-        while self._on_leaves:
-            self._on_leaves.popitem()[1].remove()
+        self.forget_leaves()
         self._action()
 
     def _wait_for_outer_pass(self, later_nodes: list[Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ._comm.session import Session, session_of
-from ._internals import profiled
+from ._internals import profiled, without_autocast
 from ._options import DEFAULTS, Options, parse
 from ._receipts import Receipts
 from ._verify import Verified
@@ -44,5 +44,6 @@ def call(name: str, given: Mapping[str, Any], base: Options = DEFAULTS) -> Itera
         session.call(timeout),
         torch.inference_mode(False) if leave_inference else contextlib.nullcontext(),
         torch.no_grad(),
+        without_autocast(),
     ):
         yield session

@@ -35,7 +35,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     options of `sync`.
     """
 
-    _unsynced_grads: list[Any] | None
+    _since_forward: list[Any] | None
 
     def __init__(
         self,
@@ -133,8 +133,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _watch(self, output: Any) -> None:
         # As in torch, the forward decides whether its backward syncs.
         if not self.require_backward_grad_sync:
-            self._unsynced_grads = None
+            self._since_forward = None
+            self._trigger.forget_leaves()
             return
+        if not any(p.requires_grad or p.grad is not None for p in self.module.parameters()):
+            return  # A frozen teacher, though gradients may pass through it.
         tensors = list(tensors_in(output))
         self._trigger.watch(tensors)
         if self._forwards_to_watch:
@@ -143,26 +146,28 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _warn_of_bypass(self, outputs: list[Tensor]) -> None:
         trainable = self._trainable()
-        grads = [_internals.grad_state(parameter) for parameter in trainable]
-        earlier, self._unsynced_grads = self._unsynced_grads, grads
+        states = [
+            state for p in trainable for state in (_internals.grad_state(p), _internals.version(p))
+        ]
+        earlier, self._since_forward = self._since_forward, states
         if trainable and not any(tensor.requires_grad for tensor in outputs):
             problem = "forward returned no tensor that requires a gradient"
-        elif earlier and any(now and now != then for now, then in zip(grads, earlier)):
-            problem = "gradients have changed without a backward pass through forward's outputs"
+        elif earlier and any(now and now != then for now, then in zip(states, earlier)):
+            problem = "the model is trained without a backward pass through forward's outputs"
         else:
             return
         self._forwards_to_watch = 0
         warnings.warn(
-            f"lazyreduce.DistributedDataParallel: {problem}, so they are not synced. Compute the "
+            f"lazyreduce.DistributedDataParallel: {problem}, so it is not synced. Compute the "
             "loss from what forward returns, or call lazyreduce.sync(model) after backward.",
             stacklevel=2,
         )
 
     def _trainable(self) -> list[Tensor]:
-        return [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        return [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
 
     def _sync(self) -> None:
-        self._unsynced_grads = None
+        self._since_forward = None
         with call("sync", {}, self._options) as session:
             synchronize(session, scope_of(self.module), self._current_options())
 
@@ -177,7 +182,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _reset_watch(self) -> None:
         self._trigger = Trigger(self._sync, self._trainable)
         self._forwards_to_watch = _FORWARDS_WATCHED
-        self._unsynced_grads = None
+        self._since_forward = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_trigger": None}

@@ -1,6 +1,6 @@
 """This rank's gradients: what to tell the others of them, and making them safe to write to."""
 
-from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ._collect import Inventory, parameters_of
-from ._internals import storage_address, storage_users, view_base
+from ._internals import storage_address
 from ._masks import indices_in, mask_of
 from ._pack import is_dense
 from ._sparse import as_coo, coo, in_layout_of
@@ -91,28 +91,26 @@ def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
     return all(size == 1 or mine == wanted for size, mine, wanted in dimensions)
 
 
-def sharing_memory(grads: list[Tensor]) -> list[int]:
-    """The positions of the dense gradients to which writing could change another tensor.
-
-    Views of a user's flat buffer are meant to be written to, unless they overlap.
-    """
-    addresses = list(map(storage_address, grads))
-    if max(map(storage_users, addresses), default=1) == 1 and len(set(addresses)) == len(grads):
+def overlapping(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
+    """The positions of the strided tensors that overlap an earlier one, or a bystander."""
+    addresses = set(map(storage_address, tensors))
+    if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):
         return []
-    neighbours = defaultdict(list)
-    for position, address in enumerate(addresses):
-        neighbours[address].append(position)
-    shared = []
-    for address, positions in neighbours.items():
-        has_strangers = storage_users(address) > len(positions)
-        end = 0
-        for position in sorted(positions, key=lambda position: grads[position].data_ptr()):
-            grad = grads[position]
-            if grad.data_ptr() < end or (has_strangers and view_base(grad) is None):
-                shared.append(position)
-            else:
-                end = grad.data_ptr() + grad.nbytes
-    return shared
+
+    def extent(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    avoided = [extent(t) for t in bystanders if storage_address(t) in addresses]
+    found, end = [], 0
+    for (start, stop), position in sorted(
+        (extent(t), i) for i, t in enumerate(tensors) if t.numel()
+    ):
+        if start < end or any(start < b and a < stop for a, b in avoided):
+            found.append(position)
+        else:
+            end = stop
+    return found
 
 
 def zero_gradients(inventory: Inventory, mask: int) -> None:

@@ -1,8 +1,8 @@
 """Every private name of torch that the core uses. tests/test_internals.py pins each of them."""
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -22,12 +22,16 @@ multiply_each = torch._foreach_mul_
 flatten = torch._C._nn.flatten_dense_tensors
 unflatten = torch._C._nn.unflatten_dense_tensors
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
-# A CPU build of torch 2.6 cannot tell, so there any storage may have other users.
-storage_users = getattr(torch._C, "_storage_Use_Count", lambda address: sys.maxsize)
+without_autocast = torch._C._DisableAutocast
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
+
+
+def version(tensor: Tensor) -> int:
+    """Counts the writes to a tensor."""
+    return tensor._version
 
 
 def grad_state(parameter: Tensor) -> tuple[int, int] | None:
@@ -156,7 +160,17 @@ def group_timeout(group: dist.ProcessGroup, device_type: str) -> timedelta:
         return dist.default_pg_timeout
 
 
-# Gradient scalers
+# Optimizers and gradient scalers
+
+
+@contextmanager
+def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., Any]]]:
+    hooks, optimizer._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks, {}
+    try:
+        yield list(hooks.values())
+    finally:
+        optimizer._optimizer_step_post_hooks = hooks
+
 
 SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
@@ -172,7 +186,7 @@ def calling_scaler() -> GradScaler | None:
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
-    return scaler._per_optimizer_states[id(optimizer)]["stage"] is OptState.UNSCALED
+    return scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer) -> dict[torch.device, Tensor]:

@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._internals import current_graph_task
+from ._internals import current_graph_task, version
 
 # The wrapped optimizers. While there is none, nothing is recorded.
 readers: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -38,17 +38,33 @@ class Stamp:
     backward_passes: int
     took_mean: bool
     factor: float  # How many times this rank's gradient counted.
-    zeroed: bool = False  # By the optimizer's zero_grad, so nothing of that sync is left.
+    stepped: bool = False  # The gradients are used up, and cannot be reduced again as they are.
 
 
 @dataclass
 class Receipt:
     parameter: "weakref.ref[Tensor]"
     grad: "weakref.ref[Tensor] | None"
+    grad_version: int
     stamp: Stamp
+    zeroed: bool = False  # By the optimizer's zero_grad, so nothing of that sync is left.
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the next step is the one that this sync was for."""
+        return not (self.zeroed or self.stamp.stepped)
+
+    def is_left_over(self, parameter: Tensor) -> bool:
+        if self.zeroed or not self.stamp.stepped or self.grad is None:
+            return False
+        return parameter.grad is not None and self.grad() is parameter.grad
+
+    def shows_zeroing(self, grad: Any, backward_passes: int) -> bool:
+        """A pass writes to a gradient at most once, so a further write is taken for zeroing."""
+        return version(grad) - self.grad_version > backward_passes - self.stamp.backward_passes
 
     def holds_for(self, parameter: Tensor, backward_passes: int) -> bool:
-        if self.stamp.zeroed or self.stamp.backward_passes != backward_passes:
+        if not self.is_open or self.stamp.backward_passes != backward_passes:
             return False
         grad = parameter.grad
         return self.grad is None if grad is None else self.grad is not None and self.grad() is grad
@@ -60,15 +76,16 @@ class Receipts:
     def __init__(self) -> None:
         self._receipts: dict[int, Receipt] = {}
 
-    def record(self, parameters: list[Tensor], took_mean: bool, factor: float) -> None:
-        stamp = Stamp(count_backward_passes(), took_mean, factor)
+    def record(
+        self, parameters: list[Tensor], took_mean: bool, factor: float, stepped: bool = False
+    ) -> None:
+        stamp = Stamp(count_backward_passes(), took_mean, factor, stepped)
         if len(self._receipts) > 2 * len(parameters):
             self._receipts = {i: r for i, r in self._receipts.items() if r.parameter() is not None}
         for parameter in parameters:
             grad = parameter.grad
-            self._receipts[id(parameter)] = Receipt(
-                weakref.ref(parameter), None if grad is None else weakref.ref(grad), stamp
-            )
+            known, writes = (None, 0) if grad is None else (weakref.ref(grad), version(grad))
+            self._receipts[id(parameter)] = Receipt(weakref.ref(parameter), known, writes, stamp)
 
     def find(self, parameters: Iterable[Tensor]) -> dict[int, Receipt]:
         if not self._receipts:
@@ -78,7 +95,7 @@ class Receipts:
 
     def mark_zeroed(self, parameters: Iterable[Tensor]) -> None:
         for receipt in self.find(parameters).values():
-            receipt.stamp = replace(receipt.stamp, zeroed=True)
+            receipt.zeroed = True
 
     def discard(self, parameters: Iterable[Tensor]) -> None:
         for identity in self.find(parameters):

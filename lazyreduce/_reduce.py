@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _sparse
 from ._collect import Inventory
-from ._gradients import Oddity, Survey, blank_gradient, is_fit, own_copy, sharing_memory
+from ._gradients import Oddity, Survey, blank_gradient, is_fit, overlapping, own_copy
 from ._internals import multiply_each, profiled
 from ._masks import indices_in, mask_at, union
 from ._options import Options
@@ -73,7 +73,9 @@ class Reduction:
             dtype = dtypes.get(i, usual_dtypes[i])
             if i in self.survey.oddities or not is_fit(parameters[i], grads[i], dtype):
                 replace(i, own_copy(parameters[i], grads[i], dtype))
-        for position in sharing_memory([grads[i] for i in kept]):
+        local = (p.grad for p in self.inventory.excluded if p.is_leaf)
+        bystanders = [g for g in local if type(g) is Tensor and g.layout is torch.strided]
+        for position in overlapping([grads[i] for i in kept], bystanders):
             i = kept[position]
             replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))
         for i in indices_in(wanted & ~self.held[self.rank]):

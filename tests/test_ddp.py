@@ -102,6 +102,15 @@ def test_autograd_grad_does_not_sync_but_backward_with_inputs_does():
     assert_synced_once(mlp(4, 4), squared, inputs=True)
 
 
+@on_ranks(2)
+def test_a_gradient_penalty_that_never_reaches_the_outputs_is_synced():
+    def penalty(model, inputs):
+        (slope,) = torch.autograd.grad(model(inputs).sum(), inputs, create_graph=True)
+        return slope.square().sum()
+
+    assert_synced_once(nn.Sequential(mlp(4, 4), nn.Linear(4, 1, bias=False)), penalty)
+
+
 @dataclasses.dataclass(slots=True)
 class Output:
     parts: dict
@@ -162,7 +171,7 @@ def test_a_frozen_wrapped_teacher_is_broadcast_and_never_syncs():
     torch.manual_seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert_synced_once(mlp(4, 4), lambda m, x: (m(x) - teacher(x.detach())).square().mean())
+        assert_synced_once(mlp(4, 4), lambda m, x: (m(x) - teacher(x)).square().mean())
 
 
 def train_static(wrapper, **arguments):
@@ -260,11 +269,15 @@ def test_a_copy_of_the_wrapper_and_one_on_a_mesh_sync_their_own_module(how):
 def test_a_bypass_that_can_be_seen_is_warned_of():
     with pytest.warns(UserWarning, match="returned no tensor that requires a gradient"):
         DDP(Packaged(lambda _, y: y.sum().item()))(data(0))
-    model = DDP(mlp(4, 4))
-    model(data(0))
-    squared(model.module, data(0)).backward()
-    with pytest.warns(UserWarning, match="without a backward pass through forward's outputs"):
+    for steps in (False, True):
+        model = DDP(mlp(4, 4))
         model(data(0))
+        squared(model.module, data(0)).backward()
+        if steps:
+            adamw(model.parameters()).step()
+            model.zero_grad()
+        with pytest.warns(UserWarning, match="without a backward pass through forward's outputs"):
+            model(data(0))
 
 
 def test_what_cannot_be_honoured_raises_and_names_the_alternative():

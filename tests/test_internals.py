@@ -44,12 +44,11 @@ def test_flattening_goes_by_rows_whatever_the_strides():
     assert tensors[0].tolist() == [[2, 6], [4, 8]]
 
 
-def test_a_storage_counts_the_tensors_on_it():
+def test_a_view_shares_the_storage_address_of_its_base():
     tensor = torch.zeros(3)
-    address = _internals.storage_address(tensor)
-    assert _internals.storage_users(address) == 1
-    view = tensor[1:]
-    assert _internals.storage_users(address) == 2 and _internals.view_base(view) is tensor
+    view, address = tensor[1:], _internals.storage_address
+    assert address(view) == address(tensor) != address(tensor.clone())
+    assert _internals.view_base(view) is tensor
 
 
 def test_the_state_of_a_gradient_changes_with_backward():

@@ -270,3 +270,65 @@ def test_an_optimizer_that_ignores_its_closure_is_reported():
 
     with pytest.raises(RuntimeError, match="without calling the closure"):
         lazyreduce.wrap_optimizer(Careless([with_grad(1.0)])).step(lambda: 0.0)
+
+
+@pytest.mark.parametrize("options", [{"shard": True}, {"divisor": 2}], ids=["sharded", "divisor"])
+@pytest.mark.parametrize("how", ["second optimizer", "no zero_grad", "zeroed in place"])
+@on_ranks(2)
+def test_a_gradient_that_cannot_be_reduced_twice_is_not(options, how):
+    model = nn.ParameterList([with_grad(1.0)])
+    first, second = (
+        lazyreduce.wrap_optimizer(torch.optim.SGD(model, lr=1), **options) for _ in range(2)
+    )
+    first.step()
+    if how == "zeroed in place":
+        model.zero_grad(set_to_none=False)
+    if how != "second optimizer":
+        model[0].sum().backward()
+    if how == "zeroed in place":
+        first.step()
+        assert model[0][0] == -2
+    else:
+        with pytest.raises(RuntimeError, match="left from the last step"):
+            (second if how == "second optimizer" else first).step()
+        assert model[0][0] == -1
+
+
+@on_ranks(2)
+def test_the_buffers_of_a_rank_that_an_earlier_sync_left_out_do_not_spread():
+    model = nn.BatchNorm1d(4)
+    optimizer = lazyreduce.wrap_optimizer(adamw(model.parameters()), model, buffers="broadcast")
+    model(data(1) * (1 if dist.get_rank() else torch.nan)).sum().backward()
+    lazyreduce.sync(model, weight=dist.get_rank())
+    optimizer.step()
+    torch.testing.assert_close(model.running_mean, 0.1 * data(1).mean(0))
+
+
+@on_ranks(2)
+def test_unscaling_the_plain_optimizer_raises_on_every_rank():
+    inner, scaler = adamw([with_grad(1.0)]), torch.amp.GradScaler("cpu")
+    optimizer = lazyreduce.wrap_optimizer(inner)
+    scaler.scale(torch.ones(()))
+    optimizer.sync()
+    scaler.unscale_(inner)
+    with pytest.raises(RuntimeError, match="unscaled twice"):
+        scaler.step(optimizer)
+
+
+@on_ranks(2)
+def test_state_that_only_one_rank_has_is_caught_when_wrapping():
+    inner = adamw([with_grad(1.0)])
+    if dist.get_rank():
+        inner.step()
+    with pytest.raises(lazyreduce.MismatchError, match=r"with optimizer state  \[\] on rank 0"):
+        lazyreduce.wrap_optimizer(inner)
+
+
+@pytest.mark.parametrize(
+    ("results", "wanted"),
+    [([1.0, 2], 1.5), ([None, 3.0], 1.5), ([(1, 2)] * 2, (1, 2)), ([None] * 2, None)],
+)
+@on_ranks(2)
+def test_a_closure_may_return_a_number_nothing_or_anything(results, wanted):
+    optimizer = lazyreduce.wrap_optimizer(adamw([with_grad(1.0)]))
+    assert optimizer.step(lambda: results[dist.get_rank()]) == wanted

@@ -116,3 +116,32 @@ def test_a_step_that_fails_on_its_owner_raises_everywhere_and_leaves_equal_repli
     with pytest.raises(lazyreduce.MismatchError, match=r"failed on rank 0 .*sparse"):
         optimizer.step()
     assert_equal_on_all_ranks([embedding.weight.detach(), dense.detach()])
+
+
+@on_ranks(2)
+def test_post_hooks_see_all_the_new_weights():
+    parameters, seen = [with_grad(1.0), with_grad(1.0)], []
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(parameters, lr=1), shard=True)
+    optimizer.register_step_post_hook(lambda *_: seen.append([p[0].item() for p in parameters]))
+    optimizer.step()
+    assert seen == [[-1, -1]]
+
+
+@on_ranks(2)
+def test_parameters_on_the_same_memory_are_refused_unless_they_lie_side_by_side():
+    memory = torch.zeros(4, 4)
+    lazyreduce.wrap_optimizer(adamw(map(nn.Parameter, memory)), shard=True)
+    with pytest.raises(ValueError, match="shares memory with another parameter"):
+        lazyreduce.wrap_optimizer(adamw(map(nn.Parameter, (memory, memory.T))), shard=True)
+
+
+@on_ranks(2)
+def test_a_rank_whose_local_state_is_left_out_of_a_checkpoint_is_warned():
+    own = with_grad(1.0)
+    optimizer = lazyreduce.wrap_optimizer(adamw([with_grad(1.0), own]), shard=True, exclude=own)
+    optimizer.step()
+    if dist.get_rank() == 0:
+        assert optimizer.full_state_dict()["state"].keys() == {0, 1}
+    else:
+        with pytest.warns(UserWarning, match="optimizer of their own"):
+            optimizer.full_state_dict()

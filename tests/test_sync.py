@@ -102,7 +102,7 @@ def test_a_gradient_outside_the_target_that_shares_memory_is_left_alone(path):
 @on_ranks(2)
 def test_views_of_a_flat_gradient_buffer_are_reduced_in_place(path):
     flat, parameters = torch.full((6,), 2.0 * dist.get_rank()), [with_grad(None), with_grad(None)]
-    parameters[0].grad, parameters[1].grad = flat[:3], flat[3:]
+    parameters[0].grad, parameters[1].grad = flat[:3], flat[3:].detach()
     lazyreduce.sync(parameters, **path)
     assert flat.tolist() == [1.0] * 6
 
@@ -334,6 +334,14 @@ def test_sync_works_inside_compiled_code_and_in_inference_mode():
     step()
     assert parameter.grad.tolist() == [1.5] * 3
     assert_equal_on_all_ranks(parameter.grad)
+
+
+@on_ranks(2)
+def test_autocast_does_not_reach_into_sync():
+    parameters = [with_grad(float(dist.get_rank()), dtype=torch.float16) for _ in range(2)]
+    with torch.autocast("cpu"):
+        lazyreduce.sync(parameters)
+    assert parameters[1].grad.tolist() == [0.5] * 3
 
 
 @on_ranks(2)

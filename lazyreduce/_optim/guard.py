@@ -1,4 +1,7 @@
-"""The overflow check and the clipping, each decided for all ranks together."""
+"""The overflow check, the clipping norm and a closure's loss, each taken for all ranks together."""
+
+import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -7,6 +10,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from .. import _internals
+from .._agree import Proposal, agree
 from .._collect import Inventory
 from .._comm.session import Session
 from .._comm.transport import Route
@@ -19,6 +23,30 @@ def _add_across_ranks(session: Session, number: Tensor, transport: str) -> Tenso
         if wait := carrier.start(number.view(1), Route(), 1.0):
             wait()
     return number
+
+
+def _common_device(inventory: Inventory) -> torch.device:
+    return inventory.parameters[0].device if inventory.parameters else torch.device("cpu")
+
+
+def average_loss(
+    session: Session, inventory: Inventory, loss: Any, factor: float, transport: str
+) -> Any:
+    """None counts as 0, like a missing gradient. What is no single number is passed through."""
+    is_number = loss.numel() == 1 if isinstance(loss, Tensor) else isinstance(loss, numbers.Real)
+    if session.size == 1:
+        return loss * factor if is_number and factor != 1 else loss
+    if not any(
+        agree(session, "step's closure", lambda _: Proposal({}, None, is_number, None)).notices
+    ):
+        return loss
+    total = torch.zeros((), dtype=torch.float64, device=_common_device(inventory))
+    if is_number and factor:
+        total += factor * (loss.reshape(()).to(total) if isinstance(loss, Tensor) else loss)
+    _add_across_ranks(session, total, transport)
+    if isinstance(loss, Tensor) and is_number:
+        return total.to(loss).reshape(loss.shape)
+    return total.item() if is_number else total if loss is None else loss
 
 
 def find_overflow(
@@ -49,7 +77,7 @@ def clip(
     grads = [p.grad for p in counted if p.grad is not None]
     norm = get_total_norm([g if g.layout is torch.strided else as_coo(g).values() for g in grads])
     if session.size > 1:
-        device = inventory.parameters[0].device if inventory.parameters else torch.device("cpu")
+        device = _common_device(inventory)
         square = norm.to(device) if grads else torch.zeros((), device=device)
         norm = _add_across_ranks(session, square.double().square(), transport).sqrt()
         if {torch.float64, torch.complex128}.isdisjoint(inventory.manifest.grad_dtypes):

@@ -27,6 +27,11 @@ _CHANGED_AFTER_SUM = (
     "divisor; another sync would count the earlier part again. Sync once, after the last "
     "backward, or call optimizer.zero_grad() to start afresh."
 )
+_LEFT_OVER = (
+    "gradients are left from the last step. With shard=True, loss_reduction='sum' or a divisor "
+    "they cannot be reduced again. Call optimizer.zero_grad() after each step, and give each "
+    "parameter to one optimizer only."
+)
 
 
 class Settled(NamedTuple):
@@ -40,6 +45,8 @@ class _Notice(NamedTuple):
     unchanged: int  # Since that sync.
     summed: int  # By a sync that was not a mean.
     present: int
+    left_over: bool  # From the last step.
+    shows_zeroing: bool
     shards: Any
 
 
@@ -91,6 +98,8 @@ def _settle_in_parts(
         raise session.on_all_ranks(RuntimeError(_UNSCALED_TOO_EARLY))
     if changed & union(n.summed for n in notices):
         raise session.on_all_ranks(RuntimeError(_CHANGED_AFTER_SUM))
+    if any(n.left_over for n in notices) and not any(n.shows_zeroing for n in notices):
+        raise session.on_all_ranks(RuntimeError(_LEFT_OVER))
 
     owners = None
     if shards:
@@ -106,28 +115,31 @@ def _settle_in_parts(
             leave_receipt=False,
         ).factor
 
-    stamps = (receipt.stamp for receipt in receipts.values() if not receipt.stamp.zeroed)
-    factor = next((stamp.factor for stamp in stamps), None)
-    if fresh or options.buffers:
-        factor_of_fresh = sync_part(fresh, options)
-        factor = factor_of_fresh if factor is None else factor
+    if not synced:
+        return Settled(inventory, sync_part(fresh, options), owners)
+    factor = next((r.stamp.factor for r in receipts.values() if r.is_open), 1 / session.size)
+    if options.buffers:  # By the weights of the earlier sync, which may have left a rank out.
+        sync_part(0, replace(options, weight=factor))
+    if fresh:
+        sync_part(fresh, replace(options, buffers=None))
     if changed:
         # A plain mean leaves the part that is already averaged as it is.
         plain = replace(options, weight=1.0, loss_reduction="mean", divisor=None, buffers=None)
         factor = sync_part(changed, plain)
-    return Settled(inventory, 1 / session.size if factor is None else factor, owners)
+    return Settled(inventory, factor, owners)
 
 
 def _notice(inventory: Inventory, receipts: dict[int, Receipt], shards: Shards | None) -> _Notice:
-    parameters = inventory.parameters
-    synced = unchanged = summed = 0
-    if receipts:
-        passes = count_backward_passes()
-        found = [receipts.get(id(parameter)) for parameter in parameters]
-        synced = mask_of(r is not None and not r.stamp.zeroed for r in found)
-        unchanged = mask_of(
-            r is not None and r.holds_for(p, passes) for r, p in zip(found, parameters)
-        )
-        summed = mask_of(r is not None and not r.stamp.took_mean for r in found) & synced
-    present = mask_of([parameter.grad is not None for parameter in parameters])
-    return _Notice(synced, unchanged, summed, present, shards.notice(inventory) if shards else None)
+    passes = count_backward_passes() if receipts else 0
+    entries = [(receipts.get(id(parameter)), parameter) for parameter in inventory.parameters]
+    synced = mask_of(r is not None and r.is_open for r, _ in entries)
+    left_over = [(r, p.grad) for r, p in entries if r is not None and r.is_left_over(p)]
+    return _Notice(
+        synced,
+        synced and mask_of(r is not None and r.holds_for(p, passes) for r, p in entries),
+        synced and synced & mask_of(r is not None and not r.stamp.took_mean for r, _ in entries),
+        mask_of(parameter.grad is not None for _, parameter in entries),
+        bool(left_over),
+        any(receipt.shows_zeroing(grad, passes) for receipt, grad in left_over),
+        shards.notice(inventory) if shards else None,
+    )

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,8 @@ from .._comm.session import Session
 from .._comm.transport import Route
 from .._copy import Copier
 from .._errors import MismatchError, name_ranks, shorten
-from .._gradients import blank_gradient
+from .._gradients import blank_gradient, overlapping
+from .._internals import post_hooks_held_back
 from .._masks import indices_in, mask_of, union
 from .._options import Options
 from .._pack import Mover
@@ -60,6 +62,13 @@ class Shards:
 
     def notice(self, inventory: Inventory) -> tuple[int, int]:
         state, parameters = self._optimizer.state, inventory.parameters
+        strided = [i for i, p in enumerate(parameters) if p.layout is torch.strided]
+        for position in overlapping([parameters[i] for i in strided]):
+            raise ValueError(
+                f"{inventory.manifest.specs[strided[position]].name} shares memory with another "
+                "parameter, so two owners would overwrite each other's steps. Tie them by using "
+                "one Parameter, or use shard=False."
+            )
         claims = mask_of([bool(state.get(parameter)) for parameter in parameters])
         return claims, mask_of([parameter.requires_grad for parameter in parameters])
 
@@ -97,12 +106,16 @@ class Shards:
 
     def step(
         self, session: Session, inventory: Inventory, options: Options, step: Callable[[], Any]
-    ) -> Any:
-        """If `step` fails on some ranks, all still end with equal weights, and then raise."""
+    ) -> Callable[[], Any]:
+        """Returns what is left: the optimizer's post-hooks, which must see all the new weights.
+
+        If `step` fails on some ranks, all still end with equal weights, and then raise.
+        """
         mine = mask_of([parameter.grad is not None for parameter in inventory.parameters])
         result, failure, reason = None, None, None
         try:
-            result = step()
+            with post_hooks_held_back(self._optimizer) as hooks:
+                result = step()
         except Exception as error:
             failure, reason = error, shorten(f"{type(error).__name__}: {error}")
         manifest = inventory.manifest
@@ -124,7 +137,13 @@ class Shards:
                 f"the optimizer's step failed on {name_ranks(failed)} with "
                 f"{next(iter(failed.values()))}\nThe replicas are equal, but only partly stepped."
             ) from failure
-        return result
+
+        def finish() -> Any:
+            for hook in hooks:
+                hook(self._optimizer, (self._optimizer,), {})
+            return result
+
+        return finish
 
     def gather(self, session: Session, scope: Scope, options: Options) -> dict[str, Any] | None:
         """Moves one parameter's state at a time, and leaves it on the CPU."""
@@ -140,6 +159,12 @@ class Shards:
                 if data := _send_to_first(session, options, owners[i], data):
                     gathered[parameter] = _deserialize(data)
         if session.rank != 0:
+            if any(optimizer.state.get(parameter) for parameter in inventory.excluded):
+                warnings.warn(
+                    "full_state_dict leaves out this rank's state for the parameters in exclude=. "
+                    "Give them an optimizer of their own, and save it on each rank.",
+                    stacklevel=2,
+                )
             return None
         local = optimizer.state
         whole: defaultdict[Tensor, Any] = defaultdict(dict)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -62,9 +62,18 @@ def wrap_optimizer(
             if check_choice("shard", shard, (True, False)):
                 check_shardable(optimizer)
             checked = parse(options)
-        terms = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
-        agree(session, "wrap_optimizer", lambda _: Proposal(terms, None, None, None))
         scope = Scope((("", optimizer),), model)
+
+        def propose(hidden: frozenset[str]) -> Proposal[None]:
+            inventory = collect(scope, checked.exclude, False, hidden)
+            terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
+            if not shard:  # Ranks with different state would step differently.
+                entries = zip(inventory.manifest.specs, inventory.parameters)
+                stateful = [spec.key for spec, p in entries if optimizer.state.get(p)]
+                terms["parameters with optimizer state"] = stateful
+            return Proposal(terms, inventory, None, None)
+
+        agree(session, "wrap_optimizer", propose)
         whole = scope if model is None else Scope((("", model), *scope.parts), model)
         copy_replica(session, whole, checked)
         shards = Shards(optimizer) if shard else None
@@ -121,12 +130,14 @@ class WrappedOptimizer(Optimizer):
             loss = closure() if closure else None
         with call("step", {}, self._options) as session:
             settled = self._settle(session, scaler)
-            loss = _average_loss(session, loss, settled.factor) if closure else None
+            loss = self._average(session, settled, loss) if closure else None
             step = self._prepare_step(session, settled, scaler, kwargs)
             if step and self._shards:
-                result = self._shards.step(session, settled.inventory, self._options, step)
-                return loss if closure else result
+                step = self._shards.step(session, settled.inventory, self._options, step)
         result = step() if step else None
+        if self._shards or not self._options.takes_mean:
+            receipts, parameters = memory_of(session).receipts, settled.inventory.parameters
+            receipts.record(parameters, False, settled.factor, stepped=True)
         return loss if closure else result
 
     def _step_with(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
@@ -138,7 +149,7 @@ class WrappedOptimizer(Optimizer):
             with call("step", {}, self._options) as session:
                 settled = self._settle(session, None)
                 self._clip(session, settled)
-                return _average_loss(session, loss, settled.factor)
+                return self._average(session, settled, loss)
 
         result = self.optimizer.step(synced_closure, **kwargs)
         if not evaluated:
@@ -149,6 +160,12 @@ class WrappedOptimizer(Optimizer):
         return result
 
     def _settle(self, session: Session, scaler: GradScaler | None) -> Settled:
+        if scaler is not None and _internals.has_unscaled(scaler, self.optimizer):
+            with checking(session, "step"):
+                raise RuntimeError(
+                    "scaler.unscale_ was given the plain optimizer, so the gradients would be "
+                    "unscaled twice. Give it the one that wrap_optimizer returned."
+                )
         unscaled = scaler is not None and _internals.has_unscaled(scaler, self)
         parameters = parameters_of(self.optimizer)
         settled = settle(session, self._scope, self._options, parameters, self._shards, unscaled)
@@ -187,6 +204,10 @@ class WrappedOptimizer(Optimizer):
                     delattr(self.optimizer, name)
 
         return fused_step
+
+    def _average(self, session: Session, settled: Settled, loss: Any) -> Any:
+        transport = self._options.transport
+        return guard.average_loss(session, settled.inventory, loss, settled.factor, transport)
 
     def _clip(self, session: Session, settled: Settled) -> None:
         if self._max_grad_norm is not None:
@@ -273,18 +294,3 @@ class WrappedOptimizer(Optimizer):
 
     def __repr__(self) -> str:
         return f"lazyreduce.wrap_optimizer({self.optimizer!r})"
-
-
-def _average_loss(session: Session, loss: Any, factor: float) -> Any:
-    if session.size == 1 and factor == 1:
-        return loss
-    with checking(session, "step"):
-        term = None
-        if loss is not None:
-            value = float(loss.detach() if isinstance(loss, Tensor) else loss)
-            term = factor * value if factor else 0.0
-    terms = agree(session, "step's closure", lambda _: Proposal({}, None, term, None)).notices
-    if all(term is None for term in terms):
-        return None
-    total = sum(term for term in terms if term is not None)
-    return loss.new_full(loss.shape, total) if isinstance(loss, Tensor) else total
