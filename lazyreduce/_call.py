@@ -12,6 +12,7 @@ from ._comm.session import Session, session_of
 from ._internals import profiled, without_autocast
 from ._options import DEFAULTS, Options, parse
 from ._receipts import Receipts
+from ._staging import Staging
 from ._verify import Verified
 
 
@@ -19,6 +20,7 @@ from ._verify import Verified
 class Memory:
     verified: Verified = field(default_factory=Verified)
     receipts: Receipts = field(default_factory=Receipts)
+    staging: Staging = field(default_factory=Staging)
 
 
 _memories: "weakref.WeakKeyDictionary[Session, Memory]" = weakref.WeakKeyDictionary()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import _internals
-from ._manifest import Manifest, describe
+from ._manifest import Entries, Manifest, describe, recognise
 
 Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
 
@@ -91,17 +91,18 @@ def collect(
         buffer_names, buffers = _where([id(t) not in local for t in buffers], buffer_names, buffers)
     if scope.only is not None:
         names, tensors = _where([id(t) in scope.only for t in tensors], names, tensors)
+    if not with_buffers:
+        buffer_names, buffers = [], []
 
-    names, tensors, derived = _drop_unreal(scope, names, tensors, hidden)
-    names, keys, tensors = _merge_tied(names, tensors)
-    count = len(tensors)
-    if with_buffers and buffers:
-        taken = set(map(id, tensors))
-        real = [id(t) not in taken and _is_real(n, t) for n, t in zip(buffer_names, buffers)]
-        buffer_names, buffer_keys, buffers = _merge_tied(*_where(real, buffer_names, buffers))
-        names, keys, tensors = names + buffer_names, keys + buffer_keys, tensors + buffers
-
-    manifest = describe(names, keys, tensors, count)
+    entries = _entries(names, tensors, buffer_names, buffers)
+    derived: list[str] = []
+    if hidden or (manifest := recognise(entries)) is None:
+        found = len(entries.tensors)
+        names, tensors, derived = _drop_unreal(scope, names, tensors, hidden)
+        real = list(map(_is_real, buffer_names, buffers))
+        entries = _entries(names, tensors, *_where(real, buffer_names, buffers))
+        manifest = describe(entries, remember=not hidden and len(entries.tensors) == found)
+    tensors, count = entries.tensors, entries.parameter_count
     ordered = [tensors[position] for position in manifest.positions]
     return Inventory(scope, manifest, ordered[:count], ordered[count:], excluded, globs, derived)
 
@@ -200,16 +201,18 @@ def _drop_unreal(
     return *_where(keep, names, tensors), derived
 
 
-def _merge_tied(
-    names: list[str], tensors: list[Tensor]
-) -> tuple[list[str], list[str], list[Tensor]]:
+def _entries(
+    names: list[str], parameters: list[Tensor], buffer_names: list[str], buffers: list[Tensor]
+) -> Entries:
     """Each tensor once, with its first name and its least."""
-    unique = dict(zip(map(id, tensors), tensors))
-    if len(unique) == len(tensors):
-        return names, names, tensors
+    names, tensors = names + buffer_names, parameters + buffers
+    ids = list(map(id, tensors))
+    if len(set(ids)) == len(ids):
+        return Entries(names, names, tensors, len(parameters))
     first: dict[int, str] = {}
     least: dict[int, str] = {}
-    for name, identity in zip(names, map(id, tensors)):
+    for name, identity in zip(names, ids):
         first.setdefault(identity, name)
         least[identity] = min(name, least.get(identity, name))
-    return list(first.values()), list(least.values()), list(unique.values())
+    unique, count = list(dict(zip(ids, tensors)).values()), len(set(ids[: len(parameters)]))
+    return Entries(list(first.values()), list(least.values()), unique, count)

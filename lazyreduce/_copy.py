@@ -10,6 +10,7 @@ from . import _sparse
 from ._comm.session import Session
 from ._comm.transport import Route
 from ._internals import inner_tensors
+from ._layouts import as_coo, in_layout_of
 from ._manifest import Spec
 from ._pack import Mover
 from ._plan import Lane, Parcel, schedule
@@ -72,7 +73,7 @@ class Copier:
 
     def _broadcast_sparse(self, entries: list[tuple[Spec, Tensor, int]]) -> None:
         session = self.session
-        mine = [_sparse.as_coo(t) if source == session.rank else None for _, t, source in entries]
+        mine = [as_coo(t) if source == session.rank else None for _, t, source in entries]
         sizes = session.exchange([None if t is None else tuple(t.indices().shape) for t in mine])
         sums = []
         for position, (spec, _, source) in enumerate(entries):
@@ -83,7 +84,7 @@ class Copier:
             )
         results = _sparse.add_up(self.mover, sums, 1.0, 1.0, self.bucket_mb)
         for (_, tensor, _), result in zip(entries, results):
-            result = _sparse.in_layout_of(tensor, result)
+            result = in_layout_of(tensor, result)
             if not tensor.is_sparse:
                 tensor.resize_as_sparse_(result)
             tensor.copy_(result)

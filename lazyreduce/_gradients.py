@@ -1,17 +1,19 @@
 """This rank's gradients: what to tell the others of them, and making them safe to write to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ._collect import Inventory, parameters_of
-from ._internals import storage_address
+from ._internals import likeness_of, storage_address
+from ._layouts import as_coo, coo, in_layout_of, is_dense
+from ._manifest import Manifest
 from ._masks import indices_in, mask_of
-from ._pack import is_dense
-from ._sparse import as_coo, coo, in_layout_of
 
 
 class Oddity(NamedTuple):
@@ -34,6 +36,12 @@ def survey(inventory: Inventory) -> Survey:
     """Changes nothing: the ranks have not agreed yet."""
     manifest, strided = inventory.manifest, torch.strided
     grads: list[Any] = [parameter.grad for parameter in inventory.parameters]
+    flags = [grad is not None for grad in grads]
+    present, existing = mask_of(flags), list(compress(grads, flags))
+    likenesses = _regular_likenesses(manifest, present)
+    if likenesses and likenesses[0](*existing):
+        return Survey(grads, present, [], {})
+
     expected = zip(grads, manifest.shapes, manifest.strides, manifest.grad_dtypes)
     suspects = [
         i
@@ -61,12 +69,25 @@ def survey(inventory: Inventory) -> Survey:
             oddities[i] = tuple(Oddity(dtype, grad.sparse_dim(), len(grad.values())))
         elif grad.dtype is not spec.grad_dtype:
             oddities[i] = tuple(Oddity(dtype, None, 0))
-    return Survey(grads, mask_of([grad is not None for grad in grads]), suspects, oddities)
+    if not suspects:
+        likenesses[:] = [likeness_of(existing)]
+    return Survey(grads, present, suspects, oddities)
+
+
+@lru_cache(maxsize=16)
+def _regular_likenesses(manifest: Manifest, present: int) -> list[Callable[..., bool]]:
+    """A place to keep the test for gradients like the last that were all found in order."""
+    return []
 
 
 def _is_read_only(grad: Tensor) -> bool:
     """In a graph, a lazy conjugate or negative, or one of autograd's zeros without memory."""
-    return grad.requires_grad or grad.is_conj() or grad.is_neg() or not grad.data_ptr()
+    return (
+        grad.requires_grad
+        or grad.is_conj()
+        or grad.is_neg()
+        or (not grad.data_ptr() and grad.numel() > 0)
+    )
 
 
 def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:

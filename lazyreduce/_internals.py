@@ -19,10 +19,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
-flatten = torch._C._nn.flatten_dense_tensors
 unflatten = torch._C._nn.unflatten_dense_tensors
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
 without_autocast = torch._C._DisableAutocast
+
+
+def likeness_of(strided: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that as many other tensors are like these, ten times as fast as one in Python.
+
+    It compares class, dtype, device, shape, strides, `requires_grad`, layout and lazy flags such
+    as conjugation, and holds no tensor.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *strided, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

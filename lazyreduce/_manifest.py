@@ -2,14 +2,16 @@
 
 import hashlib
 import math
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-_DTYPES_THAT_RIDE = (torch.float32, torch.float64)
+from ._internals import likeness_of
 
 
 class Spec(NamedTuple):
@@ -66,12 +68,10 @@ class Manifest:
         return sorted({spec.device.type for spec in self.specs})
 
     @cached_property
-    def plain_cpu_dtype(self) -> torch.dtype | None:
-        """The dtype of all gradients, if they are all on the CPU and of one full precision."""
+    def is_plain_cpu(self) -> bool:
+        """Whether all gradients are on the CPU, and of one full precision."""
         dtypes = set(self.grad_dtypes)
-        if self.device_types == ["cpu"] and len(dtypes) == 1 and dtypes <= {*_DTYPES_THAT_RIDE}:
-            return dtypes.pop()
-        return None
+        return self.device_types == ["cpu"] and dtypes in ({torch.float32}, {torch.float64})
 
     def descriptions(self) -> dict[str, tuple[str, ...]]:
         return {spec.key: spec.description() for spec in self.specs}
@@ -85,23 +85,62 @@ def digest_of(value: Any) -> bytes:
     return hashlib.blake2b(repr(value).encode(), digest_size=16).digest()
 
 
-def describe(
-    names: list[str], keys: list[str], tensors: list[Tensor], parameter_count: int
-) -> Manifest:
-    """Reads the tensors afresh. Sorting and hashing are done once for each structure."""
-    strided = torch.strided
-    dtypes = tuple([tensor.dtype for tensor in tensors])
-    return _build(
+class Entries(NamedTuple):
+    """Parameters, then buffers, in the target's own order."""
+
+    names: list[str]
+    keys: list[str]
+    tensors: list[Tensor]
+    parameter_count: int
+
+    def grad_dtypes(self) -> list[torch.dtype | None]:
+        parameters = self.tensors[: self.parameter_count]
+        if hasattr(Tensor, "grad_dtype"):
+            return [parameter.grad_dtype for parameter in parameters]
+        return [None] * len(parameters)
+
+
+class _Seen(NamedTuple):
+    names: list[str]
+    keys: list[str]
+    grad_dtypes: list[torch.dtype | None]
+    is_like: Callable[..., bool]
+    manifest: Manifest
+
+
+_seen: deque[_Seen] = deque(maxlen=16)
+
+
+def recognise(entries: Entries) -> Manifest | None:
+    """The manifest of ordinary tensors that are just like some that were described before."""
+    for seen in tuple(_seen):
+        if (
+            seen.names == entries.names
+            and seen.keys == entries.keys
+            and seen.is_like(*entries.tensors)
+            and seen.grad_dtypes == entries.grad_dtypes()
+        ):
+            return seen.manifest
+    return None
+
+
+def describe(entries: Entries, remember: bool) -> Manifest:
+    """Sorting and hashing are done once for each structure, whatever is frozen in it."""
+    names, keys, tensors, count = entries
+    grad_dtypes, strided = entries.grad_dtypes(), torch.strided
+    manifest = _build(
         tuple(names),
         tuple(keys),
         tuple([tensor.shape for tensor in tensors]),
-        dtypes,
-        tuple([tensor.grad_dtype for tensor in tensors[:parameter_count]])
-        if hasattr(Tensor, "grad_dtype")
-        else dtypes[:parameter_count],
+        tuple([tensor.dtype for tensor in tensors]),
+        tuple(grad_dtypes),
         tuple([tensor.device for tensor in tensors]),
         tuple([t.stride() if t.layout is strided else t.layout for t in tensors]),
     )
+    kinds = {*map(type, tensors[:count])} - {nn.Parameter}, {*map(type, tensors[count:])} - {Tensor}
+    if remember and not any(kinds) and None not in manifest.strides:
+        _seen.appendleft(_Seen(names, keys, grad_dtypes, likeness_of(tensors), manifest))
+    return manifest
 
 
 @lru_cache(maxsize=16)

@@ -1,35 +1,35 @@
 """Carries out transfers: packs, hands to a transport, unpacks. A few are in flight at a time."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._comm.transport import Transport
-from ._internals import copy_each, flatten, multiply_each, profiled, unflatten
+from ._call import memory_of
+from ._comm.session import Session
+from ._internals import copy_each, multiply_each, profiled
+from ._layouts import is_dense
 from ._plan import Transfer
 
 _IN_FLIGHT = 4
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory, in whatever order."""
-    if tensor.is_contiguous():
-        return True
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
-
-
-@dataclass(frozen=True)
 class Mover:
-    """Moves tensors that exist on every rank, in place."""
+    """Moves tensors that exist on every rank, in place. All ranks make one together."""
 
-    rank: int
-    transports: Mapping[str, Transport]  # By device type.
-    same_strides: bool = False
+    def __init__(
+        self,
+        session: Session,
+        device_types: Iterable[str],
+        transport: str,
+        same_strides: bool = False,
+    ) -> None:
+        self.rank, self.same_strides = session.rank, same_strides
+        self.transports = session.transports(device_types, transport)
+        self.staging = memory_of(session).staging
 
     def move(
         self,
@@ -39,13 +39,16 @@ class Mover:
         after: float = 1.0,
     ) -> None:
         """`before` scales what this rank sends, and `after` what it receives."""
+        self.staging.expect(len(tensors))
         shipment = _Shipment(self, tensors, before, after)
         pending: deque[Callable[[], None]] = deque()
+        started = 0
         for transfer in transfers:
             if len(pending) == _IN_FLIGHT:
                 pending.popleft()()
-            if finish := shipment.start(transfer):
+            if finish := shipment.start(transfer, slot=started % _IN_FLIGHT):
                 pending.append(finish)
+                started += 1
         while pending:
             pending.popleft()()
 
@@ -59,11 +62,11 @@ class _Shipment:
     # Row-major copies of large tensors that cannot be sliced where they lie.
     copies: dict[int, Tensor] = field(default_factory=dict)
 
-    def start(self, transfer: Transfer) -> Callable[[], None] | None:
+    def start(self, transfer: Transfer, slot: int) -> Callable[[], None] | None:
         """Returns what is left to do, if the transport has not finished yet."""
         with profiled("pack"):
             pieces = self._pieces(transfer)
-            flat = self._pack(transfer, pieces)
+            flat, views = self._pack(transfer, slot, pieces)
         with profiled("transfer"):
             real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
             transport = self.mover.transports[flat.device.type]
@@ -74,7 +77,7 @@ class _Shipment:
                 with profiled("wait"):
                     wait()
             with profiled("unpack"):
-                self._unpack(transfer, pieces, flat)
+                self._unpack(transfer, pieces, flat, views)
 
         if wait is not None:
             return finish
@@ -91,36 +94,36 @@ class _Shipment:
         offset = tensor.storage_offset() + transfer.start
         return [tensor.as_strided((transfer.numel,), (1,), offset)]
 
-    def _pack(self, transfer: Transfer, pieces: list[Tensor]) -> Tensor:
-        lane = transfer.lane
-        if len(pieces) == 1 and pieces[0].is_contiguous() and lane.wire_dtype == lane.dtype:
-            return pieces[0].as_strided((transfer.numel,), (1,))
-        if not lane.route.starts_at(self.mover.rank):
-            return torch.empty(transfer.numel, dtype=lane.wire_dtype, device=pieces[0].device)
-        flat: Tensor = flatten(pieces)
-        return flat.to(lane.wire_dtype)
+    def _pack(
+        self, transfer: Transfer, slot: int, pieces: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """There are no views if the data travels from where it lies."""
+        lane, mover = transfer.lane, self.mover
+        if transfer.start is not None and lane.wire_dtype == lane.dtype:
+            return pieces[0], []
+        flat, views = mover.staging.bucket(transfer, slot, pieces, mover.same_strides)
+        if lane.route.starts_at(mover.rank):
+            copy_each(views, pieces)
+        return flat, views
 
-    def _unpack(self, transfer: Transfer, pieces: list[Tensor], flat: Tensor) -> None:
-        lane, item = transfer.lane, transfer.items[0]
-        unscaled = self.before == self.after == 1 and lane.wire_dtype == lane.dtype
-        changed = lane.route.ends_at(self.mover.rank) and not (
-            unscaled and lane.route.source == self.mover.rank
-        )
+    def _unpack(
+        self, transfer: Transfer, pieces: list[Tensor], flat: Tensor, views: list[Tensor]
+    ) -> None:
+        lane, rank, item = transfer.lane, self.mover.rank, transfer.items[0]
+        converted = lane.wire_dtype != lane.dtype
+        has_result = lane.route.source == rank and self.before == self.after == 1 and not converted
+        changed = lane.route.ends_at(rank) and not has_result
         if changed:
             # The last factor may be above 1, so it goes where there is more room.
-            on_wire = (
-                lane.wire_dtype == lane.dtype or lane.wire_dtype.itemsize > lane.dtype.itemsize
-            )
+            on_wire = not converted or lane.wire_dtype.itemsize > lane.dtype.itemsize
             if self.after != 1 and on_wire:
                 flat.mul_(self.after)
-            if flat.data_ptr() != pieces[0].data_ptr():
-                copy_each(pieces, unflatten(flat, pieces))
+            if views:
+                copy_each(pieces, views)
             if self.after != 1 and not on_wire:
                 multiply_each(pieces, self.after)
-        if (
-            item in self.copies
-            and (transfer.start or 0) + transfer.numel == self.copies[item].numel()
-        ):
-            copy = self.copies.pop(item)
+        copy = self.copies.get(item)
+        if copy is not None and (transfer.start or 0) + transfer.numel == copy.numel():
+            del self.copies[item]
             if changed:
                 self.tensors[item].copy_(copy)

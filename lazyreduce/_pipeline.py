@@ -61,15 +61,16 @@ def synchronize(
     report = Report(manifest, reduced, unused, 0, scaling.total_weight)
     if unused and options.unused == "error" and scaling.total_weight:
         raise MismatchError(_explain.unused_parameters(report.unused))
-    rides = _ride.can_land(held, offers)
-    device_types = manifest.device_types if inventory.buffers or not rides else []
-    transports = session.transports(device_types, options.transport)
+    rides = _ride.can_land(held, reduced, offers)
+    seat = _ride.seat_for(session, manifest, reduced, options) if rides else None
+    device_types = manifest.device_types if inventory.buffers or not seat else []
+    mover = Mover(session, device_types, options.transport, agreement.same_strides)
 
     # Nothing has changed up to here.
-    mover = Mover(session.rank, transports, agreement.same_strides)
     reduction = Reduction(inventory, local, options, session.rank, held, oddities, scaling)
-    if rides:
-        report.payload_bytes = _ride.land(reduction, offers)
+    if seat:
+        seat.land(offers, scaling, reduction.make_writable(reduced, {}, None))
+        report.payload_bytes = seat.nbytes
     else:
         ordered = owners and tuple(owners.get(id(p), 0) for p in inventory.parameters)
         report.payload_bytes = reduction.run(mover, ordered or None)
@@ -105,6 +106,6 @@ def _propose(
         idle,
         local.oddities if held else {},
         memory_of(session).verified.notice(inventory) if verifies else (0, 0),
-        _ride.offer(session, inventory, local, options) if held else None,
+        _ride.offer(session, inventory.manifest, local, options) if held else None,
     )
     return Proposal(options.terms(), inventory, tuple(notice), (inventory, local))

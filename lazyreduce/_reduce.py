@@ -11,6 +11,7 @@ from . import _sparse
 from ._collect import Inventory
 from ._gradients import Oddity, Survey, blank_gradient, is_fit, overlapping, own_copy
 from ._internals import multiply_each, profiled
+from ._layouts import in_layout_of
 from ._masks import indices_in, mask_at, union
 from ._options import Options
 from ._pack import Mover
@@ -50,7 +51,7 @@ class Reduction:
             results = _sparse.add_up(mover, sums, before, after, options.bucket_mb)
             for i, result in zip(sparse_sums, results):
                 parameter = self.inventory.parameters[i]
-                parameter.grad = _sparse.in_layout_of(parameter, result)
+                parameter.grad = in_layout_of(parameter, result)
         return plan.payload_bytes + sum(total.payload_bytes for total in sparse_sums.values())
 
     def make_writable(

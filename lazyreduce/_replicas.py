@@ -46,8 +46,10 @@ def copy_replica(
     del terms["tag"]
     agreement = _agree_on_tensors(session, "broadcast", scope, options, with_buffers, terms)
     inventory = agreement.local
-    transports = session.transports(inventory.manifest.device_types, options.transport)
-    copier = Copier(session, Mover(session.rank, transports, agreement.same_strides))
+    mover = Mover(
+        session, inventory.manifest.device_types, options.transport, agreement.same_strides
+    )
+    copier = Copier(session, mover)
     tensors = inventory.parameters + inventory.buffers
     copier.broadcast(inventory.manifest.specs, tensors, [source] * len(tensors))
 

@@ -3,54 +3,77 @@
 Each rank offers them before it knows the others' terms. They are used only if all offers match.
 """
 
-from ._collect import Inventory
-from ._comm.channel import from_bytes, to_bytes
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
 from ._comm.session import Session
 from ._gradients import Survey
-from ._internals import copy_each, flatten, profiled, unflatten
-from ._masks import indices_in, union
+from ._internals import copy_each, profiled
+from ._manifest import Manifest
+from ._masks import indices_in
 from ._options import Options
-from ._reduce import Reduction
+from ._plan import Scaling
 
 _MOST_BYTES_RECEIVED = 256 << 10
 
 
-def offer(session: Session, inventory: Inventory, survey: Survey, options: Options) -> bytes | None:
-    dtype = inventory.manifest.plain_cpu_dtype
-    if dtype is None or survey.suspects or not survey.present or not session.has_fast_channel:
+class Seat:
+    """Room for one set of gradients from every rank. Each rank writes its own to the first row."""
+
+    def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
+        dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
+        self.indices, self.nbytes = indices, sum(numels) * dtype.itemsize
+        self._memory = memoryview(bytearray(ranks * self.nbytes))
+        self._rows = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1).unbind()
+        parts = self._rows[0].split(numels)
+        self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
+
+    def offer(self, grads: list[Tensor]) -> memoryview:
+        copy_each(self._views, [grads[i] for i in self.indices])
+        return self._memory[: self.nbytes]
+
+    def land(self, offers: list[bytes | None], scaling: Scaling, grads: list[Tensor]) -> None:
+        # Separate products and sums round alike on every processor; fused ones do not.
+        with profiled("unpack"):
+            terms = [(sent, before) for sent, before in zip(offers, scaling.before) if sent]
+            for row, (sent, _) in enumerate(terms):
+                self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
+            for row_tensor, (_, before) in zip(self._rows, terms):
+                row_tensor.mul_(before * scaling.after)
+            for row_tensor in self._rows[1 : len(terms)]:
+                self._rows[0].add_(row_tensor)
+            copy_each([grads[i] for i in self.indices], self._views)
+
+
+@lru_cache(maxsize=8)
+def _seat(manifest: Manifest, mask: int, ranks: int, limit: float, owner: int) -> Seat | None:
+    """`owner` keeps groups apart, which may sync in different threads."""
+    indices = indices_in(mask)
+    nbytes = sum(map(manifest.numels.__getitem__, indices)) * manifest.grad_dtypes[0].itemsize
+    return Seat(manifest, indices, ranks) if 0 < nbytes <= limit else None
+
+
+def seat_for(session: Session, manifest: Manifest, mask: int, options: Options) -> Seat | None:
+    """None if these gradients cannot ride. The answer is the same on all ranks that ask."""
+    if not (mask and manifest.is_plain_cpu and session.has_fast_channel):
         return None
     if options.comm_dtype is not None or options.transport == "shm":
         return None
     limit = _MOST_BYTES_RECEIVED / (session.size - 1)
     if options.bucket_mb is not None:
         limit = min(limit, options.bucket_mb * (1 << 20))
-    numels, indices = inventory.manifest.numels, indices_in(survey.present)
-    if sum(map(numels.__getitem__, indices)) * dtype.itemsize > limit:
-        return None
-    return to_bytes(flatten([survey.grads[i] for i in indices]))
+    return _seat(manifest, mask, session.size, limit, id(session))
 
 
-def can_land(held: list[int], offers: list[bytes | None]) -> bool:
-    everything = union(held)
+def offer(session: Session, manifest: Manifest, survey: Survey, options: Options) -> Any:
+    seat = None if survey.oddities else seat_for(session, manifest, survey.present, options)
+    return seat and seat.offer(survey.grads)
+
+
+def can_land(held: list[int], everything: int, offers: list[bytes | None]) -> bool:
     return everything != 0 and all(
         mask == 0 or (mask == everything and sent) for mask, sent in zip(held, offers)
     )
-
-
-def land(reduction: Reduction, offers: list[bytes | None]) -> int:
-    """Sums the offers, and returns the payload in bytes."""
-    dtype, scaling = reduction.inventory.manifest.plain_cpu_dtype, reduction.scaling
-    assert dtype is not None
-    with profiled("unpack"):
-        # Separate products and sums round alike on every processor; fused ones do not.
-        total, *terms = [
-            from_bytes(sent, dtype).mul_(before * scaling.after)
-            for sent, before in zip(offers, scaling.before)
-            if sent
-        ]
-        for term in terms:
-            total.add_(term)
-        wanted = union(reduction.held)
-        grads = [grad for grad in reduction.make_writable(wanted, {}, None) if grad is not None]
-        copy_each(grads, unflatten(total, grads))
-    return total.nbytes

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._comm.transport import Route
+from ._layouts import coo
 from ._manifest import Spec
 from ._pack import Mover
 from ._plan import Lane, Parcel, schedule
@@ -47,26 +48,6 @@ class SparseSum:
     @property
     def payload_bytes(self) -> int:
         return self.bytes_as_dense if self.goes_dense else self.bytes_as_rows
-
-
-def as_coo(sparse: Tensor) -> Tensor:
-    sparse = sparse.detach()
-    return (sparse if sparse.is_sparse else sparse.to_sparse()).coalesce()
-
-
-def coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, check_invariants=False
-    )
-
-
-def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
-    """A COO tensor in the compressed layout of `tensor`, if that has one."""
-    if tensor.layout in (torch.strided, torch.sparse_coo):
-        return sparse
-    blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
-    blocksize = tuple(tensor.detach().values().shape[1:3]) if blocked else None
-    return sparse.to_sparse(layout=tensor.layout, blocksize=blocksize)
 
 
 def add_up(

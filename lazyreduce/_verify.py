@@ -15,8 +15,8 @@ from ._comm.channel import to_bytes
 from ._comm.session import Session
 from ._errors import MismatchError, compose
 from ._internals import inner_tensors, profiled
+from ._layouts import as_coo
 from ._masks import indices_in, mask_of, union
-from ._sparse import as_coo
 
 _CHUNK = 1 << 19
 _CHECKSUM_BYTES = 8

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -35,13 +36,35 @@ def test_the_core_imports_no_framework_and_not_the_compiler():
     assert not {"lightning", "accelerate", "transformers", "torch._dynamo"} & set(loaded)
 
 
-def test_flattening_goes_by_rows_whatever_the_strides():
+def test_unflattening_goes_by_rows_whatever_the_strides():
     tensors = [torch.arange(4.0).view(2, 2).T, torch.tensor(9.0)]
-    flat = _internals.flatten(tensors)
-    assert flat.tolist() == [0, 2, 1, 3, 9]
+    flat = torch.tensor([0.0, 2, 1, 3, 9])
     _internals.copy_each(tensors, _internals.unflatten(flat + 1, tensors))
     _internals.multiply_each(tensors, 2)
     assert tensors[0].tolist() == [[2, 6], [4, 8]]
+
+
+def test_a_likeness_notices_all_that_we_rely_on_it_for():
+    tensor = torch.ones(2, 2, dtype=torch.complex64)
+    others = [
+        tensor.T,
+        tensor[:1],
+        tensor.conj(),
+        tensor.to_sparse(),
+        tensor.to("meta"),
+        tensor.to(torch.complex128),
+        tensor.clone().requires_grad_(),
+        nn.Parameter(tensor, requires_grad=False),
+        torch._neg_view(tensor),
+        torch._efficientzerotensor(2, 2, dtype=tensor.dtype),
+    ]
+    with torch.no_grad():
+        is_like = _internals.likeness_of([tensor])
+        assert is_like(tensor.clone()) and not any(map(is_like, others))
+    assert _internals.likeness_of([])()
+    watcher = weakref.ref(tensor)
+    del tensor, others
+    assert watcher() is None
 
 
 def test_a_view_shares_the_storage_address_of_its_base():

@@ -28,8 +28,19 @@ def to_bytes(contiguous: Tensor) -> bytes:
     return b"".join([ctypes.string_at(start + at, min(step, nbytes - at)) for at in pieces])
 
 
-def from_bytes(data: bytes | bytearray, dtype: torch.dtype = torch.uint8) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=dtype)
+def from_bytes(data: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+class _Frames:
+    """A frame to and from each rank, both as bytes and as a tensor."""
+
+    def __init__(self, size: int, ranks: int) -> None:
+        self.size = size
+        memory = memoryview(bytearray(2 * ranks * size))
+        frames = [memory[start : start + size] for start in range(0, len(memory), size)]
+        self.sent, self.received = frames[:ranks], frames[ranks:]
+        self.input, self.output = torch.frombuffer(memory, dtype=torch.uint8).chunk(2)
 
 
 class Channel:
@@ -41,6 +52,9 @@ class Channel:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._recent = deque([_LEAST_ROOM], maxlen=_MEMORY)
+        self._usual = _Frames(_HEADER.size + _LEAST_ROOM, link.size)
+        self._gloo_options = dist.AllToAllOptions()
+        self._gloo_options.timeout = gloo.NEVER
         self.bytes_sent = 0
 
     @property
@@ -52,48 +66,43 @@ class Channel:
         """`message` is made of plain built-in values. Only a recurring one sizes later frames."""
         body = marshal.dumps(message, 2)
         room = max(self._recent) if recurring else _LEAST_ROOM
-        header = _HEADER.pack(_MAGIC, len(body))
-        frames = self._gather(header + body[:room], _HEADER.size + room)
-        headers = [_HEADER.unpack_from(frame) for frame in frames]
-        if any(magic != _MAGIC for magic, _ in headers):
+        frames = self._usual
+        if frames.size != _HEADER.size + room:
+            frames = _Frames(_HEADER.size + room, self._link.size)
+            self._usual = frames if recurring else self._usual
+        self._gather(frames, _HEADER.pack(_MAGIC, len(body)) + body[:room])
+        magics, lengths = zip(*map(_HEADER.unpack_from, frames.received))
+        if magics.count(_MAGIC) < len(magics):
             raise self._link.failure(
                 RuntimeError("a collective of your own was paired with lazyreduce's agreement")
             )
-        bodies: list[Any] = [frame[_HEADER.size :] for frame in frames]
-        longest = max(length for _, length in headers)
+        bodies: list[Any] = [frame[_HEADER.size :] for frame in frames.received]
+        longest = max(lengths)
         if longest > room:
-            tails = self._gather(body[room:], longest - room)
-            bodies = [b"".join(parts) for parts in zip(bodies, tails)]
+            tails = _Frames(longest - room, self._link.size)
+            self._gather(tails, body[room:])
+            bodies = [b"".join(parts) for parts in zip(bodies, tails.received)]
         if recurring:
             self._recent.append(max(longest, _LEAST_ROOM))
-        return [marshal.loads(body) for body in bodies]
+        return list(map(marshal.loads, bodies))  # It ignores what follows a message.
 
-    def _gather(self, data: bytes, size: int) -> list[memoryview]:
+    def _gather(self, frames: _Frames, data: bytes) -> None:
         link = self._link
-        self.bytes_sent += size
-        frame = bytearray(data.ljust(size, b"\0"))
-        received = bytearray(size * link.size)
-        output = torch.frombuffer(received, dtype=torch.uint8)
-        if link.private is not None:
-            self._gather_on_gloo(link.private, frame, output)
-        elif link.backend_names.get("cpu") == "gloo":
-            self._gather_on_gloo(link.group, frame, output)
-        else:
-            self._gather_on_other(frame, output)
-        view = memoryview(received)
-        return [view[start : start + size] for start in range(0, len(received), size)]
-
-    def _gather_on_gloo(self, backend: Any, frame: bytearray, output: Tensor) -> None:
+        self.bytes_sent += frames.size
+        for frame in frames.sent:
+            frame[: len(data)] = data
+        if link.private is None and link.backend_names.get("cpu") != "gloo":
+            self._gather_on_other(frames.input[: frames.size], frames.output)
+            return
         # One hop, where Gloo's all-gather takes one for each rank.
-        options = dist.AllToAllOptions()
-        options.timeout = gloo.NEVER
-        copies = torch.frombuffer(frame * self._link.size, dtype=torch.uint8)
-        self._link.wait_for_gloo(backend.alltoall_base(output, copies, [], [], options))
+        backend = link.group if link.private is None else link.private
+        work = backend.alltoall_base(frames.output, frames.input, [], [], self._gloo_options)
+        link.wait_for_gloo(work)
 
-    def _gather_on_other(self, frame: bytearray, output: Tensor) -> None:
+    def _gather_on_other(self, frame: Tensor, output: Tensor) -> None:
         link = self._link
         gathered = torch.empty_like(output, device=self.device)
-        mine = from_bytes(frame).to(self.device)
+        mine = frame.to(self.device)
         work: Any = dist.all_gather(list(gathered.chunk(link.size)), mine, link.group, True)
 
         def completes() -> bool:

@@ -14,7 +14,7 @@ from .._agree import Proposal, agree
 from .._collect import Inventory
 from .._comm.session import Session
 from .._comm.transport import Route
-from .._sparse import as_coo
+from .._layouts import as_coo
 
 
 def _add_across_ranks(session: Session, number: Tensor, transport: str) -> Tensor:

@@ -123,8 +123,7 @@ class Shards:
 
         entries = [(i, rank) for rank, mask in enumerate(stepped) for i in indices_in(mask)]
         parameters = [inventory.parameters[i] for i, _ in entries]
-        transports = session.transports(manifest.device_types, options.transport)
-        mover = Mover(session.rank, transports, len(set(strides)) == 1)
+        mover = Mover(session, manifest.device_types, options.transport, len(set(strides)) == 1)
         Copier(session, mover, options.bucket_mb).broadcast(
             [manifest.specs[i] for i, _ in entries], parameters, [rank for _, rank in entries]
         )
@@ -229,6 +228,6 @@ def _send_to_first(session: Session, options: Options, source: int, data: bytes)
         from_bytes(data) if data else torch.empty(length, dtype=torch.uint8, device="cpu")
     ).to(device)
     lane = Lane(device.type, torch.uint8, torch.uint8, Route(source, 0))
-    mover = Mover(session.rank, session.transports([device.type], options.transport))
+    mover = Mover(session, [device.type], options.transport)
     mover.move(schedule([Parcel(0, length, lane)], options.bucket_mb), [buffer])
     return to_bytes(buffer.cpu()) if session.rank == 0 else b""
