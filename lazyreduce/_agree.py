@@ -2,8 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -18,7 +17,7 @@ from ._masks import mask_of, union
 Local = TypeVar("Local")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Proposal(Generic[Local]):
     terms: dict[str, Any]  # Must be equal on all ranks, like the inventory's manifest.
     inventory: Inventory | None
@@ -26,28 +25,33 @@ class Proposal(Generic[Local]):
     local: Local  # Stays here, for the caller.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Agreement(Generic[Local]):
     notices: list[Any]
     same_strides: bool
     local: Local
 
 
-@contextmanager
-def checking(session: Session, operation: str) -> Iterator[None]:
+class checking:
     """For local work just before an agreement. A failure in it takes this rank's place there.
 
     If it is the same on all ranks, they raise it as it is; otherwise all raise MismatchError.
     """
-    try:
-        yield
-    except Exception as error:
-        reason = f"{operation}: {type(error).__name__}: {shorten(str(error))}"
-        messages = session.exchange((None, None, None, reason), recurring=True)
-        if all(message == messages[0] for message in messages):
-            session.on_all_ranks(error)
-            raise
-        raise _refusal(session, messages) from error
+
+    def __init__(self, session: Session, operation: str) -> None:
+        self._session, self._operation = session, operation
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if not isinstance(error, Exception):
+            return
+        reason = f"{self._operation}: {type(error).__name__}: {shorten(str(error))}"
+        messages = self._session.exchange((None, None, None, reason), recurring=True)
+        if any(message != messages[0] for message in messages):
+            raise _refusal(self._session, messages) from error
+        self._session.on_all_ranks(error)
 
 
 def agree(

@@ -4,7 +4,7 @@ import fnmatch
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -29,8 +29,7 @@ class Scope:
         return found if self.model is None else [*found, ("", self.model)]
 
 
-@dataclass(frozen=True)
-class Inventory:
+class Inventory(NamedTuple):
     """The tensors, in the manifest's order."""
 
     scope: Scope

@@ -1,7 +1,6 @@
 """This rank's gradients: what to tell the others of them, and making them safe to write to."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
@@ -24,8 +23,7 @@ class Oddity(NamedTuple):
     rows: int
 
 
-@dataclass(frozen=True)
-class Survey:
+class Survey(NamedTuple):
     grads: list[Any]  # Tensor or None; sparse ones are coalesced copies.
     present: int
     suspects: list[int]  # Those that may need a copy before they can be written to.

@@ -21,7 +21,8 @@ copy_each = torch._foreach_copy_
 multiply_each = torch._foreach_mul_
 unflatten = torch._C._nn.unflatten_dense_tensors
 storage_address = torch._C._storage_address  # type: ignore[attr-defined]
-without_autocast = torch._C._DisableAutocast
+without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+set_grad_enabled = torch._C._set_grad_enabled
 
 
 def likeness_of(strided: Sequence[Tensor]) -> Callable[..., bool]:

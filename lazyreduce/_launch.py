@@ -60,5 +60,5 @@ def _leave(owner: int) -> None:
     """Not after a failure: NCCL could wait there for ranks that will never come."""
     if os.getpid() == owner and dist.is_initialized() and not hasattr(sys, "last_value"):
         with contextlib.suppress(PeerError):
-            session_of(None).call()  # Raises if the group is spent.
+            session_of(None).begin()  # Raises if the group is spent.
             dist.destroy_process_group()

@@ -19,6 +19,8 @@ def mask_at(indices: Iterable[int]) -> int:
 
 
 def indices_in(mask: int) -> list[int]:
+    if mask & (mask + 1) == 0:  # None, or all up to some point: the usual case.
+        return list(range(mask.bit_length()))
     flags = bin(mask)[:1:-1].encode().translate(_TO_FLAGS)
     return list(compress(range(len(flags)), flags))
 

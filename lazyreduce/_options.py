@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 from typing import Any, Literal, TypedDict
 
 import torch
@@ -56,12 +57,13 @@ class Options:
 
     def terms(self) -> dict[str, Any]:
         """The options that must be equal on all ranks; `exclude` is compared by its effect."""
-        return {name: getattr(self, name) for name in _SHARED}
+        return dict(zip(_SHARED, _shared_values(self)))
 
 
 DEFAULTS = Options()
 _NAMES = tuple(field.name for field in dataclasses.fields(Options))
 _SHARED = tuple(name for name in _NAMES if name not in ("group", "weight", "exclude", "timeout"))
+_shared_values = attrgetter(*_SHARED)
 
 
 def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:

@@ -1,8 +1,7 @@
 """Replaces each rank's gradients by their weighted sum, once the ranks have agreed."""
 
-from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +17,7 @@ from ._pack import Mover
 from ._plan import Scaling, plan_gradients, wire_dtype_of
 
 
-@dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     inventory: Inventory
     survey: Survey
     options: Options
@@ -67,19 +65,21 @@ class Reduction:
         def replace(i: int, grad: Tensor | None) -> None:
             parameters[i].grad = grads[i] = grad
 
-        for i in indices_in(present & ~wanted & ~self.held[self.rank]):
+        mine = self.held[self.rank]
+        for i in indices_in(present & ~wanted & ~mine):
             replace(i, None)
         kept = indices_in(present & wanted)
-        for i in set(kept).intersection([*self.survey.suspects, *dtypes]):
-            dtype = dtypes.get(i, usual_dtypes[i])
-            if i in self.survey.oddities or not is_fit(parameters[i], grads[i], dtype):
-                replace(i, own_copy(parameters[i], grads[i], dtype))
-        local = (p.grad for p in self.inventory.excluded if p.is_leaf)
+        if self.survey.suspects or dtypes:
+            for i in set(kept).intersection([*self.survey.suspects, *dtypes]):
+                dtype = dtypes.get(i, usual_dtypes[i])
+                if i in self.survey.oddities or not is_fit(parameters[i], grads[i], dtype):
+                    replace(i, own_copy(parameters[i], grads[i], dtype))
+        local = [p.grad for p in self.inventory.excluded if p.is_leaf]
         bystanders = [g for g in local if type(g) is Tensor and g.layout is torch.strided]
         for position in overlapping([grads[i] for i in kept], bystanders):
             i = kept[position]
             replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))
-        for i in indices_in(wanted & ~self.held[self.rank]):
+        for i in indices_in(wanted & ~mine):
             if grads[i] is None:
                 replace(i, blank_gradient(parameters[i], dtypes.get(i, usual_dtypes[i])))
             if overwritten is not None and i not in overwritten:

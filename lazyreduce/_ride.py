@@ -27,7 +27,11 @@ class Seat:
         dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
         self.indices, self.nbytes = indices, sum(numels) * dtype.itemsize
         self._memory = memoryview(bytearray(ranks * self.nbytes))
-        self._rows = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1).unbind()
+        self._table = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
+        self._rows = self._table.unbind()
+        # Kept as a tensor, since making one from a number costs more than the product.
+        self._factors: list[float] = []
+        self._factor_column = self._table.new_zeros(ranks, 1)
         parts = self._rows[0].split(numels)
         self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
 
@@ -41,8 +45,10 @@ class Seat:
             terms = [(sent, before) for sent, before in zip(offers, scaling.before) if sent]
             for row, (sent, _) in enumerate(terms):
                 self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
-            for row_tensor, (_, before) in zip(self._rows, terms):
-                row_tensor.mul_(before * scaling.after)
+            if (factors := [before * scaling.after for _, before in terms]) != self._factors:
+                self._factors = factors
+                self._factor_column.zero_()[: len(terms), 0] = self._table.new_tensor(factors)
+            self._table.mul_(self._factor_column)
             for row_tensor in self._rows[1 : len(terms)]:
                 self._rows[0].add_(row_tensor)
             copy_each([grads[i] for i in self.indices], self._views)

@@ -4,7 +4,6 @@ import functools
 import os
 import weakref
 from collections.abc import Iterable
-from types import TracebackType
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -22,7 +21,7 @@ Error = TypeVar("Error", bound=BaseException)
 
 
 class Session:
-    """Enter it, through `call`, around all communication. With one rank it has no link."""
+    """With one rank it has no link, and an exchange returns the rank's own message."""
 
     def __init__(self, link: Link | None = None, own_rank: int = 0) -> None:
         self._link = link
@@ -32,26 +31,17 @@ class Session:
         self._shared_memory: SharedMemoryTransport | str | None = None  # Or why there is none.
         self._raised_by_all: int | None = None
 
-    def call(self, timeout: float | None = None) -> "Session":
+    def begin(self, timeout: float | None = None) -> None:
+        """Raises if the group is spent."""
+        self._raised_by_all = None
         if link := self._link:
             if link.verdict is not None:
                 raise PeerError(f"an earlier call on this group failed: {link.verdict}")
             link.timeout = link.default_timeout if timeout is None else timeout
-        return self
 
-    def __enter__(self) -> "Session":
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        raised_by_all, self._raised_by_all = self._raised_by_all, None
-        if error is None or isinstance(error, MismatchError) or id(error) == raised_by_all:
-            return
-        if self._link:
+    def end_with(self, error: BaseException) -> None:
+        """Unless all ranks raise it, they are out of step, and the others must be released."""
+        if self._link and not isinstance(error, MismatchError) and id(error) != self._raised_by_all:
             self._link.leave(error)
             self._close_shared_memory()
 
