@@ -43,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--suites", nargs="+", choices=list(_CASES))
     cases = [*WORKLOADS, *_CASES["memory"]]
     parser.add_argument("--only", nargs="+", choices=cases, metavar="CASE", help=" ".join(cases))
-    parser.add_argument("--seconds", type=float, default=40, help="to time each case for")
+    parser.add_argument("--seconds", type=float, default=60, help="to time each case for")
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--output", type=Path, default=Path("benchmark-results"))
     parser.add_argument("--json-only", action="store_true", help=argparse.SUPPRESS)

@@ -59,6 +59,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
         **options: "Unpack[SyncOptions]",
     ) -> None:
         nn.Module.__init__(self)  # Not DDP's, which would build its reducer.
@@ -68,6 +69,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             with checking(session, "DistributedDataParallel"):
                 if not isinstance(module, nn.Module):
                     raise TypeError(f"expected a module, not {type(module).__name__}.")
+                if not isinstance(init_sync, int):  # torch 2.6 has process_group in its place.
+                    raise TypeError("init_sync must be a bool. Pass process_group by keyword.")
                 if mixed_precision is not None:
                     raise NotImplementedError(
                         "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
@@ -201,6 +204,19 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def will_sync_module_buffers(self) -> bool:
         return self.broadcast_buffers and next(self.module.buffers(), None) is not None
+
+    require_manual_backward_finalization = False
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return self.require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        """After backward there is nothing left to wait for."""
+        if _internals.current_node() is not None:
+            raise NotImplementedError(
+                "lazyreduce syncs at the end of backward. Call finalize_backward after that."
+            )
 
     def to_kwargs(self, inputs: Any, kwargs: Any, device_id: int) -> Any:
         device = torch.device(self.device_type, device_id)

@@ -293,11 +293,20 @@ def test_what_cannot_be_honoured_raises_and_names_the_alternative():
             attempt()
     with pytest.raises(ValueError, match="Pass None"):
         DDP(model.module, device_ids=[0])
+    model.finalize_backward()
+    loss = squared(model, data(0))
+    loss.register_hook(lambda _: model.finalize_backward())
+    with pytest.raises(NotImplementedError, match="finalize_backward after"):
+        loss.backward()
 
 
 def test_every_argument_and_public_method_of_torch_ddp_is_accounted_for():
     ours, theirs = (list(inspect.signature(c.__init__).parameters) for c in (DDP, TorchDDP))
-    assert ours[: len(theirs)] == theirs
+    assert set(theirs) <= set(ours)
+    if theirs[6] == "init_sync":
+        assert ours[: len(theirs)] == theirs
+    with pytest.raises(TypeError, match="Pass process_group by keyword"):
+        DDP(mlp(4, 4), None, None, 0, True, object())  # Its place in torch 2.6.
     inherited = {name for name in vars(TorchDDP).keys() - vars(DDP).keys() if name[0] != "_"}
     assert inherited == {"no_sync", "scatter", "gather"}  # These touch no reducer.
 

@@ -230,6 +230,7 @@ def test_lazy_parameters_are_ignored_until_they_are_made():
     assert lazyreduce.sync(model).reduced == ("0.weight", "0.bias")
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch has no TorchScript")
 @on_ranks(2)
 def test_a_scripted_module_and_one_that_contains_its_parent_are_walked():
     model = mlp(4, 4)

@@ -21,7 +21,21 @@ class CollectiveTransport:
         link = self._link
         if scale != 1 and route.starts_at(link.rank):
             flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
-        device_type = flat.device.type
+        if link.size > 2 or route.source is not None or route.destination is None:
+            return self._launch(flat, route)
+
+        # Between two ranks, Gloo's reduce sends half as much again as a copy of the other's term.
+        term = torch.empty_like(flat) if route.destination == link.rank else flat
+        wait = self._launch(term, Route(source=1 - route.destination))
+
+        def add() -> None:
+            wait()
+            flat.add_(term)
+
+        return wait if term is flat else add
+
+    def _launch(self, flat: Tensor, route: Route) -> Callable[[], None]:
+        link, device_type = self._link, flat.device.type
         private = device_type == "cpu" and link.carries_cpu_privately
         backend = link.private if private else link.group
 

@@ -35,7 +35,8 @@ def run_rank(rank, how, transport, ending, victim):
 def main(how, transport, ending, victim=None):
     victim = victim and int(victim)
     children = []
-    gc.freeze()  # Spares each rank's exit a walk through all of torch.
+    if "triton" not in sys.modules:  # It would report its frozen objects as leaks.
+        gc.freeze()  # Spares each rank's exit a walk through all of torch.
     for rank in range(SIZE):
         children.append(os.fork())
         if children[-1] == 0:
