@@ -18,21 +18,25 @@ class CollectiveTransport:
         self._link = link
 
     def start(self, flat: Tensor, route: Route, scale: float) -> Callable[[], None]:
-        link = self._link
-        if scale != 1 and route.starts_at(link.rank):
-            flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
-        if link.size > 2 or route.source is not None or route.destination is None:
-            return self._launch(flat, route)
-
+        rank, owner = self._link.rank, route.destination
         # Between two ranks, Gloo's reduce sends half as much again as a copy of the other's term.
-        term = torch.empty_like(flat) if route.destination == link.rank else flat
-        wait = self._launch(term, Route(source=1 - route.destination))
+        if self._link.size == 2 and route.source is None and owner is not None:
+            route = Route(source=1 - owner)
+            if owner == rank:
+                return self._add_other_term(flat, route, scale)
+        if scale != 1 and route.starts_at(rank):
+            flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
+        return self._launch(flat, route)
+
+    def _add_other_term(self, flat: Tensor, route: Route, scale: float) -> Callable[[], None]:
+        term = torch.empty_like(flat)
+        wait = self._launch(term, route)
 
         def add() -> None:
             wait()
-            flat.add_(term)
+            torch.add(term, flat, alpha=scale, out=flat)
 
-        return wait if term is flat else add
+        return add
 
     def _launch(self, flat: Tensor, route: Route) -> Callable[[], None]:
         link, device_type = self._link, flat.device.type

@@ -110,6 +110,10 @@ class SharedMemoryTransport:
 
     def _move(self, chunk: Tensor, slots: tuple[Tensor, ...], route: Route, scale: float) -> None:
         rank, size = self._link.rank, self._link.size
+        if size == 2 and route == Route(None, rank):  # No other rank needs this one's term.
+            self._barrier()
+            torch.add(slots[1 - rank], chunk, alpha=scale, out=chunk)
+            return
         if route.starts_at(rank):
             if scale == 1:
                 slots[rank].copy_(chunk)
