@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -39,10 +40,24 @@ def test_links_lead_to_files_and_headings_that_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
-def torchrun(*arguments):
+def torchrun(*arguments, cwd=ROOT):
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = [sys.executable, *launch.split(), *map(str, arguments)]
-    return subprocess.check_output(command, cwd=ROOT, text=True, timeout=300)
+    return subprocess.check_output(command, cwd=cwd, text=True, timeout=300)
+
+
+def test_the_readme_script_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    source, pip = tmp_path / "source", [sys.executable, "-m", "pip", "--quiet"]
+    shutil.copytree(ROOT / "lazyreduce", source / "lazyreduce")
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.check_call([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, source])
+    (wheel,), installed = tmp_path.glob("*.whl"), tmp_path / "installed"
+    subprocess.check_call([*pip, "install", "--no-deps", "--target", installed, wheel])
+    (installed / "train.py").write_text(script_of(PAGES[0]) + "print(lazyreduce.__file__)")
+    output = torchrun("train.py", cwd=installed)
+    assert output.count("Report(") == output.count(str(installed)) == 2
+    assert (installed / "lazyreduce" / "py.typed").exists()
 
 
 def test_the_demo_learns_and_ends_where_one_process_does():
