@@ -107,7 +107,7 @@ def try_torch_ddp(start: LanguageModel, corpus: Tensor, **flags: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", nargs="?", type=Path, help="default: Python's own help topics")
-    parser.add_argument("--steps", type=int, default=700)
+    parser.add_argument("--steps", type=int, default=1400)
     arguments = parser.parse_args()
     try:
         text = arguments.text.read_bytes() if arguments.text else "".join(topics.values()).encode()
