@@ -14,6 +14,7 @@ from ._after_backward import Trigger, tensors_in
 from ._agree import checking
 from ._call import call
 from ._collect import scope_of
+from ._errors import NO_COMM_HOOKS
 from ._options import Options, SyncOptions, parse
 from ._pipeline import synchronize
 from ._replicas import copy_replica
@@ -224,10 +225,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return (moved_inputs,), (moved_kwargs,)
 
     def register_comm_hook(self, state: object, hook: Any) -> NoReturn:
-        raise NotImplementedError(
-            "lazyreduce has no communication hooks. To compress gradients, pass "
-            "comm_dtype=torch.bfloat16 or torch.float16."
-        )
+        raise NotImplementedError(NO_COMM_HOOKS)
 
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(

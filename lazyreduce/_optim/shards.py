@@ -27,10 +27,13 @@ from .._plan import Lane, Parcel, schedule
 from .owners import assign_owners
 
 
-def check_shardable(optimizer: Optimizer) -> None:
+def needs_closure(optimizer: Optimizer) -> bool:
     closure = inspect.signature(optimizer.step).parameters.get("closure")
-    needs_closure = closure is not None and closure.default is inspect.Parameter.empty
-    if needs_closure or isinstance(optimizer, torch.optim.LBFGS):
+    return closure is not None and closure.default is closure.empty
+
+
+def check_shardable(optimizer: Optimizer) -> None:
+    if needs_closure(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
             f"{type(optimizer).__name__} cannot be sharded: it updates each parameter from the "
             "gradients of all, and a rank would see only its own. Use shard=False."

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .._errors import NO_COMM_HOOKS
 from .._options import Options, SyncOptions, parse
 
 # They work around limits of DDP's reducer, so a script may still pass them.
@@ -70,7 +71,4 @@ def check_precision(plugin: object) -> None:
 
 
 def no_comm_hooks() -> ValueError:
-    return ValueError(
-        "lazyreduce has no communication hooks. To compress gradients, pass "
-        "comm_dtype=torch.bfloat16 or torch.float16."
-    )
+    return ValueError(NO_COMM_HOOKS)

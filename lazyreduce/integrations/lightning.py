@@ -1,7 +1,6 @@
 """lazyreduce for Lightning's Trainer. Importing this registers the strategy as "lazyreduce"."""
 
 import contextlib
-import inspect
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._collect import parameters_of
+from .._optim.shards import needs_closure
 from ._coordinator import Coordinator
 from ._setup import check_precision, check_strategy_options, group_timeout, needing
 
@@ -114,7 +114,7 @@ class LazyReduceStrategy(DDPStrategy):
         def settled_closure() -> Any:
             loss = closure()
             # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
-            if _needs_closure(optimizer):
+            if needs_closure(optimizer):
                 return self._coordinator.before("step", scaler, loss)
             self._coordinator.before("step", scaler)
             if scaler is not None and all(p.grad is None for p in parameters_of(optimizer)):
@@ -128,11 +128,6 @@ class LazyReduceStrategy(DDPStrategy):
         strategy_registry.register(
             "lazyreduce", cls, description="Data parallelism by lazyreduce", override=True
         )
-
-
-def _needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
 
 
 LazyReduceStrategy.register_strategies(StrategyRegistry)
