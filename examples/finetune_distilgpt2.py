@@ -31,6 +31,7 @@ args = parser.parse_args()
 
 device = lazyreduce.init()
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+torch.manual_seed(rank)  # For dropout: other masks on each rank, and the same in each run.
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 tokenizer.pad_token = tokenizer.eos_token

@@ -67,4 +67,5 @@ def test_fine_tuning_thaws_blocks_and_resumes(tmp_path):
     assert numbers(r"step (\d+):", output) == [0, 1, 2, 3, 4]
     assert numbers(r"(\d+) MB synced", output) == [28, 28, 57, 57, 85]
     losses = numbers(r"loss ([\d.]+),", output)
-    assert losses[3] < losses[0] - 0.5
+    # A run that had not resumed would be back at the first loss in step 3.
+    assert losses[3] + losses[4] < losses[0] + losses[1] - 0.8
