@@ -23,7 +23,7 @@ class MismatchError(RuntimeError):
 
 
 class PeerError(RuntimeError):
-    """A rank died or timed out. The gradients are undefined and the group is spent."""
+    """A rank died or timed out. The gradients are undefined and the group is unusable."""
 
     __module__ = "lazyreduce"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 # The soak starts its ranks, and injects its faults, as the tests do.
 ROOT = Path(__file__).parents[2]
-sys.path += [str(ROOT / "tests"), str(ROOT / "tests" / "faults")]
+sys.path.append(str(ROOT / "tests" / "helpers"))
 
 
 def progress(line: str) -> None:

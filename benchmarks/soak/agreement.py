@@ -12,8 +12,8 @@ from faulty import new_ranks
 from torch import nn
 
 import lazyreduce
-from lazyreduce import _pipeline
-from lazyreduce._comm.session import session_of
+from lazyreduce._pipeline import steps
+from lazyreduce._pipeline.state import state_of
 
 from . import progress, require
 
@@ -44,7 +44,7 @@ def run(most: int) -> str:
 
 
 def _measure(tensors: int) -> dict[str, Cost]:
-    channel, agree, costs = session_of(None).channel, _pipeline.agree, []
+    channel, agree, costs = state_of(None).group.channel, steps.agree, []
     assert channel is not None
 
     def timed_agree(*arguments: Any) -> Any:
@@ -68,7 +68,7 @@ def _measure(tensors: int) -> dict[str, Cost]:
     for parameter in list(model)[dist.get_rank() :: 3]:
         parameter.grad = torch.ones(1)
     lazyreduce.sync(model, transport="shm")
-    _pipeline.agree = timed_agree
+    steps.agree = timed_agree
     measured = {"steady": median_of(5)}
     measured["changed"] = median_of(3, change=True)
     if dist.get_rank() == 1:

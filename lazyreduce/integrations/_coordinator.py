@@ -16,18 +16,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _explain, _internals
-from .._agree import Proposal, agree
-from .._call import call
-from .._collect import scope_of
-from .._comm.session import Session
+from .. import _torch
+from .._api.replicas import copy_replica
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
-from .._internals import never_compiled
 from .._options import Options
-from .._pipeline import synchronize
-from .._plan import scaling_of
-from .._receipts import count_backward_passes
-from .._replicas import copy_replica
+from .._pipeline.agree import explain
+from .._pipeline.agree.agreement import Proposal, agree
+from .._pipeline.call import call
+from .._pipeline.collect.inventory import scope_of
+from .._pipeline.ledger import count_backward_passes
+from .._pipeline.plan import scaling_of
+from .._pipeline.state import GroupState
+from .._pipeline.steps import synchronize
+from .._torch import never_compiled
 
 _BACKWARD = "backward"
 # _JOINED: synced while this rank was already waiting to clip or step.
@@ -149,7 +150,7 @@ class Coordinator:
             )
 
     def _meet(
-        self, session: Session, before: str, due: list[int], state: str, loss: Any
+        self, session: GroupState, before: str, due: list[int], state: str, loss: Any
     ) -> list[Position]:
         def propose(_: object) -> Proposal[None]:
             alive, left = list(self._living()), self._left_by_backward
@@ -160,17 +161,17 @@ class Coordinator:
             position = Position(before, state, alive, due, edited, holds_sum, weight, value)
             return Proposal({"models set up": len(self._models)}, None, tuple(position), None)
 
-        notices = agree(session, "training step", propose).notices
+        notices = agree(session.group, "training step", propose).notices
         positions = [Position(*notice) for notice in notices]
         _check_order(session, positions)
         return positions
 
-    def _sync(self, session: Session, positions: list[Position]) -> None:
+    def _sync(self, session: GroupState, positions: list[Position]) -> None:
         models = self._models_of(positions)
         if not models:
             return
         if any(position.holds_sum for position in positions):
-            raise session.on_all_ranks(
+            raise session.group.on_all_ranks(
                 RuntimeError(
                     "gradients that were synced with loss_reduction='sum' or a divisor would be "
                     "counted again. Accumulate inside the framework's no-sync context, and set "
@@ -182,7 +183,7 @@ class Coordinator:
         if not self._options.takes_mean:
             self._sums = [weakref.ref(grad) for model in models for grad in _gradients(model)]
 
-    def _copy_edits(self, session: Session, positions: list[Position], state: str) -> None:
+    def _copy_edits(self, session: GroupState, positions: list[Position], state: str) -> None:
         """The script may have clipped since the sync, which a rank that only joined has missed."""
         if models := self._models_of(positions):
             options = replace(
@@ -211,7 +212,7 @@ class Coordinator:
 
     def _grad_states(self) -> set[Any]:
         parameters = (p for model in self._living().values() for p in model.parameters())
-        return set(map(_internals.grad_state, parameters)) - {None}
+        return set(map(_torch.grad_state, parameters)) - {None}
 
     def _holds_sum(self) -> bool:
         sums = {id(grad) for known in self._sums if (grad := known()) is not None}
@@ -226,7 +227,7 @@ class Coordinator:
         globs = self._globs()
         exclude = [item for item in self._options.exclude if not isinstance(item, str)]
         for model in models:
-            ignored = _internals.names_ignored_by_ddp(model)
+            ignored = _torch.names_ignored_by_ddp(model)
             if globs or ignored:
                 exclude += [
                     tensor
@@ -235,16 +236,16 @@ class Coordinator:
                 ]
         return replace(self._options, exclude=tuple(exclude))
 
-    def _check_globs(self, session: Session) -> None:
+    def _check_globs(self, session: GroupState) -> None:
         """At the first sync, since only by then are all the models set up."""
         if self._has_checked_globs:
             return
         names = [name for model in self._living().values() for name, _ in _named_tensors(model)]
         found = [g for g in self._globs() if any(fnmatch.fnmatchcase(name, g) for name in names)]
         proposal = Proposal({"exclude": self._globs()}, None, found, None)
-        anywhere = set().union(*agree(session, "exclude", lambda _: proposal).notices)
+        anywhere = set().union(*agree(session.group, "exclude", lambda _: proposal).notices)
         if unmatched := [glob for glob in self._globs() if glob not in anywhere]:
-            raise session.on_all_ranks(ValueError(_explain.unmatched_globs(unmatched)))
+            raise session.group.on_all_ranks(ValueError(explain.unmatched_globs(unmatched)))
         self._has_checked_globs = True
 
     def _start(self, scaler: Any) -> None:
@@ -265,7 +266,7 @@ class Coordinator:
         return loss.new_full(loss.shape, total) if isinstance(loss, Tensor) else total
 
 
-def _synchronize(session: Session, models: list[nn.Module], options: Options) -> None:
+def _synchronize(session: GroupState, models: list[nn.Module], options: Options) -> None:
     synchronize(session, scope_of(models[0] if len(models) == 1 else models), options)
 
 
@@ -277,13 +278,13 @@ def _named_tensors(model: nn.Module) -> list[tuple[str, Tensor]]:
     names: list[str] = []
     tensors: list[Tensor] = []
     for buffers in (False, True):
-        _internals.walk_module(model, "", names, tensors, buffers)
+        _torch.walk_module(model, "", names, tensors, buffers)
     return list(zip(names, tensors))
 
 
-def _check_order(session: Session, positions: list[Position]) -> None:
-    actions = ranks_by_value(session.ranks, [position.before for position in positions])
-    early = [rank for rank, position in zip(session.ranks, positions) if position.edited]
+def _check_order(session: GroupState, positions: list[Position]) -> None:
+    actions = ranks_by_value(session.group.ranks, [position.before for position in positions])
+    early = [rank for rank, position in zip(session.group.ranks, positions) if position.edited]
     if _BACKWARD in actions and early:
         raise MismatchError(
             f"{name_ranks(early)} changed gradients, as by clipping, before the last backward on "

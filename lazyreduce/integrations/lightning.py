@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._collect import parameters_of
-from .._optim.shards import needs_closure
+from .._api.optim.shards import needs_closure
+from .._pipeline.collect.inventory import parameters_of
 from ._coordinator import Coordinator
 from ._setup import check_precision, check_strategy_options, group_timeout, needing
 

@@ -1,4 +1,4 @@
-"""Runs a scenario through a front door on real ranks, and compares it with one process."""
+"""Runs a scenario through an entry point on real ranks, and compares it with one process."""
 
 import contextlib
 
@@ -9,23 +9,27 @@ import lazyreduce
 from parity.reference import train_alone
 from parity.scenarios import Model, make_optimizer, snapshot
 
-DOORS = ["sync", "ddp", "optimizer", "optimizer.sync", "shard", "shard.sync"]
+ENTRY_POINTS = ["sync", "ddp", "optimizer", "optimizer.sync", "shard", "shard.sync"]
 
 
 def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
-    rank, door = dist.get_rank(), scenario.door
+    rank, entry_point = dist.get_rank(), scenario.entry_point
     model = Model(scenario, rank, device)
     forward, optimizer = model, make_optimizer(scenario, model.weights)
     options = dict(scenario.options)
-    if not door.endswith("sync"):
+    if not entry_point.endswith("sync"):
         options["weight"] = scenario.steps[0].weights[rank]
-    if door == "sync":
+    if entry_point == "sync":
         lazyreduce.broadcast(model)
-    elif door == "ddp":
+    elif entry_point == "ddp":
         forward = lazyreduce.DistributedDataParallel(model, **options)
     else:
         optimizer = lazyreduce.wrap_optimizer(
-            optimizer, model, max_grad_norm=scenario.max_grad_norm, shard="shard" in door, **options
+            optimizer,
+            model,
+            max_grad_norm=scenario.max_grad_norm,
+            shard="shard" in entry_point,
+            **options,
         )
     if checkpoint:
         with torch.no_grad():
@@ -39,20 +43,22 @@ def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
         model.freeze(step.frozen)
         optimizer.zero_grad(set_to_none=scenario.set_to_none)
         # The module wrapper needs a backward pass on every rank.
-        batches = step.uses[rank] or ([()] if door == "ddp" else [])
+        batches = step.uses[rank] or ([()] if entry_point == "ddp" else [])
         for batch, uses in enumerate(batches):
-            accumulates = door == "ddp" and batch < len(batches) - 1
+            accumulates = entry_point == "ddp" and batch < len(batches) - 1
             with forward.no_sync() if accumulates else contextlib.nullcontext():
                 loss = forward(uses, (number, rank, batch))
                 (loss if step.weights[rank] else loss * torch.nan).backward()
-        if door == "sync":
+        if entry_point == "sync":
             lazyreduce.sync(model, weight=step.weights[rank], **options)
-        elif door.endswith("sync"):
+        elif entry_point.endswith("sync"):
             optimizer.sync(weight=step.weights[rank])
-        _check_layouts(model if door in ("sync", "ddp") or door.endswith("sync") else None)
+        _check_layouts(
+            model if entry_point in ("sync", "ddp") or entry_point.endswith("sync") else None
+        )
         optimizer.step()
         history.append((snapshot(w.grad for w in model.weights), snapshot(model.weights)))
-    return history, optimizer.full_state_dict() if "shard" in door else None
+    return history, optimizer.full_state_dict() if "shard" in entry_point else None
 
 
 def _check_layouts(model):
@@ -86,14 +92,14 @@ def _compare(scenario, results, expected, expected_state):
             where, tolerance = f"step {number}, parameter {i}", _tolerance(scenario, param)
             grads = [history[number][0][i] for history, _ in results]
             weights = [history[number][1][i] for history, _ in results]
-            if "shard" in scenario.door:
+            if "shard" in scenario.entry_point:
                 grads = [grad for grad in grads if grad is not None] or [None]
                 assert len(grads) == 1, f"{where}: more than one owner"
             for replicas, wanted in ((grads, wanted_grads[i]), (weights, wanted_weights[i])):
                 _assert_close(replicas[0], wanted, tolerance, where)
                 for replica in replicas[1:]:
                     _assert_close(replica, replicas[0], 0, f"{where}, between ranks")
-    if "shard" in scenario.door:
+    if "shard" in scenario.entry_point:
         state, *others = [state for _, state in results]
         assert others == [None] * len(others)
         assert state["param_groups"] == expected_state["param_groups"]

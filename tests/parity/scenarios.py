@@ -38,7 +38,7 @@ class Scenario:
     params: tuple
     steps: tuple
     optimizer: str
-    door: str
+    entry_point: str
     options: dict
     set_to_none: bool
     max_grad_norm: float | None
@@ -86,13 +86,13 @@ _WEIGHTS = st.one_of(
 
 @st.composite
 def scenarios(draw, doors, transports):
-    door = draw(st.sampled_from(doors))
+    entry_point = draw(st.sampled_from(doors))
     optimizers = ["sgd", "adamw", "fused_adamw", "adafactor", "sparse_adam"]
     optimizer = draw(st.sampled_from(["sgd", *optimizers]))
     params = tuple(draw(st.lists(_params(optimizer), min_size=1, max_size=6)))
     batches = _micro_batches(params, optimizer)
     uses = st.one_of(st.tuples(*[batches] * MOST_RANKS), batches.map(lambda b: (b,) * MOST_RANKS))
-    weights = _WEIGHTS if door.endswith("sync") else st.just(draw(_WEIGHTS))
+    weights = _WEIGHTS if entry_point.endswith("sync") else st.just(draw(_WEIGHTS))
     frozen = st.frozensets(st.integers(0, len(params) - 1), max_size=2)
     steps = draw(st.lists(st.builds(Step, frozen, uses, weights), min_size=2, max_size=4))
     options = {
@@ -105,13 +105,13 @@ def scenarios(draw, doors, transports):
     }
     if options["bucket_mb"] == 24 / 2**20 and any(torch.Size(p.shape).numel() > 99 for p in params):
         options["bucket_mb"] = 2**-12  # Hundreds of round trips would show nothing more.
-    clips = door not in ("sync", "ddp") and draw(st.booleans())
+    clips = entry_point not in ("sync", "ddp") and draw(st.booleans())
     return Scenario(
         seed=draw(st.integers(0, 999)),
         params=params,
         steps=tuple(steps),
         optimizer=optimizer,
-        door=door,
+        entry_point=entry_point,
         options=options,
         set_to_none=draw(st.sampled_from([True, True, False])),
         max_grad_norm=0.7 if clips else None,

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import shared_ranks
 
-from parity.harness import DOORS, check_parity, check_resuming
+from parity.harness import ENTRY_POINTS, check_parity, check_resuming
 from parity.scenarios import scenarios
 
 EXAMPLES = settings().max_examples
@@ -16,18 +16,18 @@ EXAMPLES = settings().max_examples
 @pytest.mark.parametrize("size", [2, 3, 4])
 @given(data=st.data())
 def test_many_ranks_train_as_one_process(size, transports, data):
-    check_parity(data.draw(scenarios(DOORS, transports)), shared_ranks(size))
+    check_parity(data.draw(scenarios(ENTRY_POINTS, transports)), shared_ranks(size))
 
 
 @pytest.mark.parametrize(("size", "channel"), [(2, "private"), (3, "group"), (4, "private")])
 @settings(max_examples=EXAMPLES // 2)
-@given(scenario=scenarios(DOORS, ["collective"]))
+@given(scenario=scenarios(ENTRY_POINTS, ["collective"]))
 def test_parity_holds_under_the_rules_of_nccl(size, channel, scenario):
     check_parity(scenario, shared_ranks(size, "strict", LAZYREDUCE_CHANNEL=channel))
 
 
 @settings(max_examples=EXAMPLES // 2)
-@given(scenario=scenarios(DOORS, ["auto"]))
+@given(scenario=scenarios(ENTRY_POINTS, ["auto"]))
 def test_a_group_of_one_trains_as_one_process(scenario):
     check_parity(scenario, shared_ranks(1))
 
@@ -42,12 +42,12 @@ def test_sharded_state_resumes_on_another_number_of_ranks(scenario, sizes):
 
 
 @pytest.mark.gpu
-@given(scenario=scenarios(DOORS, ["auto"]))
+@given(scenario=scenarios(ENTRY_POINTS, ["auto"]))
 def test_parity_on_nccl_with_a_rank_per_gpu(scenario):
     check_parity(scenario, shared_ranks(min(4, torch.cuda.device_count()), "nccl"), "cuda")
 
 
 @pytest.mark.gpu
-@given(scenario=scenarios(DOORS, ["auto"]))
+@given(scenario=scenarios(ENTRY_POINTS, ["auto"]))
 def test_parity_with_two_gloo_ranks_on_one_gpu(scenario):
     check_parity(scenario, shared_ranks(2), "cuda")

@@ -1,0 +1,1 @@
+"""The class that takes the place of torch's DDP."""

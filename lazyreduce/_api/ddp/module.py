@@ -1,0 +1,281 @@
+"""The entry point for code that does not own its loop: a stand-in for torch's DDP."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ... import _torch
+from ..._errors import NO_COMM_HOOKS
+from ..._options import Options, SyncOptions, parse
+from ..._pipeline.agree.agreement import checking
+from ..._pipeline.call import call
+from ..._pipeline.collect.inventory import scope_of
+from ..._pipeline.steps import synchronize
+from ..replicas import copy_replica
+from .trigger import Trigger, tensors_in
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# Looking for a bypass reads every parameter, so only the first forwards do it.
+_FORWARDS_WATCHED = 16
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
+
+    Every rank must run equally many backward passes through this module's outputs. Where that
+    is hard to ensure, call `lazyreduce.sync` yourself instead.
+
+    It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
+    options of `sync`.
+    """
+
+    _since_forward: list[Any] | None
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: "dist.ProcessGroup | None" = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        **options: "Unpack[SyncOptions]",
+    ) -> None:
+        nn.Module.__init__(self)  # Not DDP's, which would build its reducer.
+        group = _choose_group(process_group, options.get("group"), device_mesh)
+        given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
+        with call("DistributedDataParallel", given) as session:
+            with checking(session.group, "DistributedDataParallel"):
+                if not isinstance(module, nn.Module):
+                    raise TypeError(f"expected a module, not {type(module).__name__}.")
+                if not isinstance(init_sync, int):  # torch 2.6 has process_group in its place.
+                    raise TypeError("init_sync must be a bool. Pass process_group by keyword.")
+                if mixed_precision is not None:
+                    raise NotImplementedError(
+                        "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
+                        "for the traffic."
+                    )
+                self._options = parse(given)
+                self._input_device = _input_device(module, device_ids)
+            self.module = module
+            self.device_ids = None if self._input_device is None else [self._input_device.index]
+            self.output_device = self.device_ids[0] if self.device_ids else None
+            self.dim = dim
+            self.find_unused_parameters = find_unused_parameters
+            self.gradient_as_bucket_view = gradient_as_bucket_view
+            self.static_graph = static_graph
+            self.parameters_to_ignore = _torch.names_ignored_by_ddp(module)
+            self.require_backward_grad_sync = True
+            self.require_forward_param_sync = True
+            self.forward_sync_buffers = (
+                broadcast_buffers is None or bool(broadcast_buffers)
+                if forward_sync_buffers is None
+                else forward_sync_buffers
+            )
+            if "buffers" in options:
+                self.forward_sync_buffers = options["buffers"] is not None
+            self._reset_watch()
+            if init_sync:
+                with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
+                copy_replica(session, scope_of(module), self._current_options(), 0, with_buffers)
+
+    @property
+    def process_group(self) -> Any:
+        return self._options.group or dist.group.WORLD
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        self._options = replace(self._options, group=group)
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return bool(self.forward_sync_buffers)
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self.forward_sync_buffers = value
+
+    @property
+    def device(self) -> torch.device:
+        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+    @property
+    def device_type(self) -> str:
+        return self.device.type
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._input_device is not None:
+            inputs, kwargs = _torch.inputs_to_device(inputs, kwargs, self._input_device)
+        output = self.module(*inputs, **kwargs)
+        if torch.is_grad_enabled():
+            self._watch(output)
+        return output
+
+    @_torch.never_compiled
+    def _watch(self, output: Any) -> None:
+        # As in torch, the forward decides whether its backward syncs.
+        if not self.require_backward_grad_sync:
+            self._since_forward = None
+            self._trigger.forget_leaves()
+            return
+        if not any(p.requires_grad or p.grad is not None for p in self.module.parameters()):
+            return  # A frozen teacher, though gradients may pass through it.
+        tensors = list(tensors_in(output))
+        self._trigger.watch(tensors)
+        if self._forwards_to_watch:
+            self._forwards_to_watch -= 1
+            self._warn_of_bypass(tensors)
+
+    def _warn_of_bypass(self, outputs: list[Tensor]) -> None:
+        trainable = self._trainable()
+        states = [state for p in trainable for state in (_torch.grad_state(p), _torch.version(p))]
+        earlier, self._since_forward = self._since_forward, states
+        if trainable and not any(tensor.requires_grad for tensor in outputs):
+            problem = "forward returned no tensor that requires a gradient"
+        elif earlier and any(now and now != then for now, then in zip(states, earlier)):
+            problem = "the model is trained without a backward pass through forward's outputs"
+        else:
+            return
+        self._forwards_to_watch = 0
+        warnings.warn(
+            f"lazyreduce.DistributedDataParallel: {problem}, so it is not synced. Compute the "
+            "loss from what forward returns, or call lazyreduce.sync(model) after backward.",
+            stacklevel=2,
+        )
+
+    def _trainable(self) -> list[Tensor]:
+        return [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
+
+    def _sync(self) -> None:
+        self._since_forward = None
+        with call("sync", {}, self._options) as session:
+            synchronize(session, scope_of(self.module), self._current_options())
+
+    def _current_options(self) -> Options:
+        buffers = (self._options.buffers or "broadcast") if self.forward_sync_buffers else None
+        exclude = self._options.exclude
+        if self.parameters_to_ignore:
+            named = [*self.module.named_parameters(), *self.module.named_buffers()]
+            exclude += tuple(tensor for name, tensor in named if name in self.parameters_to_ignore)
+        return Options(**{**vars(self._options), "buffers": buffers, "exclude": exclude})
+
+    def _reset_watch(self) -> None:
+        self._trigger = Trigger(self._sync, self._trainable)
+        self._forwards_to_watch = _FORWARDS_WATCHED
+        self._since_forward = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {**vars(self), "_trigger": None}
+        if self._options.group is dist.group.WORLD:
+            state["_options"] = replace(self._options, group=None)
+        elif self._options.group is not None:
+            raise RuntimeError("a wrapper on a subgroup cannot be copied. Copy its .module.")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        self._reset_watch()
+
+    def train(self, mode: bool = True) -> "DistributedDataParallel":
+        return nn.Module.train(self, mode)
+
+    def will_sync_module_buffers(self) -> bool:
+        return self.broadcast_buffers and next(self.module.buffers(), None) is not None
+
+    require_manual_backward_finalization = False
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return self.require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        """After backward there is nothing left to wait for."""
+        if _torch.current_node() is not None:
+            raise NotImplementedError(
+                "lazyreduce syncs at the end of backward. Call finalize_backward after that."
+            )
+
+    def to_kwargs(self, inputs: Any, kwargs: Any, device_id: int) -> Any:
+        device = torch.device(self.device_type, device_id)
+        moved_inputs, moved_kwargs = _torch.inputs_to_device(inputs, kwargs, device)
+        return (moved_inputs,), (moved_kwargs,)
+
+    def register_comm_hook(self, state: object, hook: Any) -> NoReturn:
+        raise NotImplementedError(NO_COMM_HOOKS)
+
+    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "lazyreduce has no join. For uneven data, iterate with lazyreduce.lockstep(loader) "
+            "and call lazyreduce.sync(model, weight=active)."
+        )
+
+    join_hook = join
+
+    @property
+    def join_device(self) -> NoReturn:
+        self.join()
+
+    @property
+    def join_process_group(self) -> NoReturn:
+        self.join()
+
+    # Private in torch, but scripts and frameworks call them.
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
+    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> NoReturn:
+        self.register_comm_hook(None, None)
+
+    def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("lazyreduce steps after backward. Use wrap_optimizer.")
+
+
+def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:
+    given = [value for value in (process_group, group, device_mesh) if value is not None]
+    if len(given) > 1:
+        raise ValueError("pass only one of process_group, group and device_mesh.")
+    if device_mesh is None:
+        return next(iter(given), None)
+    if device_mesh.ndim != 1:
+        raise ValueError("device_mesh must have one dimension. Pass mesh['dp'], or process_group=.")
+    return device_mesh.get_group()
+
+
+def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:
+    if not device_ids:
+        return None
+    devices = {parameter.device for parameter in module.parameters()}
+    if len(device_ids) > 1 or len(devices) > 1 or torch.device("cpu") in devices:
+        raise ValueError(
+            "device_ids takes the one accelerator that holds the whole module, but got "
+            f"{device_ids} for a module on {sorted(map(str, devices))}. Pass None."
+        )
+    (wanted,), kind = device_ids, next((device.type for device in devices), "cuda")
+    device = torch.device(kind, wanted) if isinstance(wanted, int) else torch.device(wanted)
+    return device if device.index is not None else next(iter(devices), device)

@@ -1,0 +1,86 @@
+"""Iteration over uneven data, equally often on all ranks."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, Generic, Literal, TypeVar
+
+import torch.distributed as dist
+
+from .._options import check_choice
+from .._pipeline.agree.agreement import Proposal, agree, checking
+from .._pipeline.call import call
+from .._pipeline.state import GroupState
+
+Item = TypeVar("Item")
+
+_END: Any = object()
+
+
+def lockstep(
+    iterable: Iterable[Item],
+    *,
+    until: Literal["longest", "shortest"] = "longest",
+    group: "dist.ProcessGroup | None" = None,
+) -> Iterable[tuple[Item | None, bool]]:
+    """Yields `(item, True)`, then `(None, False)` until the other ranks have run out too.
+
+    Call it on all ranks, and pass `weight=active` on to `sync`. With `until="shortest"`, all
+    stop with the first. The result can be iterated again if `iterable` can, and has a length if
+    `iterable` has one on every rank.
+    """
+    with call("lockstep", {"group": group}) as session:
+        with checking(session.group, "lockstep"):
+            check_choice("until", until, ("longest", "shortest"))
+            if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+                raise TypeError(f"lockstep needs an iterable, not {type(iterable).__name__}.")
+            length = _length(iterable)
+        lengths = _tell(session, "lockstep", until, length)
+    if None in lengths:
+        return _Lockstep(iterable, until, group)
+    return _SizedLockstep(iterable, until, group, (max if until == "longest" else min)(lengths))
+
+
+def _length(iterable: Any) -> int | None:
+    try:
+        return len(iterable)
+    except (TypeError, NotImplementedError):  # A DataLoader has __len__ even if its data has none.
+        return None
+
+
+def _tell(session: GroupState, operation: str, until: str, notice: Any) -> list[Any]:
+    return agree(
+        session.group, operation, lambda _: Proposal({"until": until}, None, notice, None)
+    ).notices
+
+
+class _Lockstep(Generic[Item]):
+    def __init__(self, iterable: Iterable[Item], until: str, group: Any) -> None:
+        self._iterable, self._until, self._group = iterable, until, group
+
+    def __iter__(self) -> Iterator[tuple[Item | None, bool]]:
+        items = chain(self._iterable)  # Defers iter(), which may fail too.
+        goes_on = any if self._until == "longest" else all
+        while True:
+            # Outside the call: the loader runs in the caller's grad mode, and may be interrupted.
+            item, failure = _END, None
+            try:
+                item = next(items, _END)
+            except Exception as error:
+                failure = error
+            with call("lockstep", {"group": self._group}) as session:
+                with checking(session.group, "lockstep's next item"):
+                    if failure is not None:
+                        raise failure
+                active = _tell(session, "lockstep's next item", self._until, item is not _END)
+            if not goes_on(active):
+                return
+            yield (None, False) if item is _END else (item, True)
+
+
+class _SizedLockstep(_Lockstep[Item]):
+    def __init__(self, iterable: Iterable[Item], until: str, group: Any, length: int) -> None:
+        super().__init__(iterable, until, group)
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length

@@ -1,0 +1,48 @@
+"""The entry point for a training loop of your own."""
+
+from typing import TYPE_CHECKING
+
+from .._options import SyncOptions, parse
+from .._pipeline.agree.agreement import checking
+from .._pipeline.call import call
+from .._pipeline.collect.inventory import Target, scope_of
+from .._pipeline.report import Report
+from .._pipeline.steps import synchronize
+from .._torch import never_compiled
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@never_compiled
+def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
+    """Averages the gradients of `target` over the ranks. Call it on all of them, after backward.
+
+    A gradient that some ranks lack counts as zeros; one that all lack stays None. Afterwards
+    the gradients are the same on all ranks, bit for bit.
+
+    Args:
+        target: A module, an optimizer, a tensor, or an iterable of these.
+        group: The process group; by default the world.
+        weight: How many items this rank's loss covers. 0 leaves this rank out.
+        loss_reduction: How the local loss combined those items: "mean" or "sum".
+        divisor: Replaces the sum of the weights as the denominator.
+        unused: For a trainable parameter without a gradient on any rank: "skip", "zeros"
+            or "error".
+        exclude: Parameters, modules or name globs that stay local.
+        buffers: None, "broadcast" or "mean".
+        tag: An int or a string that must be equal on all ranks, such as the step.
+        verify: Whether to check, once, that a new parameter has the same value on all ranks.
+        bucket_mb: The size of a bucket in MiB.
+        comm_dtype: The dtype in which real floating gradients travel.
+        transport: "auto", "collective" or "shm".
+        timeout: Seconds to wait for the other ranks; by default the group's timeout.
+
+    Raises:
+        MismatchError: The ranks disagree. No gradient has changed.
+        PeerError: A rank died or timed out. The weights are intact, and the group is unusable.
+    """
+    with call("sync", options) as session:
+        with checking(session.group, "sync"):
+            scope, checked = scope_of(target), parse(options)
+        return synchronize(session, scope, checked).report

@@ -1,1 +1,0 @@
-"""All that talks to other ranks: the link, the agreement's channel and the transports."""

@@ -1,0 +1,1 @@
+"""Finding, hearing from and losing the other ranks."""

@@ -1,1 +1,0 @@
-"""The optimizer wrapper: sync what is not synced yet, check for overflow, clip, step."""

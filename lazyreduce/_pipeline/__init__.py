@@ -1,0 +1,1 @@
+"""One sync: collect, agree, plan, pack. `steps.py` runs them in order."""

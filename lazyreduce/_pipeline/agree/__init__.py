@@ -1,0 +1,1 @@
+"""Step 2: the ranks compare what they found, before any data moves."""

@@ -1,0 +1,1 @@
+"""Step 1: finds this rank's tensors and gradients. It changes nothing."""

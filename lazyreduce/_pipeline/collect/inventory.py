@@ -1,0 +1,217 @@
+"""Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ... import _torch
+from .manifest import Entries, Manifest, describe, recognise
+
+Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What a call is about. It can be looked at twice, as a generator cannot."""
+
+    parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each with its names' prefix.
+    model: nn.Module | None = None  # Lends its names and its buffers to an optimizer.
+    only: Collection[int] | None = None  # The ids of the parameters to keep.
+
+    @property
+    def modules(self) -> list[tuple[str, nn.Module]]:
+        found = [(prefix, part) for prefix, part in self.parts if isinstance(part, nn.Module)]
+        return found if self.model is None else [*found, ("", self.model)]
+
+
+class Inventory(NamedTuple):
+    """The tensors, in the manifest's order."""
+
+    scope: Scope
+    manifest: Manifest
+    parameters: list[Tensor]
+    buffers: list[Tensor]
+    excluded: list[Tensor]  # Parameters only.
+    globs: dict[str, bool]  # Whether each matched here.
+    derived: list[str]  # Names under which a computed tensor is registered, as by weight drop.
+
+
+def scope_of(target: Any) -> Scope:
+    parts = tuple(_parts(target, ""))
+    if not parts and isinstance(target, Iterator):
+        raise ValueError(
+            "the target is an empty or used-up iterator. Pass the module itself, or a list."
+        )
+    return Scope(parts)
+
+
+def _parts(target: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(target, (nn.Module, Optimizer, Tensor)):
+        yield prefix, target
+    elif isinstance(target, Set):
+        raise TypeError("the order of a set differs between ranks. Pass a list as the target.")
+    elif isinstance(target, Iterable) and not isinstance(target, (str, bytes, Mapping)):
+        for position, item in enumerate(target):
+            yield from _parts(item, f"{prefix}{position}.")
+    else:
+        where = f"item {prefix[:-1]} of the target" if prefix else "the target"
+        raise TypeError(
+            f"{where} is of type {type(target).__name__}. Pass a module, an optimizer, a tensor, "
+            "or a list of these."
+        )
+
+
+def collect(
+    scope: Scope, exclude: tuple[Any, ...], with_buffers: bool, hidden: Collection[str] = ()
+) -> Inventory:
+    """`hidden` names are derived on another rank, and so ignored here unless that loses data."""
+    patterns = sorted({item for item in exclude if isinstance(item, str)})
+    names, tensors = _named_parameters(scope)
+    buffer_names, buffers = _walk(scope.modules, True) if with_buffers or patterns else ([], [])
+
+    globs, excluded = {}, []
+    if exclude:
+        lent = (
+            _walk([("", scope.model)], False) if patterns and scope.model is not None else ([], [])
+        )
+        everything = dict(zip(names + buffer_names + lent[0], tensors + buffers + lent[1]))
+        local = _ids_of(exclude)
+        for pattern in patterns:
+            matches = [name for name in everything if fnmatch.fnmatchcase(name, pattern)]
+            globs[pattern] = bool(matches)
+            local.update(id(everything[name]) for name in matches)
+        excluded = list({id(t): t for t in tensors if id(t) in local}.values())
+        names, tensors = _where([id(t) not in local for t in tensors], names, tensors)
+        buffer_names, buffers = _where([id(t) not in local for t in buffers], buffer_names, buffers)
+    if scope.only is not None:
+        names, tensors = _where([id(t) in scope.only for t in tensors], names, tensors)
+    if not with_buffers:
+        buffer_names, buffers = [], []
+
+    entries = _entries(names, tensors, buffer_names, buffers)
+    derived: list[str] = []
+    if hidden or (manifest := recognise(entries)) is None:
+        found = len(entries.tensors)
+        names, tensors, derived = _drop_unreal(scope, names, tensors, hidden)
+        real = list(map(_is_real, buffer_names, buffers))
+        entries = _entries(names, tensors, *_where(real, buffer_names, buffers))
+        manifest = describe(entries, remember=not hidden and len(entries.tensors) == found)
+    tensors, count = entries.tensors, entries.parameter_count
+    ordered = [tensors[position] for position in manifest.positions]
+    return Inventory(scope, manifest, ordered[:count], ordered[count:], excluded, globs, derived)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _walk(modules: list[tuple[str, nn.Module]], buffers: bool) -> tuple[list[str], list[Tensor]]:
+    names: list[str] = []
+    tensors: list[Tensor] = []
+    for prefix, module in modules:
+        _torch.walk_module(module, prefix, names, tensors, buffers)
+    return names, tensors
+
+
+def _named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
+    names: list[str] = []
+    tensors: list[Tensor] = []
+    for prefix, part in scope.parts:
+        if isinstance(part, nn.Module):
+            _torch.walk_module(part, prefix, names, tensors, False)
+        elif isinstance(part, Tensor):
+            names.append(prefix[:-1] or "0")
+            tensors.append(part)
+        else:
+            for name, parameter in _optimizer_entries(part, scope.model):
+                names.append(prefix + name)
+                tensors.append(parameter)
+    return names, tensors
+
+
+def _optimizer_entries(optimizer: Optimizer, model: nn.Module | None) -> list[tuple[str, Tensor]]:
+    """Names are the model's; failing that the optimizer's own; failing that positions."""
+    parameters = parameters_of(optimizer)
+    lent = dict(zip(*_walk([] if model is None else [("", model)], False)))
+    own = set(map(id, parameters))
+    entries = [entry for entry in lent.items() if id(entry[1]) in own]
+    named = {id(parameter) for _, parameter in entries}
+    if len(named) == len(own):
+        return entries
+    given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+    # Two models' names may repeat, which would pair the wrong tensors.
+    if len(given) != len(parameters) or len({*given, *lent}) < len(given) + len(lent):
+        given = [f"#{i}" if str(i) in lent else str(i) for i in range(len(parameters))]
+    return entries + [entry for entry in zip(given, parameters) if id(entry[1]) not in named]
+
+
+def _ids_of(exclude: tuple[Any, ...]) -> set[int]:
+    modules = [("", item) for item in exclude if isinstance(item, nn.Module)]
+    tensors = [item for item in exclude if isinstance(item, Tensor)]
+    return set(map(id, tensors + _walk(modules, False)[1] + _walk(modules, True)[1]))
+
+
+def _where(
+    keep: list[bool], names: list[str], tensors: list[Tensor]
+) -> tuple[list[str], list[Tensor]]:
+    return [n for n, k in zip(names, keep) if k], [t for t, k in zip(tensors, keep) if k]
+
+
+def _is_real(name: str, tensor: Tensor) -> bool:
+    if _torch.is_shard(tensor):
+        raise TypeError(
+            f"{name} is a DTensor or a shard of FSDP or DeepSpeed, which reduce its gradient "
+            "themselves. Use lazyreduce without them, or pass it in exclude=."
+        )
+    return not nn.parameter.is_lazy(tensor) and not tensor.is_meta
+
+
+def _drop_unreal(
+    scope: Scope, names: list[str], tensors: list[Tensor], hidden: Collection[str]
+) -> tuple[list[str], list[Tensor], list[str]]:
+    parameter, is_shard = nn.Parameter, _torch.is_shard
+    unusual = [
+        i
+        for i, t in enumerate(tensors)
+        if type(t) is not parameter or not t.is_leaf or t.is_meta or (t.__dict__ and is_shard(t))
+    ]
+    if not unusual and not hidden:
+        return names, tensors, []
+    registered = set(_walk(scope.modules, False)[0])
+    keep, derived = [True] * len(tensors), []
+    for i in unusual:
+        name, tensor = names[i], tensors[i]
+        keep[i] = _is_real(name, tensor)
+        # Under no_grad, weight drop's copy is a leaf.
+        is_copy = name in registered and not isinstance(tensor, parameter)
+        if not tensor.is_leaf or (is_copy and not tensor.requires_grad and tensor.grad is None):
+            keep[i] = False
+            derived.append(name)
+    uses = Counter(map(id, tensors))
+    for i, name in enumerate(names):
+        if keep[i] and name in hidden and (tensors[i].grad is None or uses[id(tensors[i])] > 1):
+            keep[i] = False
+            uses[id(tensors[i])] -= 1
+    return *_where(keep, names, tensors), derived
+
+
+def _entries(
+    names: list[str], parameters: list[Tensor], buffer_names: list[str], buffers: list[Tensor]
+) -> Entries:
+    """Each tensor once, with its first name and its least."""
+    names, tensors = names + buffer_names, parameters + buffers
+    ids = list(map(id, tensors))
+    if len(set(ids)) == len(ids):
+        return Entries(names, names, tensors, len(parameters))
+    first: dict[int, str] = {}
+    least: dict[int, str] = {}
+    for name, identity in zip(names, ids):
+        first.setdefault(identity, name)
+        least[identity] = min(name, least.get(identity, name))
+    unique, count = list(dict(zip(ids, tensors)).values()), len(set(ids[: len(parameters)]))
+    return Entries(list(first.values()), list(least.values()), unique, count)

@@ -1,0 +1,126 @@
+"""Sparse tensors travel as rows of indices and values, which NCCL too can carry."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from ..._transport.route import Route
+from ..collect.layouts import coo
+from ..collect.manifest import Spec
+from ..plan import BucketKey, Item, schedule
+from .buckets import BucketRunner
+
+
+@dataclass(frozen=True)
+class SparseSum:
+    """A sum of the ranks' sparse tensors, as all ranks know it; and this rank's term."""
+
+    spec: Spec
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+    sparse_dim: int
+    counts: list[int]  # How many rows each rank has.
+    mine: Tensor | None
+
+    @property
+    def row_shape(self) -> torch.Size:
+        return self.spec.shape[self.sparse_dim :]
+
+    @property
+    def bytes_as_rows(self) -> int:
+        row_bytes = math.prod(self.row_shape) * self.wire_dtype.itemsize
+        return sum(self.counts) * (row_bytes + 8 * self.sparse_dim)
+
+    @property
+    def bytes_as_dense(self) -> int:
+        rows = math.prod(self.spec.shape[: self.sparse_dim])
+        return math.prod(self.spec.shape) * self.wire_dtype.itemsize + 4 * rows
+
+    @property
+    def goes_dense(self) -> bool:
+        # A rank receives each row once, but a dense sum's bytes twice.
+        return self.bytes_as_rows > 2 * self.bytes_as_dense
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.bytes_as_dense if self.goes_dense else self.bytes_as_rows
+
+
+def add_up(
+    runner: BucketRunner,
+    sums: list[SparseSum],
+    before: float,
+    after: float,
+    bucket_mb: float | None,
+) -> list[Tensor]:
+    """Coalesced, since adding repeated rows on a GPU rounds differently from rank to rank."""
+    stand_ins = _StandIns(runner.rank, before)
+    readers = [stand_ins.add_dense(s) if s.goes_dense else stand_ins.add_rows(s) for s in sums]
+    if runner.transports:
+        runner.move(schedule(stand_ins.parcels, bucket_mb, zeros_elsewhere=True), stand_ins.tensors)
+    results = []
+    for total, read in zip(sums, readers):
+        indices, values = read()
+        roomy = torch.promote_types(total.dtype, total.wire_dtype)
+        result = coo(indices, values.to(roomy), total.spec.shape).coalesce()
+        if after != 1:
+            result.values().mul_(after)
+        results.append(result.to(total.dtype))
+    return results
+
+
+_Reader = Callable[[], tuple[Tensor, Tensor]]
+
+
+class _StandIns:
+    """Dense tensors that stand for sparse ones on the way. Each `add_` returns their reader."""
+
+    def __init__(self, rank: int, scale: float) -> None:
+        self._rank, self._scale = rank, scale
+        self.tensors: list[Tensor] = []
+        self.parcels: list[Item] = []
+
+    def add_rows(self, total: SparseSum) -> _Reader:
+        device, count = total.spec.device, sum(total.counts)
+        indices = torch.zeros(count, total.sparse_dim, dtype=torch.int64, device=device)
+        values = torch.zeros(count, *total.row_shape, dtype=total.wire_dtype, device=device)
+        for rank, stop in enumerate(accumulate(total.counts)):
+            if total.counts[rank]:
+                rows = slice(stop - total.counts[rank], stop)
+                if rank == self._rank and total.mine is not None:
+                    indices[rows] = total.mine.indices().T
+                    values[rows] = self._scaled(total)
+                self._add(total, Route(rank), indices[rows], values[rows])
+        return lambda: (indices.T, values)
+
+    def add_dense(self, total: SparseSum) -> _Reader:
+        shape, device = total.spec.shape, total.spec.device
+        values = torch.zeros(shape, dtype=total.wire_dtype, device=device)
+        # A row of zeros is not a missing row: SparseAdam steps the one and not the other.
+        present = torch.zeros(shape[: total.sparse_dim], dtype=torch.int32, device=device)
+        if total.mine is not None:
+            rows = tuple(total.mine.indices())
+            values[rows], present[rows] = self._scaled(total), 1
+        self._add(total, Route(), values, present)
+
+        def read() -> tuple[Tensor, Tensor]:
+            indices = present.nonzero().T
+            return indices, values[tuple(indices)]
+
+        return read
+
+    def _scaled(self, total: SparseSum) -> Tensor:
+        assert total.mine is not None
+        roomy = torch.promote_types(total.dtype, total.wire_dtype)
+        values = total.mine.values().to(roomy)
+        return (values if self._scale == 1 else values * self._scale).to(total.wire_dtype)
+
+    def _add(self, total: SparseSum, route: Route, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            lane = BucketKey(total.spec.place, tensor.dtype, tensor.dtype, route)
+            self.parcels.append(Item(len(self.tensors), tensor.numel(), lane))
+            self.tensors.append(tensor)

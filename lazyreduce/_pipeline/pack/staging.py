@@ -1,0 +1,59 @@
+"""The buckets' memory, and cached views of it: making a view costs more than a small copy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._torch import unflatten
+from ..collect.layouts import is_dense
+from ..plan import Transfer
+
+
+class Staging:
+    """A block for each transfer that can be in flight, on each device."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
+        # By the id of a transfer, which the entry keeps alive.
+        self._buckets: dict[tuple[int, int, bool], tuple[Transfer, Tensor, list[Tensor]]] = {}
+        self._views = self._most_views = 0
+
+    def expect(self, tensors: int) -> None:
+        """Bounds the cache by the size of the largest model, however the plans change."""
+        self._most_views = max(self._most_views, 4 * tensors)
+
+    def bucket(
+        self, transfer: Transfer, slot: int, pieces: list[Tensor], same_strides: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A flat tensor in the dtype of the wire, and a view of it for each piece."""
+        dtype = transfer.lane.wire_dtype
+        nbytes = transfer.numel * dtype.itemsize
+        block = self._block(pieces[0].device, slot, nbytes)
+        key = (id(transfer), slot, same_strides)
+        if key not in self._buckets:
+            if self._views > self._most_views:
+                self._forget_views()
+            flat = block[:nbytes].view(dtype)
+            views = list(unflatten(flat, pieces))
+            for i, piece in enumerate(pieces if same_strides else ()):
+                # With equal strides, one kernel copies a whole bucket on a GPU.
+                if not piece.is_contiguous() and is_dense(piece):
+                    views[i] = views[i].as_strided(piece.shape, piece.stride())
+            self._buckets[key] = transfer, flat, views
+            self._views += len(views)
+        return self._buckets[key][1:]
+
+    def _block(self, device: torch.device, slot: int, nbytes: int) -> Tensor:
+        # Another stream might overwrite what the last one is still reading.
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+        block, owner = self._blocks.get((device, slot), (None, None))
+        if block is None or len(block) < nbytes or owner != stream:
+            self._forget_views()
+            block = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            self._blocks[device, slot] = block, stream
+        return block
+
+    def _forget_views(self) -> None:
+        self._buckets.clear()
+        self._views = 0

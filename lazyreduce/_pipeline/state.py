@@ -1,0 +1,100 @@
+"""All that lazyreduce keeps for one process group, from its first call until it is destroyed."""
+
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import _torch
+from .._errors import logger
+from .._group.group import Group
+from .._group.link import Link
+from .._transport.choice import Transports
+from .agree.verify import Verified
+from .ledger import Receipts
+from .pack.staging import Staging
+
+
+class GroupState:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.transports = Transports(group)
+        self.verified = Verified()
+        self.receipts = Receipts()
+        self.staging = Staging()
+
+    def end_with(self, error: BaseException) -> None:
+        if self.group.end_with(error):
+            self.transports.close()
+
+    def close(self) -> None:
+        self.transports.close()
+        self.group.close()
+
+    def disown(self) -> None:
+        """For a forked child, such as a data loader's worker, which would hide a rank's death."""
+        self.transports.close()
+        self.group.disown()
+
+
+_ALONE = GroupState(Group())
+_states: "weakref.WeakKeyDictionary[Any, tuple[GroupState, weakref.finalize[Any, Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
+_inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def state_of(group: Any) -> GroupState:
+    """The state of a process group, or of the world for None. It does not communicate."""
+    if group is None:
+        if not dist.is_initialized():
+            _warn_if_launched()
+            return _ALONE
+        group = dist.group.WORLD
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not in group=. Call lazyreduce only on the group's ranks.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}.")
+    store = _torch.group_store(group)
+    if store is None:
+        raise ValueError("group was destroyed, or never registered. Get one from dist.new_group.")
+    if group not in _states:
+        if group.size() > 1 and dist.group.WORLD in _inherited_worlds:
+            raise RuntimeError(
+                "this process was forked from a rank, as a DataLoader's worker is, and cannot use "
+                "its process group. Call lazyreduce in the rank: put lockstep around the loader."
+            )
+        _close_destroyed()
+        state = GroupState(Group(Link(group, store) if group.size() > 1 else None, dist.get_rank()))
+        _states[group] = state, weakref.finalize(group, state.close)
+    return _states[group][0]
+
+
+@functools.cache
+def _warn_if_launched() -> None:
+    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+        logger.warning(
+            "WORLD_SIZE is set but there is no process group, so lazyreduce runs this rank alone. "
+            "Call lazyreduce.init() first."
+        )
+
+
+def _close_destroyed() -> None:
+    """Something else may keep a destroyed group alive; our threads and sockets need not stay."""
+    for group in [group for group in _states if _torch.group_store(group) is None]:
+        _states.pop(group)[1]()
+
+
+def _disown_all() -> None:
+    for state, finalizer in _states.values():
+        finalizer.detach()
+        state.disown()
+    _states.clear()
+    if dist.is_initialized():
+        _inherited_worlds.add(dist.group.WORLD)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)

@@ -1,0 +1,1 @@
+"""The two ways of moving a flat tensor between ranks."""

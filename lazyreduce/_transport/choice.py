@@ -1,0 +1,56 @@
+"""Picks a transport for each kind of device."""
+
+from collections.abc import Iterable
+
+from .._errors import logger
+from .._group.group import Group
+from .._group.link import Link
+from .collective import CollectiveTransport
+from .route import Transport
+from .shm import SharedMemoryTransport, SharedMemoryUnavailable
+
+
+class Transports:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._shared_memory: SharedMemoryTransport | str | None = None  # Or why there is none.
+
+    def choose(self, device_types: Iterable[str], choice: str) -> dict[str, Transport]:
+        """All ranks ask together, and get the same answer. A rank that is alone needs none."""
+        link = self._group.link
+        return {kind: self._choose(link, kind, choice) for kind in device_types} if link else {}
+
+    def close(self) -> None:
+        if isinstance(self._shared_memory, SharedMemoryTransport):
+            self._shared_memory.close()
+            self._shared_memory = "it was closed"
+
+    def _choose(self, link: Link, device_type: str, choice: str) -> Transport:
+        if choice != "collective":
+            shared = self._open_shared_memory() if device_type == "cpu" else None
+            if isinstance(shared, SharedMemoryTransport):
+                return shared
+            if choice == "shm":
+                raise self._group.on_all_ranks(
+                    RuntimeError(
+                        "transport='shm' needs CPU tensors and all ranks on one Linux host, but "
+                        f"here: {shared or f'tensors on {device_type}'}. Use transport='auto'."
+                    )
+                )
+        if device_type in link.backend_names or (device_type == "cpu" and link.private):
+            return CollectiveTransport(link)
+        raise self._group.on_all_ranks(
+            RuntimeError(
+                f"the process group has no backend for tensors on {device_type}. Move or exclude "
+                "them, or create the group with one, such as backend='cpu:gloo,cuda:nccl'."
+            )
+        )
+
+    def _open_shared_memory(self) -> SharedMemoryTransport | str:
+        if self._shared_memory is None:
+            try:
+                self._shared_memory = SharedMemoryTransport(self._group)
+            except SharedMemoryUnavailable as reason:
+                self._shared_memory = str(reason)
+                logger.info("lazyreduce does not use shared memory: %s", reason)
+        return self._shared_memory

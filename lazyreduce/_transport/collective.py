@@ -1,0 +1,64 @@
+"""The transport over torch.distributed: the same calls for NCCL and for Gloo."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._group import gloo
+from .._group.link import Link
+from .route import Route
+
+
+class CollectiveTransport:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def start(self, flat: Tensor, route: Route, scale: float) -> Callable[[], None]:
+        rank, owner = self._link.rank, route.destination
+        # Between two ranks, Gloo's reduce sends half as much again as a copy of the other's term.
+        if self._link.size == 2 and route.source is None and owner is not None:
+            route = Route(source=1 - owner)
+            if owner == rank:
+                return self._add_other_term(flat, route, scale)
+        if scale != 1 and route.starts_at(rank):
+            flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
+        return self._launch(flat, route)
+
+    def _add_other_term(self, flat: Tensor, route: Route, scale: float) -> Callable[[], None]:
+        term = torch.empty_like(flat)
+        wait = self._launch(term, route)
+
+        def add() -> None:
+            wait()
+            torch.add(term, flat, alpha=scale, out=flat)
+
+        return add
+
+    def _launch(self, flat: Tensor, route: Route) -> Callable[[], None]:
+        link, device_type = self._link, flat.device.type
+        private = device_type == "cpu" and link.carries_cpu_privately
+        backend = link.private if private else link.group
+
+        options: Any
+        if route.source is not None:
+            launch, options = backend.broadcast, dist.BroadcastOptions()
+            options.rootRank = route.source
+            flat = flat.view(torch.uint8)  # NCCL lacks some dtypes.
+        elif route.destination is not None:
+            launch, options = backend.reduce, dist.ReduceOptions()
+            options.rootRank = route.destination
+        else:
+            launch, options = backend.allreduce, dist.AllreduceOptions()
+
+        if not private and link.backend_names[device_type] != "gloo":
+            # On NCCL this only orders the current stream; torch's watchdog keeps the time.
+            wait: Callable[[], None] = launch([flat], options).wait
+            return wait
+        options.timeout = gloo.NEVER
+        if not private:
+            link.borrowed_gloo.add(device_type)
+        return partial(link.wait_for_gloo, launch([flat], options))

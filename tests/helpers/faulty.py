@@ -1,0 +1,152 @@
+"""What the fault tests do on their ranks, and the faults themselves."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+
+import torch
+import torch.distributed as dist
+from ranks import DEADLINE, Ranks
+
+import lazyreduce
+from lazyreduce._transport.collective import CollectiveTransport
+from lazyreduce._transport.shm import SharedMemoryTransport
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+TRANSPORTS = ["collective", "shm"] if sys.platform == "linux" else ["collective"]
+# Long enough for the healthy ranks of a loaded machine to arrive.
+TIMEOUT = 2
+
+
+def new_ranks(size, **env):
+    ranks = Ranks(size, env={**LOOPBACK, **env})
+    ranks.run(dist.barrier)
+    return ranks
+
+
+@contextlib.contextmanager
+def launch_environment(size):
+    """Holds the port, so that no other test takes it before the store does."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = str(holder.getsockname()[1])
+        yield {**LOOPBACK, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": str(size)}
+
+
+@contextlib.contextmanager
+def launched_ranks(size, **env):
+    """Ranks that have yet to join. The first will host the store."""
+    with launch_environment(size) as launch, Ranks(size, None, {**launch, **env}) as ranks:
+        for rank in range(size):
+            on(ranks, [rank], set_environment, RANK=str(rank))
+        yield ranks
+
+
+def on(ranks, only, function, *args, **kwargs):
+    ranks.start(function, *args, only=only, **kwargs)
+    return ranks.results(only)
+
+
+def set_environment(**variables):
+    os.environ.update(variables)
+
+
+def join(how="lazyreduce"):
+    lazyreduce.init() if how == "lazyreduce" else dist.init_process_group("gloo")
+
+
+def strike(ranks, victim, fault):
+    process = ranks.processes[victim]
+    os.kill(process.pid, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+    if fault == "killed":
+        process.join()
+
+
+def timeout_for(fault):
+    """A death must be noticed without one."""
+    return TIMEOUT if fault == "stopped" else None
+
+
+@functools.cache
+def model():
+    """Too large to ride with the agreement."""
+    torch.manual_seed(0)
+    return torch.nn.Linear(512, 512)
+
+
+def fill_gradients():
+    for parameter in model().parameters():
+        parameter.grad = torch.full_like(parameter, dist.get_rank())
+
+
+def step(**options):
+    """A sync of several transfers, with its result checked."""
+    fill_gradients()
+    lazyreduce.sync(model(), bucket_mb=0.125, **options)
+    members = dist.get_process_group_ranks(options.get("group") or dist.group.WORLD)
+    for parameter in model().parameters():
+        mean = torch.full_like(parameter, sum(members) / len(members))
+        torch.testing.assert_close(parameter.grad, mean)
+
+
+def raised(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except BaseException as error:
+        return f"{type(error).__name__}: {error}"
+    raise AssertionError("nothing was raised")
+
+
+def peer_error(function=step, **options):
+    """The message, once the weights have proved intact and the group unusable."""
+    before = [parameter.detach().clone() for parameter in model().parameters()]
+    message = raised(function, **options)
+    assert message.startswith("PeerError"), message
+    assert all(map(torch.equal, before, model().parameters()))
+    assert raised(function, **options).startswith("PeerError: an earlier call")
+    return message
+
+
+def fail_in_transfer(fault, after=2):
+    """Arms this rank. `fault` is "killed", "stopped" or an exception."""
+    started = 0
+
+    def arm(transport):
+        start = transport.start
+
+        def start_or_fail(*args):
+            nonlocal started
+            started += 1
+            if started == after + 1:
+                if isinstance(fault, BaseException):
+                    raise fault
+                os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+            return start(*args)
+
+        transport.start = start_or_fail
+
+    arm(CollectiveTransport)
+    arm(SharedMemoryTransport)
+
+
+@functools.cache
+def logged():
+    """The messages logged since the first call."""
+    messages = []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("lazyreduce").addHandler(handler)
+    return messages
+
+
+def eventually(condition):
+    end = time.monotonic() + DEADLINE / 2
+    while not condition():
+        assert time.monotonic() < end, "it never came true"
+        time.sleep(0.02)

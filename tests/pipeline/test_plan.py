@@ -1,0 +1,69 @@
+"""Planning is pure, so these need no processes."""
+
+from unittest import mock
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from training import with_grad
+
+import lazyreduce
+from lazyreduce._api.optim.owners import assign_owners
+from lazyreduce._pipeline.collect.inventory import collect, scope_of
+from lazyreduce._pipeline.masks import held_alone, indices_in, mask_at
+from lazyreduce._pipeline.plan import plan_gradients
+from lazyreduce._transport.route import Route
+
+SIZES = st.lists(st.integers(0, 600), min_size=1, max_size=10)
+
+
+def manifest_of(sizes):
+    return collect(scope_of([with_grad(None, (size,)) for size in sizes]), (), False).manifest
+
+
+@given(SIZES, st.lists(st.integers(0, 2**10 - 1), min_size=2, max_size=4), st.integers(1, 900))
+def test_every_held_element_travels_once_in_buckets_of_bounded_size(sizes, masks, capacity):
+    held = [mask % 2 ** len(sizes) for mask in masks]
+    plan = plan_gradients(manifest_of(sizes), held, {}, None, None, 4 * capacity / 2**20)
+    sent = []
+    for transfer in plan.transfers:
+        assert 0 < transfer.numel <= capacity
+        for item in transfer.items:
+            first, source = transfer.start or 0, transfer.lane.route.source
+            count = sizes[item] if transfer.start is None else transfer.numel
+            sent += [(item, element) for element in range(first, first + count)]
+            assert source is None or [r for r, m in enumerate(held) if m >> item & 1] == [source]
+    wanted = [i for i in range(len(sizes)) if any(mask >> i & 1 for mask in held)]
+    assert sorted(sent) == [(i, element) for i in wanted for element in range(sizes[i])]
+
+
+def test_a_large_gradient_of_one_rank_is_broadcast_and_small_ones_share_a_bucket():
+    plan = plan_gradients(manifest_of([2**20, 8, 8, 8]), [0b0110, 0b1101], {}, None, None, None)
+    routes = {transfer.lane.route: sorted(transfer.items) for transfer in plan.transfers}
+    assert routes == {Route(source=1): [0], Route(): [1, 2, 3]}
+
+
+def test_a_changing_set_of_gradients_does_not_rebuild_the_manifest():
+    parameters = [with_grad(None) for _ in range(8)]
+    lazyreduce.sync(parameters)
+    with mock.patch("lazyreduce._pipeline.collect.manifest.Manifest") as built:
+        for count, parameter in enumerate(parameters, 1):
+            parameter.grad = torch.ones(3)
+            assert len(lazyreduce.sync(parameters).reduced) == count
+    built.assert_not_called()
+
+
+@given(SIZES, st.integers(1, 5), st.randoms())
+def test_owners_stay_put_and_balanced_as_parameters_come_into_use(sizes, ranks, random):
+    manifest, claims, used = manifest_of(sizes), (0,) * ranks, []
+    for item in random.sample(range(len(sizes)), len(sizes)):
+        used.append(item)
+        owners = assign_owners(manifest, claims, mask_at([item]))
+        assert all(owners[i] == rank for rank in range(ranks) for i in indices_in(claims[rank]))
+        claims = tuple(mask_at(i for i in used if owners[i] == rank) for rank in range(ranks))
+        assert held_alone(claims) == mask_at(used)
+        loads, in_use = (
+            [sum(sizes[i] for i in indices_in(c)) for c in claims],
+            [sizes[i] for i in used],
+        )
+        assert max(loads) <= sum(in_use) / ranks + max(in_use)

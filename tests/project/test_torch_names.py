@@ -1,0 +1,148 @@
+"""Fails when torch changes a private name that we rely on."""
+
+import re
+import subprocess
+import sys
+import weakref
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from ranks import DEADLINE, on_ranks
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+from training import mlp, with_grad
+
+import lazyreduce
+from lazyreduce import _torch
+from lazyreduce._pipeline.ledger import count_backward_passes
+
+
+def test_private_names_of_torch_appear_in_one_module():
+    package = Path(lazyreduce.__file__).parent
+    users = {
+        p.name
+        for p in package.rglob("*.py")
+        if re.search(r"\b(torch|dist)[.\w]*\._[a-zA-Z]", p.read_text())
+    }
+    assert users == {"_torch.py"}
+
+
+def test_the_core_imports_no_framework_and_not_the_compiler():
+    code = "import sys, lazyreduce; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"lightning", "accelerate", "transformers", "torch._dynamo"} & set(loaded)
+
+
+def test_unflattening_goes_by_rows_whatever_the_strides():
+    tensors = [torch.arange(4.0).view(2, 2).T, torch.tensor(9.0)]
+    flat = torch.tensor([0.0, 2, 1, 3, 9])
+    _torch.copy_each(tensors, _torch.unflatten(flat + 1, tensors))
+    _torch.multiply_each(tensors, 2)
+    assert tensors[0].tolist() == [[2, 6], [4, 8]]
+
+
+def test_a_likeness_notices_all_that_we_rely_on_it_for():
+    tensor = torch.ones(2, 2, dtype=torch.complex64)
+    others = [
+        tensor.T,
+        tensor[:1],
+        tensor.conj(),
+        tensor.to_sparse(),
+        tensor.to("meta"),
+        tensor.to(torch.complex128),
+        tensor.clone().requires_grad_(),
+        nn.Parameter(tensor, requires_grad=False),
+        torch._neg_view(tensor),
+        torch._efficientzerotensor(2, 2, dtype=tensor.dtype),
+    ]
+    with torch.no_grad():
+        is_like = _torch.metadata_guard([tensor])
+        assert is_like(tensor.clone()) and not any(map(is_like, others))
+    assert _torch.metadata_guard([])()
+    watcher = weakref.ref(tensor)
+    del tensor, others
+    assert watcher() is None
+
+
+def test_a_view_shares_the_storage_address_of_its_base():
+    tensor = torch.zeros(3)
+    view, address = tensor[1:], _torch.storage_address
+    assert address(view) == address(tensor) != address(tensor.clone())
+    assert _torch.view_base(view) is tensor
+
+
+def test_the_state_of_a_gradient_changes_with_backward():
+    parameter = with_grad(1.0)
+    before = _torch.grad_state(parameter)
+    parameter.sum().backward()
+    assert _torch.grad_state(parameter) != before
+
+
+def test_a_wrapper_subclass_shows_its_tensors():
+    inner = [torch.zeros(2), torch.ones(2)]
+    assert list(map(id, _torch.inner_tensors(TwoTensor(*inner)))) == list(map(id, inner))
+
+
+def test_the_walk_finds_what_named_parameters_and_named_buffers_find():
+    model = nn.Sequential(mlp(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 2, bias=False))
+    for buffers, named in ((False, model.named_parameters), (True, model.named_buffers)):
+        names, tensors = [], []
+        _torch.walk_module(torch.compile(model), "", names, tensors, buffers)
+        assert list(zip(names, map(id, tensors))) == [(name, id(t)) for name, t in named()]
+
+
+def test_backward_passes_are_counted_and_clipping_is_not():
+    parameter, before = with_grad(1.0), count_backward_passes()
+    nn.utils.clip_grad_norm_(parameter, 0.1)
+    assert count_backward_passes() == before
+    parameter.sum().backward()
+    assert count_backward_passes() == before + 1
+
+
+def test_a_callback_can_tell_that_it_ends_an_inner_pass():
+    nested = []
+
+    def watched(tensor):
+        tensor = tensor * 2
+        if tensor.requires_grad:
+            tensor.register_hook(lambda _: _torch.queue_callback(report))
+        return tensor
+
+    def report():
+        nested.append(_torch.current_node() is not None)
+
+    watched(checkpoint(watched, with_grad(None), use_reentrant=True)).sum().backward()
+    assert nested == [True, False]
+
+
+def test_inputs_are_moved_through_containers():
+    args, kwargs = _torch.inputs_to_device(([torch.ones(1)], 3), {"a": "b"}, torch.device("cpu"))
+    assert (args, kwargs) == (([torch.ones(1)], 3), {"a": "b"})
+    assert _torch.inputs_to_device((), {}, torch.device("cpu")) == ((), {})
+
+
+def test_a_scaler_calls_step_from_a_frame_that_we_can_find():
+    seen = []
+
+    class Spy(torch.optim.SGD):
+        def step(self):
+            flags = _torch.overflow_flags(scaler, self)
+            seen.extend([_torch.calling_scaler(), _torch.has_unscaled(scaler, self)])
+            seen.append(sum(flags.values()).item())
+
+    optimizer, scaler = Spy([with_grad(torch.inf)]), torch.amp.GradScaler("cpu", init_scale=8)
+    setattr(optimizer, _torch.SCALER_CALLS_STEP, True)
+    scaler.scale(torch.ones(()))
+    scaler.step(optimizer)
+    assert seen == [scaler, False, 1] and _torch.current_scale(scaler) == 8
+
+
+@on_ranks(2)
+def test_a_group_shows_its_store_its_backend_and_its_timeout():
+    world = dist.group.WORLD
+    assert isinstance(_torch.group_store(world), dist.Store)
+    assert isinstance(_torch.group_backend(world, "cpu"), dist.ProcessGroupGloo)
+    assert _torch.group_timeout(world, "cpu") == timedelta(seconds=2 * DEADLINE)
