@@ -1,16 +1,20 @@
 """Data-parallel training for PyTorch that reduces gradients after backward is over."""
 
+from . import _old_names
 from ._api.ddp.module import DistributedDataParallel
 from ._api.init import init
 from ._api.lockstep import lockstep
-from ._api.optim.wrapper import wrap_optimizer
+from ._api.optim.wrap import wrap_optimizer
 from ._api.replicas import broadcast, check_replicas
 from ._api.sync import sync
-from ._errors import MismatchError, PeerError
+from ._errors import DriftWarning, MismatchError, PeerError
 from ._pipeline.report import Report
+
+__version__ = "0.2.0"
 
 __all__ = [
     "DistributedDataParallel",
+    "DriftWarning",
     "MismatchError",
     "PeerError",
     "Report",
@@ -21,3 +25,5 @@ __all__ = [
     "sync",
     "wrap_optimizer",
 ]
+
+_old_names.register()

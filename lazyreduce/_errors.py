@@ -1,6 +1,7 @@
-"""The two errors, and the wording that keeps their messages short."""
+"""The errors and the warning, and the wording that keeps their messages short."""
 
 import logging
+import warnings
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
@@ -26,6 +27,18 @@ class PeerError(RuntimeError):
     """A rank died or timed out. The gradients are undefined and the group is unusable."""
 
     __module__ = "lazyreduce"
+
+
+class DriftWarning(UserWarning):
+    """The replicas have come to differ, or are trained on gradients that were never synced."""
+
+    __module__ = "lazyreduce"
+
+
+def warn_and_log(message: str, category: type[Warning]) -> None:
+    """Many scripts silence warnings."""
+    logger.warning(message)
+    warnings.warn(message, category, stacklevel=3)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ._errors import shorten
+
 Excluded = str | Tensor | nn.Module | Iterable[str | Tensor | nn.Module]
 
 
@@ -55,12 +57,16 @@ class Options:
         """Whether averaging the result again would leave it as it is."""
         return self.loss_reduction == "mean" and self.divisor is None
 
+    def without_buffers(self) -> "Options":
+        return dataclasses.replace(self, buffers=None)
+
     def terms(self) -> dict[str, Any]:
         """The options that must be equal on all ranks; `exclude` is compared by its effect."""
         return dict(zip(_SHARED, _shared_values(self)))
 
 
 DEFAULTS = Options()
+_LONGEST_WAIT = 1e9  # Thirty years. Much longer overflows torch's clocks.
 _NAMES = tuple(field.name for field in dataclasses.fields(Options))
 _SHARED = tuple(name for name in _NAMES if name not in ("group", "weight", "exclude", "timeout"))
 _shared_values = attrgetter(*_SHARED)
@@ -84,10 +90,13 @@ def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if isinstance(value, (Tensor, complex)) or not hasattr(value, "__float__"):
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         raise TypeError(f"{name} must be a real number or a 0-d tensor, not {got}.")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf
     if not math.isfinite(number) or number < 0 or (number == 0 and not allow_zero):
         least = "0 or more" if allow_zero else "above 0"
-        raise ValueError(f"{name} must be finite and {least}, not {value!r}.")
+        raise ValueError(f"{name} must be finite and {least}, not {shorten(repr(value), 40)}.")
     return number
 
 
@@ -101,8 +110,9 @@ def _optional_number(name: str, value: Any) -> float | None:
     return None if value is None else check_number(name, value)
 
 
-def _timeout(name: str, value: Any) -> float | None:
-    return _optional_number(name, value.total_seconds() if isinstance(value, timedelta) else value)
+def check_timeout(name: str, value: Any) -> float | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    return None if seconds is None else min(check_number(name, seconds), _LONGEST_WAIT)
 
 
 def _tag(name: str, value: Any) -> int | str | None:
@@ -130,7 +140,7 @@ def _one_of(*choices: Any) -> Any:
 
 
 _CHECKS: dict[str, Any] = {
-    "group": lambda name, value: value,  # Its session checks it, before all else.
+    "group": lambda name, value: value,  # Its state checks it, before all else.
     "weight": partial(check_number, allow_zero=True),
     "loss_reduction": _one_of("mean", "sum"),
     "divisor": _optional_number,
@@ -142,5 +152,5 @@ _CHECKS: dict[str, Any] = {
     "bucket_mb": _optional_number,
     "comm_dtype": _one_of(None, torch.bfloat16, torch.float16, torch.float32),
     "transport": _one_of("auto", "collective", "shm"),
-    "timeout": _timeout,
+    "timeout": check_timeout,
 }

@@ -1,41 +1,109 @@
-"""Every private name of torch that the core uses. tests/project/test_torch_names.py pins each."""
+"""Every private name of torch that we use. tests/project/test_torch_names.py pins each of them.
+
+None is needed to import this module, and those that serve only speed have a fallback.
+"""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from functools import reduce
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+
+def _find(path: str, fallback: Any = None) -> Any:
+    def missing(*_: Any) -> NoReturn:
+        raise RuntimeError(
+            f"lazyreduce needs torch.{path}, which torch {torch.__version__} lacks. Upgrade "
+            "lazyreduce, or use a torch that its README lists."
+        )
+
+    try:
+        return reduce(getattr, path.split("."), torch)
+    except AttributeError:
+        return fallback or missing
+
+
 # Tensors
 
-copy_each = torch._foreach_copy_
-multiply_each = torch._foreach_mul_
-unflatten = torch._C._nn.unflatten_dense_tensors
-storage_address = torch._C._storage_address  # type: ignore[attr-defined]
-without_autocast: Callable[[], Any] = torch._C._DisableAutocast
-set_grad_enabled = torch._C._set_grad_enabled
+
+def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source)
 
 
-def metadata_guard(strided: Sequence[Tensor]) -> Callable[..., bool]:
+def _unflatten_in_turn(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors)
+    ]
+
+
+_copy_at_once = _find("_foreach_copy_", _copy_in_turn)
+multiply_each = _find("_foreach_mul_", lambda tensors, factor: [t.mul_(factor) for t in tensors])
+unflatten = _find("_C._nn.unflatten_dense_tensors", _unflatten_in_turn)
+storage_address = _find("_C._storage_address", lambda t: t.untyped_storage().data_ptr())
+without_autocast = _find("_C._DisableAutocast")
+set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
+
+# CUDA copies several tensors at once only in the usual dtypes.
+_USUAL_DTYPES = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64}
+_USUAL_DTYPES |= {torch.complex128, torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Each of the two lists has one dtype."""
+    is_usual = targets[0].dtype in _USUAL_DTYPES and sources[0].dtype in _USUAL_DTYPES
+    (_copy_at_once if is_usual else _copy_in_turn)(targets, sources)
+
+
+def metadata_guard(strided: Sequence[Tensor]) -> Callable[..., bool] | None:
     """A test that as many other tensors are like these, ten times as fast as one in Python.
 
     It compares class, dtype, device, shape, strides, `requires_grad`, layout and lazy flags such
-    as conjugation, and holds no tensor.
+    as conjugation, and holds no tensor. None if this torch has no such test.
     """
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    check: Callable[..., bool] = guards(
-        *strided, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    return check
+    try:
+        guards: Any = torch._C._dynamo.guards.TensorGuards
+        guard = guards(*strided, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return cast(Callable[..., bool], guard.check)
+    except (AttributeError, TypeError):
+        return None
+
+
+def sparse_values(sparse: Tensor) -> Tensor:
+    """Without coalescing."""
+    return sparse.detach()._values() if sparse.is_sparse else sparse.detach().values()
+
+
+def before_each_operation(
+    inspect: Callable[[list[Tensor], list[Tensor]], None],
+) -> AbstractContextManager[Any]:
+    """Inside, `inspect` is given the tensors that an operation reads, and those it writes."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from torch.utils._pytree import tree_leaves
+
+    class Inspecting(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            read: list[Tensor] = []
+            written: list[Tensor] = []
+            for i, formal in enumerate(op._schema.arguments):
+                given = args[i] if i < len(args) else (kwargs or {}).get(formal.name)
+                writes = formal.alias_info is not None and formal.alias_info.is_write
+                tensors = (leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor))
+                (written if writes else read).extend(tensors)
+            inspect(read, written)
+            return op(*args, **(kwargs or {}))
+
+    return Inspecting()
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -44,13 +112,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def version(tensor: Tensor) -> int:
     """Counts the writes to a tensor."""
-    return tensor._version
-
-
-def grad_state(parameter: Tensor) -> tuple[int, int] | None:
-    """Changes when the gradient is replaced or written to."""
-    grad = parameter.grad if parameter.is_leaf else None
-    return None if grad is None else (id(grad), grad._version)
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
@@ -114,8 +176,31 @@ def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any,
 
 # Autograd
 
-current_graph_task = torch._C._current_graph_task_id
-current_node: Callable[[], Node | None] = torch._C._current_autograd_node
+current_graph_task: Callable[[], int] = _find("_C._current_graph_task_id")
+current_node: Callable[[], Node | None] = _find("_C._current_autograd_node")
+without_transforms: Callable[[], Any] = _find("_C._DisableFuncTorch")
+
+
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """The ordinary tensor that `torch.func` has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def accumulator_of(leaf: Tensor) -> Node:
+    """The node that writes its `.grad`. A frozen leaf keeps it for when it is unfrozen."""
+    with torch.inference_mode(False), torch.enable_grad():
+        was_trainable = leaf.requires_grad
+        try:
+            leaf.requires_grad = True
+            # A sparse tensor has no views.
+            graph = (leaf.view_as(leaf) if leaf.layout is torch.strided else leaf.clone()).grad_fn
+        finally:
+            leaf.requires_grad = was_trainable
+    while not hasattr(graph, "variable"):  # A subclass may have put nodes between.
+        graph = graph.next_functions[0][0]  # type: ignore[union-attr]
+    return cast(Node, graph)
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
@@ -123,14 +208,12 @@ def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def accumulates_gradients(parameters: Callable[[], Sequence[Tensor]]) -> bool:
+def accumulates_gradients(accumulators: Sequence[Node]) -> bool:
     """Whether the running pass is a `backward` that may write `.grad`, not `autograd.grad`."""
     if torch.autograd._is_checkpoint_valid():
         return True
     try:
-        with torch.enable_grad():
-            nodes = [torch.autograd.graph.get_gradient_edge(p).node for p in parameters()]
-        return any(map(torch._C._will_engine_execute_node, nodes))
+        return any(map(torch._C._will_engine_execute_node, accumulators))
     except RuntimeError:  # Raised for a leaf whose gradient autograd.grad captures.
         return False
 
@@ -138,9 +221,18 @@ def accumulates_gradients(parameters: Callable[[], Sequence[Tensor]]) -> bool:
 # Compiler and profiler
 
 
+_disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
+_is_profiling = _find("autograd._profiler_enabled", lambda: True)
+
+
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, but without importing the compiler along with us."""
-    return cast(Function, torch._disable_dynamo(function))
+    return cast(Function, _disable_dynamo(function))
+
+
+def is_in_compiled_autograd() -> bool:
+    compiler = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(getattr(compiler, "in_compiled_autograd_region", False))
 
 
 _NO_RANGE = nullcontext()
@@ -148,7 +240,7 @@ _NO_RANGE = nullcontext()
 
 def profiled(name: str) -> AbstractContextManager[Any]:
     """A named range while the profiler runs, and nothing otherwise."""
-    if torch.autograd._profiler_enabled():
+    if _is_profiling():
         return torch.profiler.record_function(f"lazyreduce.{name}")
     return _NO_RANGE
 
@@ -199,7 +291,8 @@ def calling_scaler() -> GradScaler | None:
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
-    return scaler._per_optimizer_states.get(id(optimizer), {}).get("stage") is OptState.UNSCALED
+    stage = scaler._per_optimizer_states.get(id(optimizer), {}).get("stage")
+    return stage is not None and stage.name == "UNSCALED"
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer) -> dict[torch.device, Tensor]:

@@ -60,7 +60,7 @@ def _measure(tensors: int) -> dict[str, Cost]:
             if change:
                 model[0] = nn.Parameter(torch.zeros(len(model[0]) + 1))
             with contextlib.suppress(lazyreduce.MismatchError):
-                # On "shm" no gradients ride with the agreement, so the bytes are its own.
+                # On "shm" no gradients travel inside the agreement, so the bytes are its own.
                 lazyreduce.sync(model, transport="shm", verify=not change)
         return Cost(*map(statistics.median_low, zip(*costs[-calls:])))
 

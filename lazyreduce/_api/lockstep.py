@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
 from .._options import check_choice
-from .._pipeline.agree.agreement import Proposal, agree, checking
+from .._pipeline.agree.agreement import agree_on, checking
 from .._pipeline.call import call
-from .._pipeline.state import GroupState
 
 Item = TypeVar("Item")
 
@@ -28,16 +27,29 @@ def lockstep(
     stop with the first. The result can be iterated again if `iterable` can, and has a length if
     `iterable` has one on every rank.
     """
-    with call("lockstep", {"group": group}) as session:
-        with checking(session.group, "lockstep"):
+    with call("lockstep", {"group": group}) as state:
+        with checking(state.group, "lockstep"):
             check_choice("until", until, ("longest", "shortest"))
             if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
                 raise TypeError(f"lockstep needs an iterable, not {type(iterable).__name__}.")
             length = _length(iterable)
-        lengths = _tell(session, "lockstep", until, length)
-    if None in lengths:
+        lengths = _Lengths(length is not None, length or 0, length or 0)
+        lengths = agree_on(state.group, "lockstep", {"until": until}, lengths)
+    if not lengths.are_known:
         return _Lockstep(iterable, until, group)
-    return _SizedLockstep(iterable, until, group, (max if until == "longest" else min)(lengths))
+    length = lengths.longest if until == "longest" else lengths.shortest
+    return _SizedLockstep(iterable, until, group, length)
+
+
+class _Lengths(NamedTuple):
+    are_known: Annotated[bool, all]
+    longest: Annotated[int, max]
+    shortest: Annotated[int, min]
+
+
+class _HasItem(NamedTuple):
+    somewhere: Annotated[bool, any]
+    everywhere: Annotated[bool, all]
 
 
 def _length(iterable: Any) -> int | None:
@@ -47,19 +59,12 @@ def _length(iterable: Any) -> int | None:
         return None
 
 
-def _tell(session: GroupState, operation: str, until: str, notice: Any) -> list[Any]:
-    return agree(
-        session.group, operation, lambda _: Proposal({"until": until}, None, notice, None)
-    ).notices
-
-
 class _Lockstep(Generic[Item]):
     def __init__(self, iterable: Iterable[Item], until: str, group: Any) -> None:
         self._iterable, self._until, self._group = iterable, until, group
 
     def __iter__(self) -> Iterator[tuple[Item | None, bool]]:
         items = chain(self._iterable)  # Defers iter(), which may fail too.
-        goes_on = any if self._until == "longest" else all
         while True:
             # Outside the call: the loader runs in the caller's grad mode, and may be interrupted.
             item, failure = _END, None
@@ -67,12 +72,13 @@ class _Lockstep(Generic[Item]):
                 item = next(items, _END)
             except Exception as error:
                 failure = error
-            with call("lockstep", {"group": self._group}) as session:
-                with checking(session.group, "lockstep's next item"):
+            with call("lockstep", {"group": self._group}) as state:
+                with checking(state.group, "lockstep's next item"):
                     if failure is not None:
                         raise failure
-                active = _tell(session, "lockstep's next item", self._until, item is not _END)
-            if not goes_on(active):
+                mine, terms = _HasItem(item is not _END, item is not _END), {"until": self._until}
+                has_item = agree_on(state.group, "lockstep's next item", terms, mine)
+            if not (has_item.somewhere if self._until == "longest" else has_item.everywhere):
                 return
             yield (None, False) if item is _END else (item, True)
 

@@ -1,5 +1,6 @@
 """Making the ranks' models equal, and checking that they are."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -7,11 +8,11 @@ import torch.distributed as dist
 from .._errors import name_ranks
 from .._options import Excluded, Options, check_choice, parse
 from .._pipeline.agree.agreement import Agreement, Proposal, agree, checking
-from .._pipeline.agree.verify import compare_values
+from .._pipeline.agree.checksums import checksum, require_equal
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Inventory, Scope, Target, collect, scope_of
 from .._pipeline.pack.buckets import BucketRunner
-from .._pipeline.pack.values import Copier
+from .._pipeline.pack.values import copy_values
 from .._pipeline.state import GroupState
 from .._torch import never_compiled
 
@@ -28,30 +29,30 @@ def broadcast(
 
     By default `src` is the group's first rank. After PeerError, the copy may be partial.
     """
-    with call("broadcast", {"group": group}) as session:
-        with checking(session.group, "broadcast"):
+    with call("broadcast", {"group": group}) as state:
+        ranks = state.group.ranks
+        with checking(state.group, "broadcast"):
             scope, options = scope_of(target), parse({"exclude": exclude})
-            if src is not None and (not isinstance(src, int) or src not in session.group.ranks):
+            if src is not None and (not isinstance(src, int) or src not in ranks):
                 raise ValueError(
-                    f"src must be a global rank in the group ({name_ranks(session.group.ranks)}), "
-                    f"not {src!r}."
+                    f"src must be a global rank in the group ({name_ranks(ranks)}), not {src!r}."
                 )
-        copy_replica(session, scope, options, 0 if src is None else session.group.ranks.index(src))
+        copy_replica(state, scope, options, 0 if src is None else ranks.index(src))
 
 
 def copy_replica(
-    session: GroupState, scope: Scope, options: Options, source: int = 0, with_buffers: bool = True
+    state: GroupState, scope: Scope, options: Options, source: int = 0, with_buffers: bool = True
 ) -> None:
-    terms = {**options.terms(), "src": session.group.ranks[source], "with_buffers": with_buffers}
+    terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
     del terms["tag"]
-    agreement = _agree_on_tensors(session, "broadcast", scope, options, with_buffers, terms)
-    inventory = agreement.local
-    runner = BucketRunner(
-        session, inventory.manifest.device_types, options.transport, agreement.same_strides
-    )
-    copier = Copier(session, runner)
-    tensors = inventory.parameters + inventory.buffers
-    copier.broadcast(inventory.manifest.specs, tensors, [source] * len(tensors))
+    agreement = _agree_on_tensors(state, "broadcast", scope, options, with_buffers, terms)
+    inventory, manifest = agreement.local, agreement.local.manifest
+    options = replace(options, bucket_mb=None)
+    runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
+    tensors = zip(manifest.specs, inventory.parameters + inventory.buffers)
+    copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
+    if options.verify and state.group.size > 1:
+        state.drift.copied(inventory)
 
 
 @never_compiled
@@ -66,33 +67,35 @@ def check_replicas(
 
     NaNs in the same places count as equal. It reads every value, so call it now and then.
     """
-    with call("check_replicas", {"group": group}) as session:
-        with checking(session.group, "check_replicas"):
+    with call("check_replicas", {"group": group}) as state:
+        with checking(state.group, "check_replicas"):
             scope, options = scope_of(target), parse({"exclude": exclude})
             with_buffers = check_choice("include_buffers", include_buffers, (True, False))
         terms = {"include_buffers": with_buffers}
-        inventory = _agree_on_tensors(
-            session, "check_replicas", scope, options, with_buffers, terms
-        ).local
-        compare_values(
-            session.group,
-            [spec.name for spec in inventory.manifest.specs],
-            inventory.parameters + inventory.buffers,
-            "Look for a step without a sync, or an update that depends on the rank. "
-            "lazyreduce.broadcast makes the ranks equal again.",
-        )
+        agreement = _agree_on_tensors(state, "check_replicas", scope, options, with_buffers, terms)
+        inventory = agreement.local
+        if state.group.size > 1:
+            require_equal(
+                state.group,
+                [spec.name for spec in inventory.manifest.specs],
+                list(map(checksum, inventory.parameters + inventory.buffers)),
+                "Look for a step without a sync, or an update that depends on the rank. "
+                "lazyreduce.broadcast makes the ranks equal again.",
+            )
 
 
 def _agree_on_tensors(
-    session: GroupState,
+    state: GroupState,
     operation: str,
     scope: Scope,
     options: Options,
     with_buffers: bool,
     terms: dict[str, Any],
-) -> Agreement[Inventory]:
-    def propose(hidden: frozenset[str]) -> Proposal[Inventory]:
-        inventory = collect(scope, options.exclude, with_buffers, hidden)
-        return Proposal(terms, inventory, None, inventory)
+) -> Agreement[None, Inventory]:
+    options = replace(options, buffers="broadcast" if with_buffers else None)
 
-    return agree(session.group, operation, propose)
+    def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
+        inventory = collect(state.manifests, scope, options, ignored)
+        return Proposal(operation, terms, inventory, None, inventory)
+
+    return agree(state.group, operation, propose)

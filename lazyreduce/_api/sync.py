@@ -6,6 +6,7 @@ from .._options import SyncOptions, parse
 from .._pipeline.agree.agreement import checking
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Target, scope_of
+from .._pipeline.ledger import Occasion
 from .._pipeline.report import Report
 from .._pipeline.steps import synchronize
 from .._torch import never_compiled
@@ -32,7 +33,8 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
         exclude: Parameters, modules or name globs that stay local.
         buffers: None, "broadcast" or "mean".
         tag: An int or a string that must be equal on all ranks, such as the step.
-        verify: Whether to check, once, that a new parameter has the same value on all ranks.
+        verify: Whether to check that the parameters are equal on all ranks: each new one in
+            full, and from then on a rotating sample, which gives a DriftWarning.
         bucket_mb: The size of a bucket in MiB.
         comm_dtype: The dtype in which real floating gradients travel.
         transport: "auto", "collective" or "shm".
@@ -40,9 +42,9 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
 
     Raises:
         MismatchError: The ranks disagree. No gradient has changed.
-        PeerError: A rank died or timed out. The weights are intact, and the group is unusable.
+        PeerError: A rank died or timed out. The group is unusable from then on.
     """
-    with call("sync", options) as session:
-        with checking(session.group, "sync"):
+    with call("sync", options) as state:
+        with checking(state.group, "sync"):
             scope, checked = scope_of(target), parse(options)
-        return synchronize(session, scope, checked).report
+        return synchronize(state, scope, checked, Occasion.TOLD)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import reduce
 from itertools import compress
-from operator import or_
+from operator import and_, or_
 
 _TO_DIGITS = bytes.maketrans(b"\0\1", b"01")
 _TO_FLAGS = bytes.maketrans(b"01", b"\0\1")
@@ -29,10 +29,5 @@ def union(masks: Iterable[int]) -> int:
     return reduce(or_, masks, 0)
 
 
-def held_alone(masks: Iterable[int]) -> int:
-    """The members of exactly one of the masks."""
-    seen = repeated = 0
-    for mask in masks:
-        repeated |= seen & mask
-        seen |= mask
-    return seen & ~repeated
+def intersection(masks: Iterable[int]) -> int:
+    return reduce(and_, masks)

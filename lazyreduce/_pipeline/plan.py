@@ -1,22 +1,28 @@
-"""Decides which bytes travel together and by which route. Pure functions of the agreement."""
+"""Step 3: decides which bytes travel together and by which route. Pure functions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from .._transport.route import Route
+from .agree.records import Holders
 from .collect.manifest import Manifest
-from .masks import held_alone, indices_in, union
+from .masks import indices_in
 
-_CPU_BUCKET_BYTES = 8 << 20
-_GPU_BUCKET_BYTES = 32 << 20
-# Below this share of a bucket, a copy costs less than a round trip.
-_SMALL_SHARE = 8
-# Likewise for sending zeros in a shared bucket, against a broadcast for one rank's tensors.
+
+class _Sizes(NamedTuple):
+    bucket_bytes: int
+    small_share: int  # Below this share of a bucket, a copy costs less than a call of its own.
+    slice_buckets: int  # How many buckets make a slice of a tensor that travels where it lies.
+
+
+# Gloo needs several slices in flight to keep a link busy. NCCL slices a call by itself.
+_ON_CPU = _Sizes(8 << 20, 8, 1)
+_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16)
+# Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
 _BROADCAST_SHARE = 32
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -32,16 +38,16 @@ class BucketKey(NamedTuple):
 
 
 class Item(NamedTuple):
-    item: int  # An index into the tensors that will be moved.
+    position: int  # Among the tensors that will be moved.
     numel: int
-    lane: BucketKey
+    key: BucketKey
 
 
 class Transfer(NamedTuple):
     """A bucket of whole small tensors; or, given `start`, a slice of a large one."""
 
-    lane: BucketKey
-    items: tuple[int, ...]
+    key: BucketKey
+    positions: tuple[int, ...]
     numel: int
     start: int | None = None
 
@@ -52,49 +58,54 @@ def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.d
     return comm_dtype or (dtype if dtype in _SUMMABLE else torch.float32)
 
 
-def _capacity(lane: BucketKey, bucket_mb: float | None) -> int:
+def _sizes(key: BucketKey) -> _Sizes:
+    return _ON_CPU if key.place == "cpu" else _ON_ACCELERATOR
+
+
+def _capacity(key: BucketKey, bucket_mb: float | None) -> int:
     """How many elements make a bucket."""
-    default = _CPU_BUCKET_BYTES if lane.place == "cpu" else _GPU_BUCKET_BYTES
-    nbytes = default if bucket_mb is None else int(bucket_mb * (1 << 20))
-    return max(1, nbytes // max(lane.dtype.itemsize, lane.wire_dtype.itemsize))
+    nbytes = _sizes(key).bucket_bytes if bucket_mb is None else int(min(bucket_mb, 2**40) * 2**20)
+    return max(1, nbytes // max(key.dtype.itemsize, key.wire_dtype.itemsize))
 
 
 def schedule(
-    parcels: Iterable[Item], bucket_mb: float | None, *, zeros_elsewhere: bool = False
+    items: Iterable[Item], bucket_mb: float | None, *, zeros_elsewhere: bool = False
 ) -> tuple[Transfer, ...]:
     """With `zeros_elsewhere`, the little that one rank alone has may be summed with zeros."""
-    lanes: dict[BucketKey, list[Item]] = {}
-    for parcel in parcels:
-        if parcel.numel:
-            lanes.setdefault(parcel.lane, []).append(parcel)
+    by_key: dict[BucketKey, list[Item]] = {}
+    for item in items:
+        if item.numel:
+            by_key.setdefault(item.key, []).append(item)
     if zeros_elsewhere:
-        for lane in [lane for lane in lanes if lane.route.source is not None]:
-            little = _capacity(lane, bucket_mb) // _BROADCAST_SHARE
-            small = [parcel for parcel in lanes[lane] if parcel.numel < little]
-            if sum(parcel.numel for parcel in small) < little:
-                summed = lane._replace(route=Route(None, lane.route.destination))
-                lanes.setdefault(summed, []).extend(small)
-                lanes[lane] = [parcel for parcel in lanes[lane] if parcel.numel >= little]
+        for key in [key for key in by_key if key.route.source is not None]:
+            little = _capacity(key, bucket_mb) // _BROADCAST_SHARE
+            small = [item for item in by_key[key] if item.numel < little]
+            if sum(item.numel for item in small) < little:
+                summed = key._replace(route=Route(None, key.route.destination))
+                by_key.setdefault(summed, []).extend(small)
+                by_key[key] = [item for item in by_key[key] if item.numel >= little]
     # Taking turns between the routes keeps both directions of a link busy.
-    turns = zip_longest(*(_fill(lane, lanes[lane], _capacity(lane, bucket_mb)) for lane in lanes))
+    turns = zip_longest(*(_fill(key, by_key[key], _capacity(key, bucket_mb)) for key in by_key))
     return tuple(filter(None, chain.from_iterable(turns)))
 
 
-def _fill(lane: BucketKey, parcels: list[Item], capacity: int) -> list[Transfer]:
+def _fill(key: BucketKey, items: list[Item], capacity: int) -> list[Transfer]:
+    sizes = _sizes(key)
+    length = capacity * (sizes.slice_buckets if key.wire_dtype == key.dtype else 1)
     transfers: list[Transfer] = []
     bucket: list[int] = []
     filled = 0
-    for item, numel, _ in parcels:
-        if numel * _SMALL_SHARE >= capacity:
-            starts = range(0, numel, capacity)
-            transfers += [Transfer(lane, (item,), min(capacity, numel - s), s) for s in starts]
+    for position, numel, _ in items:
+        if numel * sizes.small_share >= capacity:
+            starts = range(0, numel, length)
+            transfers += [Transfer(key, (position,), min(length, numel - s), s) for s in starts]
             continue
         if filled + numel > capacity:
-            transfers.append(Transfer(lane, tuple(bucket), filled))
+            transfers.append(Transfer(key, tuple(bucket), filled))
             bucket, filled = [], 0
-        bucket.append(item)
+        bucket.append(position)
         filled += numel
-    return [*transfers, Transfer(lane, tuple(bucket), filled)] if bucket else transfers
+    return [*transfers, Transfer(key, tuple(bucket), filled)] if bucket else transfers
 
 
 @dataclass(frozen=True)
@@ -109,71 +120,28 @@ class Plan:
 
 def plan_gradients(
     manifest: Manifest,
-    held: list[int],
-    dtypes: Mapping[int, torch.dtype],
-    owners: tuple[int, ...] | None,
-    comm_dtype: torch.dtype | None,
-    bucket_mb: float | None,
-) -> Plan:
-    """`held` is each rank's mask; `dtypes` has those that are not the manifest's.
-
-    The manifest's sorting and hashing are not redone for a new set of gradients.
-    """
-    alone = held_alone(held)
-    sources = tuple((rank, mask & alone) for rank, mask in enumerate(held) if mask & alone)
-    if len(held) == 1:
-        owners = (0,) * manifest.parameter_count
-    return _plan(
-        manifest, union(held), sources, tuple(dtypes.items()), owners, comm_dtype, bucket_mb
-    )
-
-
-@lru_cache(maxsize=8)
-def _plan(
-    manifest: Manifest,
-    held: int,
-    sources: tuple[tuple[int, int], ...],
+    held: Holders,
     dtypes: tuple[tuple[int, torch.dtype], ...],
     owners: tuple[int, ...] | None,
     comm_dtype: torch.dtype | None,
     bucket_mb: float | None,
 ) -> Plan:
-    source_of = {i: rank for rank, mask in sources for i in indices_in(mask)}
-    dtype_of = dict(dtypes)
-    lanes: dict[tuple[object, ...], BucketKey] = {}
-    parcels, payload_bytes = [], 0
+    """`dtypes` has those that are not the manifest's."""
+    source_of, dtype_of = held.first_ranks(~held.repeated), dict(dtypes)
+    keys: dict[tuple[object, ...], BucketKey] = {}
+    items, payload_bytes = [], 0
     kept: dict[int, list[int]] = {}
-    for i in indices_in(held):
+    for i in indices_in(held.anywhere):
         spec, numel, source = manifest.specs[i], manifest.numels[i], source_of.get(i)
         dtype, owner = dtype_of.get(i, spec.grad_dtype), owners[i] if owners else None
-        if (lane := lanes.get(key := (spec.place, dtype, source, owner))) is None:
+        if (key := keys.get(fields := (spec.place, dtype, source, owner))) is None:
             wire_dtype = wire_dtype_of(dtype, comm_dtype)
-            lane = lanes[key] = BucketKey(spec.place, dtype, wire_dtype, Route(source, owner))
-        payload_bytes += numel * lane.wire_dtype.itemsize
+            key = keys[fields] = BucketKey(spec.place, dtype, wire_dtype, Route(source, owner))
+        payload_bytes += numel * key.wire_dtype.itemsize
         if source is not None and source == owner:
             kept.setdefault(source, []).append(i)
         else:
-            parcels.append(Item(i, numel, lane))
-    transfers = schedule(parcels, bucket_mb, zeros_elsewhere=True)
-    copies = (t.items for t in transfers if t.lane.route.source is not None)
+            items.append(Item(i, numel, key))
+    transfers = schedule(items, bucket_mb, zeros_elsewhere=True)
+    copies = (t.positions for t in transfers if t.key.route.source is not None)
     return Plan(transfers, kept, frozenset(chain.from_iterable(copies)), payload_bytes)
-
-
-class Scaling(NamedTuple):
-    """Rank r's gradient counts `before[r] * after` times.
-
-    The factors before the sum add up to 1, so the sum is no larger than its largest input.
-    """
-
-    before: list[float]
-    after: float
-    total_weight: float
-
-
-def scaling_of(weights: list[float], loss_reduction: str, divisor: float | None) -> Scaling:
-    total = sum(weights)
-    if total == 0:
-        return Scaling(weights, 1.0, 0.0)
-    shares = weights if loss_reduction == "mean" else [float(weight > 0) for weight in weights]
-    whole = sum(shares)
-    return Scaling([share / whole for share in shares], whole / (divisor or total), total)

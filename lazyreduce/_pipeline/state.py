@@ -9,20 +9,33 @@ import torch.distributed as dist
 
 from .. import _torch
 from .._errors import logger
+from .._group.gloo import keep_forever
 from .._group.group import Group
 from .._group.link import Link
 from .._transport.choice import Transports
-from .agree.verify import Verified
-from .ledger import Receipts
+from .agree.verify import Replicas
+from .collect.manifest import Manifests
+from .drift.monitor import DriftMonitor
+from .ledger import Ledger
+from .owners import assign_owners
+from .pack.inline import InlineGradients
 from .pack.staging import Staging
+from .plan import plan_gradients
 
 
 class GroupState:
+    """It owns every cache, so they all end with the group."""
+
     def __init__(self, group: Group) -> None:
         self.group = group
         self.transports = Transports(group)
-        self.verified = Verified()
-        self.receipts = Receipts()
+        self.replicas = Replicas()
+        self.drift = DriftMonitor(group, self.replicas)
+        self.ledger = Ledger()
+        self.manifests = Manifests()
+        self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
+        self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
+        self.inline = InlineGradients(group)
         self.staging = Staging()
 
     def end_with(self, error: BaseException) -> None:
@@ -30,13 +43,16 @@ class GroupState:
             self.transports.close()
 
     def close(self) -> None:
+        self.drift.close()
         self.transports.close()
         self.group.close()
 
     def disown(self) -> None:
         """For a forked child, such as a data loader's worker, which would hide a rank's death."""
+        self.drift.close()
         self.transports.close()
         self.group.disown()
+        keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
 
 
 _ALONE = GroupState(Group())

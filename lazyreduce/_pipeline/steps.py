@@ -1,116 +1,228 @@
-"""One sync from start to end: collect, agree, check, reduce. All entry points come here."""
+"""One sync from start to end. Every entry point comes here."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
 from .._errors import MismatchError
 from .._options import Options
-from . import ledger
 from .agree import explain
-from .agree.agreement import Proposal, agree
-from .collect.gradients import LocalGradients, survey, zero_gradients
+from .agree.agreement import Agreement, Proposal, agree, agree_on
+from .agree.records import Holders, joined
+from .agree.verify import Unverified
+from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
-from .masks import mask_of, union
-from .pack import inline
+from .drift.watch import Reading
+from .ledger import Facts, Occasion, SyncRecord
+from .masks import indices_in, mask_of, union
 from .pack.buckets import BucketRunner
 from .pack.buffers import mention_running_statistics, sync_buffers
+from .pack.inline import Inline
 from .pack.reduce import Reduction
-from .pack.values import Copier
-from .plan import scaling_of
 from .report import Report
+from .scaling import Scaling, Weights, scaling_of
 from .state import GroupState
 
 
 class Notice(NamedTuple):
-    """What a rank tells the others. It travels as a plain tuple."""
+    """What a rank tells the others. The ints are masks of the manifest's parameters."""
 
-    weight: float
-    held: int  # The gradients that count.
-    idle: int  # The trainable parameters without one.
-    formats: dict[int, tuple[Any, ...]]
-    unverified: tuple[int, int]
-    offer: bytes | None
+    weights: Weights
+    held: Holders  # The gradients that count.
+    idle: Annotated[int, union]  # Trainable, and without one.
+    usual: Annotated[int, union]  # Held in the format that the manifest gives.
+    formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
+    real: Annotated[int, union]  # Not just zeros that stand in for a shard.
+    unverified: Unverified
+    drift: Reading
+    ledger: Facts
+    inline: Inline
+    is_optional: Annotated[bool, any]  # This rank syncs only if all do so optionally.
+    is_wanted: Annotated[bool, any]
+    extra: Any  # The entry point's own record.
+
+
+@dataclass(slots=True)
+class Local:
+    inventory: Inventory
+    gradients: LocalGradients
+    options: Options
+    earlier_factor: float
 
 
 class Outcome(NamedTuple):
     report: Report
-    inventory: Inventory
     factor: float  # How many times this rank's gradient counted.
 
 
-def synchronize(
-    session: GroupState,
+def synchronize(state: GroupState, scope: Scope, options: Options, occasion: Occasion) -> Report:
+    return finish_sync(state, agree_on_sync(state, scope, options, occasion)).report
+
+
+def agree_on_sync(
+    state: GroupState,
     scope: Scope,
     options: Options,
+    occasion: Occasion,
     *,
-    owners: Mapping[int, int] | None = None,
-    leave_receipt: bool = True,
+    optional: bool = False,
+    check: Callable[[Inventory], None] | None = None,
+) -> Agreement[Notice, Local]:
+    """An `optional` sync is off if the result `is_wanted`: a rank has come for a later one."""
+
+    def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
+        inventory = collect(state.manifests, scope, options, ignored)
+        if check:
+            check(inventory)
+        return propose_sync(state, inventory, options, occasion, optional=optional)
+
+    while True:
+        agreement = agree(state.group, "sync", propose)
+        if optional or not agreement.notice.is_optional:
+            return agreement
+
+
+def finish_sync(
+    state: GroupState,
+    agreement: Agreement[Notice, Local],
+    owners: tuple[int, ...] | None = None,
+    *,
+    record: bool = True,
 ) -> Outcome:
-    """`owners` maps a parameter's id to the rank that needs it."""
-    agreement = agree(
-        session.group, "sync", lambda hidden: _propose(session, scope, options, hidden)
-    )
-    inventory, local = agreement.local
-    manifest, memory = inventory.manifest, session
-    weights, held, idle, formats, unverified, offers = map(list, zip(*agreement.notices))
-    scaling = scaling_of(weights, options.loss_reduction, options.divisor)
-    reduced = union(held)
-    unused = union(idle) & ~reduced
+    """With `owners`, only they get the dense results."""
+    notice, local = agreement.notice, agreement.local
+    inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
 
-    if memory.verified.check(session.group, inventory, set(unverified)) and options.buffers is None:
+    # Check.
+    pending = manifest.all_parameters & ~notice.ledger.synced
+    _refuse_to_count_twice(state, inventory, notice.ledger, pending, options)
+    try:
+        scaling = scaling_of(notice.weights, options, manifest.grad_dtypes)
+    except ValueError as error:
+        raise state.group.on_all_ranks(error) from None
+    held = notice.held.within(pending & notice.real)
+    unused = notice.idle & pending & ~held.anywhere
+    is_new = state.replicas.verify(state.group, inventory, notice.unverified, pending)
+    if is_new and options.buffers is None:
         mention_running_statistics(inventory.scope)
-    report = Report(manifest, reduced, unused, 0, scaling.total_weight)
-    if unused and options.unused == "error" and scaling.total_weight:
+    report = Report(manifest, held.anywhere, unused, 0, notice.weights.total)
+    if unused and options.unused == "error" and notice.weights.total:
         raise MismatchError(explain.unused_parameters(report.unused))
-    rides = inline.can_land(held, reduced, offers)
-    seat = inline.seat_for(session, manifest, reduced, options) if rides else None
-    device_types = manifest.device_types if inventory.buffers or not seat else []
-    runner = BucketRunner(session, device_types, options.transport, agreement.same_strides)
+    is_inline = notice.inline.has_all_of(held.anywhere)
+    needs_transport = inventory.buffers or (pending and not is_inline)
+    device_types = manifest.device_types if needs_transport else []
+    runner = BucketRunner(state, device_types, options, agreement.same_strides)
 
-    # Nothing has changed up to here.
-    reduction = Reduction(inventory, local, options, session.group.rank, held, formats, scaling)
-    if seat:
-        seat.land(offers, scaling, reduction.make_writable(reduced, {}, None))
-        report.payload_bytes = seat.nbytes
-    else:
-        ordered = owners and tuple(owners.get(id(p), 0) for p in inventory.parameters)
-        report.payload_bytes = reduction.run(runner, ordered or None)
-    if unused and options.unused == "zeros" and scaling.total_weight:
-        zero_gradients(inventory, unused)
-    if options.buffers and inventory.buffers and scaling.total_weight:
-        sync_buffers(
-            Copier(session, runner, options.bucket_mb), inventory, options.buffers, weights
-        )
+    # Reduce. Nothing has changed up to here.
+    if pending:
+        reduction = Reduction(state, inventory, local.gradients, options, held, pending, scaling)
+        if is_inline:
+            report.payload_bytes = reduction.add_inline(notice.inline)
+        else:
+            report.payload_bytes = reduction.run(runner, notice.formats, notice.usual, owners)
+    zeros = notice.ledger.zeroed_shards & pending & ~held.anywhere
+    if notice.weights.total and (zeros := zeros | (unused if options.unused == "zeros" else 0)):
+        zero_gradients(inventory, zeros)
+    if inventory.buffers:
+        sync_buffers(runner, inventory, options.buffers, *_buffer_weights(notice, local))
 
-    factor = scaling.before[session.group.rank] * scaling.after
-    if leave_receipt and ledger.readers:
-        memory.receipts.record(inventory.parameters, options.takes_mean, factor)
-    return Outcome(report, inventory, factor)
+    # Keep the books.
+    return Outcome(report, _note(state, agreement, pending, scaling, is_new, record))
 
 
-def _propose(
-    session: GroupState, scope: Scope, options: Options, hidden: frozenset[str]
-) -> Proposal[tuple[Inventory, LocalGradients]]:
-    inventory = collect(scope, options.exclude, options.buffers is not None, hidden)
-    if "cuda" in inventory.manifest.device_types and torch.cuda.is_current_stream_capturing():
+def propose_sync(
+    state: GroupState,
+    inventory: Inventory,
+    options: Options,
+    occasion: Occasion,
+    *,
+    optional: bool = False,
+    extra: Any = None,
+) -> Proposal[Notice, Local]:
+    """Changes nothing, so a proposal that the others do not share can be dropped."""
+    manifest, parameters, rank = inventory.manifest, inventory.parameters, state.group.rank
+    if "cuda" in manifest.device_types and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
             "send. Capture forward and backward, and call sync after the replay."
         )
-    local = survey(inventory)
-    held = local.present if options.weight else 0
-    idle = 0
-    if held.bit_count() < len(inventory.parameters):
-        idle = mask_of([parameter.requires_grad for parameter in inventory.parameters]) & ~held
-    verifies = options.verify and session.group.size > 1
+    gradients = find_gradients(state.manifests, inventory, rank)
+    held, idle = gradients.present if options.weight else 0, 0
+    if held != manifest.all_parameters:
+        idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
+    facts, stand_ins, factor = state.ledger.facts(parameters, occasion, options.takes_mean, rank)
+    unverified, reading = Unverified(), Reading()
+    if options.verify and state.group.size > 1:
+        unverified = state.replicas.notice(inventory)
+        reading = state.drift.notice(unverified)
     notice = Notice(
-        options.weight,
-        held,
-        idle,
-        local.formats if held else {},
-        session.verified.notice(inventory) if verifies else (0, 0),
-        inline.offer(session, inventory.manifest, local, options) if held else None,
+        weights=Weights.of(rank, options.weight),
+        held=Holders.of(rank, held),
+        idle=idle,
+        usual=held & ~gradients.unusual if gradients.unusual else held,
+        formats=[tuple(found) for found in gradients.formats] if held else [],
+        real=gradients.present & ~stand_ins if stand_ins else gradients.present,
+        unverified=unverified,
+        drift=reading,
+        ledger=facts,
+        inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
+        is_optional=optional,
+        is_wanted=not optional,
+        extra=extra,
     )
-    return Proposal(options.terms(), inventory, tuple(notice), (inventory, local))
+    local = Local(inventory, gradients, options, factor)
+    return Proposal("sync", options.terms(), inventory, notice, local)
+
+
+class _Carried(NamedTuple):
+    mask: Annotated[int, union]
+
+
+def _refuse_to_count_twice(
+    state: GroupState, inventory: Inventory, facts: Facts, pending: int, options: Options
+) -> None:
+    carried = facts.carried
+    if not carried and not options.takes_mean and facts.synced_somewhere & pending:
+        # Some ranks took these for finished, and so have not looked at the values.
+        mine = _Carried(state.ledger.carried(inventory.parameters, pending))
+        carried = agree_on(state.group, "sync of changed gradients", {}, mine).mask
+    if carried:
+        names = inventory.manifest.names(indices_in(carried))
+        raise state.group.on_all_ranks(RuntimeError(explain.counted_twice(names)))
+
+
+def _buffer_weights(notice: Notice, local: Local) -> tuple[Weights, float]:
+    """An earlier sync for this step may have left a rank out, and its buffers with it."""
+    if notice.ledger.synced and notice.ledger.earlier_weights is not None:
+        return notice.ledger.earlier_weights, local.earlier_factor
+    return notice.weights, local.options.weight
+
+
+def _note(
+    state: GroupState,
+    agreement: Agreement[Notice, Local],
+    pending: int,
+    scaling: Scaling,
+    is_new: bool,
+    record: bool,
+) -> float:
+    """Tells the ledger and the drift watch. Returns how many times this rank counted."""
+    notice, local = agreement.notice, agreement.local
+    inventory, options = local.inventory, local.options
+    if not pending and notice.ledger.synced:
+        return local.earlier_factor
+    factor = scaling.before(options.weight) * scaling.after
+    if record:
+        state.ledger.record(inventory.parameters, SyncRecord(factor, options.takes_mean))
+        if spoiled := [inventory.parameters[i] for i in indices_in(notice.ledger.spoiled)]:
+            state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
+    if state.group.size > 1:
+        state.drift.note_gradients_seen(inventory, options.verify)
+        unverified = state.replicas.notice(inventory) if is_new else notice.unverified
+        if options.verify and inventory.parameters and not unverified.new:
+            state.drift.synced(
+                inventory, unverified.fingerprint, notice.drift, notice.held.anywhere
+            )
+    return factor

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .._options import Options
 from ._coordinator import Coordinator
 from ._setup import check_options, conflict, needing, no_comm_hooks, take_options
 
@@ -32,12 +33,14 @@ class LazyReduceAccelerator(Accelerator):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = take_options(kwargs)
-        check_options(options)
+        checked = check_options(options)
         _refuse_rivals(kwargs)
         super().__init__(*args, **kwargs)
-        self._take_over(options)
+        self._take_over(checked, "buffers" in options)
 
-    def _take_over(self, options: dict[str, Any]) -> None:
+    def _take_over(
+        self, options: Options, has_chosen_buffers: bool, owns_loop: bool = False
+    ) -> None:
         if self.distributed_type is DistributedType.XLA:
             raise conflict("XLA", "Train without lazyreduce.")
         if rival := _RIVALS.get(self.distributed_type.value.lower()):
@@ -48,8 +51,9 @@ class LazyReduceAccelerator(Accelerator):
         handler = self.ddp_handler
         if handler and handler.comm_hook != DDPCommunicationHookType.NO:
             raise no_comm_hooks()
-        broadcast_buffers = handler.broadcast_buffers if handler else None
-        self._coordinator = Coordinator(check_options(options, broadcast_buffers))
+        if handler and handler.broadcast_buffers is False and not has_chosen_buffers:
+            options = options.without_buffers()
+        self._coordinator = Coordinator(options, steps_after_clipping=owns_loop)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)
@@ -60,7 +64,7 @@ class LazyReduceAccelerator(Accelerator):
     def prepare_model(
         self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> Any:
-        if self._coordinator.knows(model):
+        if model in self._coordinator.models:
             model._is_accelerate_prepared = True
         # Evaluation mode differs only in leaving out DDP.
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
@@ -71,7 +75,7 @@ class LazyReduceAccelerator(Accelerator):
 
     def _unmark(self, model: Any) -> None:
         """A plain Accelerator would take a marked model for one in DDP, and never sync it."""
-        if self._coordinator.knows(model):
+        if model in self._coordinator.models:
             model._is_accelerate_prepared = False
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Any:
@@ -94,7 +98,7 @@ class LazyReduceAccelerator(Accelerator):
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         if max_norm != math.inf:
-            self._coordinator.warn_of_local_gradients("the clipping norm")
+            self._coordinator.models.warn_of_local_gradients("the clipping norm")
         return super().clip_grad_norm_(parameters, max_norm, norm_type)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
@@ -112,6 +116,8 @@ class LazyReduceAccelerator(Accelerator):
 
 
 class _SettlingOptimizer(AcceleratedOptimizer):
+    """Waits for the other ranks before a step. `torch.save` stores this name."""
+
     _coordinator: Coordinator | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -119,7 +125,7 @@ class _SettlingOptimizer(AcceleratedOptimizer):
             if closure is None:
                 self._coordinator.before("step", self.scaler)
             else:
-                closure = self._coordinator.settling(closure)
+                closure = self._coordinator.averaging(closure)
         return super().step(closure)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -75,22 +75,22 @@ class LazyReduceStrategy(DDPStrategy):
         self._coordinator.after_backward()
 
     def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._settle("clip")
-        self._coordinator.warn_of_local_gradients("the clipping norm")
+        self._wait_to("clip")
+        self._coordinator.models.warn_of_local_gradients("the clipping norm")
         return super().clip_gradients_norm(*args, **kwargs)
 
     def clip_gradients_value(self, *args: Any, **kwargs: Any) -> None:
-        self._settle("clip")
+        self._wait_to("clip")
         super().clip_gradients_value(*args, **kwargs)
 
     def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:  # type: ignore[override]
         if kwargs.get("closure") is None:
-            self._settle("step")
+            self._wait_to("step")
         else:
-            kwargs["closure"] = self._coordinator.settling(kwargs["closure"])
+            kwargs["closure"] = self._coordinator.averaging(kwargs["closure"])
         return super().optimizer_step(optimizer, **kwargs)
 
-    def _settle(self, action: str) -> None:
+    def _wait_to(self, action: str) -> None:
         self._coordinator.before(action, getattr(self.precision, "scaler", None))
 
     @classmethod

@@ -109,9 +109,9 @@ class LazyReduceStrategy(DDPStrategy):
         assert self.lightning_module is not None
         trainer = self.lightning_module.trainer
         if trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value":
-            self._coordinator.warn_of_local_gradients("the clipping norm")
+            self._coordinator.models.warn_of_local_gradients("the clipping norm")
 
-        def settled_closure() -> Any:
+        def synced_closure() -> Any:
             loss = closure()
             # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
             if needs_closure(optimizer):
@@ -121,7 +121,7 @@ class LazyReduceStrategy(DDPStrategy):
                 return None  # Tells Lightning to skip the scaler, which fails without gradients.
             return loss
 
-        return super().optimizer_step(optimizer, settled_closure, model, **kwargs)
+        return super().optimizer_step(optimizer, synced_closure, model, **kwargs)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

@@ -22,8 +22,8 @@ class LazyReduceTrainer(Trainer):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._sync_options = take_options(kwargs)
-        check_options(self._sync_options)
+        options = take_options(kwargs)
+        self._sync_options = check_options(options), "buffers" in options
         super().__init__(*args, **kwargs)
         if getattr(self, "is_distributed_loading_by_transformers", False):
             raise conflict("a model that is sharded as it loads", "Load it whole on each rank.")
@@ -37,4 +37,4 @@ class LazyReduceTrainer(Trainer):
         # Trainer has no say in the accelerator's class. Changing it here, not `training_step`,
         # also covers the many subclasses that run backward in a `training_step` of their own.
         self.accelerator.__class__ = LazyReduceAccelerator
-        self.accelerator._take_over(self._sync_options)
+        self.accelerator._take_over(*self._sync_options, owns_loop=True)

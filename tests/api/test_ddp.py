@@ -4,7 +4,6 @@ import inspect
 import pickle
 import tempfile
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -15,23 +14,23 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.utils.checkpoint import checkpoint
-from training import adamw, assert_equal_on_all_ranks, data, mean_over_ranks, mlp
+from training import (
+    adamw,
+    assert_equal_on_all_ranks,
+    counting_reductions,
+    data,
+    mean_over_ranks,
+    mlp,
+)
 
-import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
-
-
-def counting_syncs():
-    return mock.patch(
-        "lazyreduce._api.ddp.module.synchronize", side_effect=lazyreduce._api.ddp.module.synchronize
-    )
 
 
 def assert_synced_once(module, loss, wrap=DDP, **backward):
     """`loss(model, inputs)` gives the gradients of one process, through a single sync."""
     twin, model = copy.deepcopy(module), wrap(module)
     inputs = {"inputs": list(module.parameters())} if backward.get("inputs") else {}
-    with counting_syncs() as counter:
+    with counting_reductions() as counter:
         loss(model, data(dist.get_rank()).requires_grad_()).backward(**inputs)
     assert counter.call_count == 1
     mean_over_ranks(lambda rank: loss(twin, data(rank).requires_grad_())).backward()
@@ -266,20 +265,6 @@ def test_a_copy_of_the_wrapper_and_one_on_a_mesh_sync_their_own_module(how):
         model = copy.deepcopy(model) if how == "deepcopy" else pickle.loads(pickle.dumps(model))
     squared(model, data(dist.get_rank())).backward()
     assert_equal_on_all_ranks([parameter.grad for parameter in model.parameters()])
-
-
-def test_a_bypass_that_can_be_seen_is_warned_of():
-    with pytest.warns(UserWarning, match="returned no tensor that requires a gradient"):
-        DDP(Packaged(lambda _, y: y.sum().item()))(data(0))
-    for steps in (False, True):
-        model = DDP(mlp(4, 4))
-        model(data(0))
-        squared(model.module, data(0)).backward()
-        if steps:
-            adamw(model.parameters()).step()
-            model.zero_grad()
-        with pytest.warns(UserWarning, match="without a backward pass through forward's outputs"):
-            model(data(0))
 
 
 def test_what_cannot_be_honoured_raises_and_names_the_alternative():

@@ -1,8 +1,6 @@
-import contextlib
 import copy
 import pickle
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from training import (
     adamw,
     assert_equal_on_all_ranks,
     assert_matches,
+    counting_reductions,
     data,
     mean_over_ranks,
     mlp,
@@ -20,7 +19,6 @@ from training import (
 )
 
 import lazyreduce
-from lazyreduce._pipeline.pack.reduce import Reduction
 
 SHARD = pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
 
@@ -41,27 +39,18 @@ def backward_of_all(twin, step=0):
     mean_over_ranks(lambda rank: loss(twin, rank, step)).backward()
 
 
-@contextlib.contextmanager
-def counting_reductions():
-    """Every reduction, riding or not, prepares the gradients once."""
-    with mock.patch.object(
-        Reduction, "make_writable", autospec=True, side_effect=Reduction.make_writable
-    ) as counter:
-        yield counter
-
-
-@pytest.mark.parametrize("front", ["optimizer.sync", "lazyreduce.sync", "module wrapper"])
+@pytest.mark.parametrize("synced_by", ["optimizer.sync", "lazyreduce.sync", "module wrapper"])
 @SHARD
 @on_ranks(2)
-def test_sync_then_clip_then_step_sends_the_gradients_once(front, shard):
+def test_sync_then_clip_then_step_sends_the_gradients_once(synced_by, shard):
     model, optimizer, twin, twin_optimizer = pair(shard)
-    forward = lazyreduce.DistributedDataParallel(model) if front == "module wrapper" else model
+    forward = lazyreduce.DistributedDataParallel(model) if synced_by == "module wrapper" else model
     with counting_reductions() as counter:
         for step in range(3):
             model.zero_grad()
             loss(forward, dist.get_rank(), step).backward()
-            if front != "module wrapper":
-                optimizer.sync() if front == "optimizer.sync" else lazyreduce.sync(model)
+            if synced_by != "module wrapper":
+                optimizer.sync() if synced_by == "optimizer.sync" else lazyreduce.sync(model)
             nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
             twin.zero_grad()
@@ -74,7 +63,7 @@ def test_sync_then_clip_then_step_sends_the_gradients_once(front, shard):
 
 @pytest.mark.parametrize("change", ["backward", "replace"])
 @on_ranks(2)
-def test_a_change_on_one_rank_after_a_sync_gets_a_plain_mean(change):
+def test_a_change_on_one_rank_after_a_sync_gets_the_weighted_mean_again(change):
     rank, parameter = dist.get_rank(), with_grad(4.0 * dist.get_rank())
     optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD([parameter], lr=1), weight=1 + 2 * rank)
     optimizer.sync()
@@ -84,7 +73,7 @@ def test_a_change_on_one_rank_after_a_sync_gets_a_plain_mean(change):
     elif rank:
         parameter.grad = parameter.grad + 10
     optimizer.step()
-    assert parameter.tolist() == [-8.0] * 3
+    assert parameter.tolist() == [-10.5] * 3
 
 
 @pytest.mark.parametrize("options", [{"loss_reduction": "sum"}, {"divisor": 1}])
@@ -95,7 +84,7 @@ def test_backward_after_a_sum_raises_everywhere_until_the_gradients_are_zeroed(o
     optimizer.sync(**options)
     if dist.get_rank():
         parameter.sum().backward()
-    with pytest.raises(RuntimeError, match="count the earlier part again"):
+    with pytest.raises(RuntimeError, match="would be counted again"):
         optimizer.step()
     assert parameter[0] == 0
     optimizer.zero_grad()

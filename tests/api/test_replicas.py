@@ -10,7 +10,7 @@ from torch import nn
 from training import assert_equal_on_all_ranks, mlp, with_grad
 
 import lazyreduce
-from lazyreduce._pipeline.agree.verify import checksum
+from lazyreduce._pipeline.agree.checksums import checksum
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int16]
 

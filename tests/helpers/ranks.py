@@ -95,6 +95,7 @@ def _serve(rank, size, backend, env, folder, pipe):
     torch.set_num_threads(1)
     warnings.simplefilter("error", DeprecationWarning)
     warnings.simplefilter("error", FutureWarning)
+    warnings.simplefilter("error", importlib.import_module("lazyreduce").DriftWarning)
     warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
     if backend == "strict":
         importlib.import_module("strict_backend").register()

@@ -2,12 +2,20 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from ranks import from_all_ranks
 
 import lazyreduce
+from lazyreduce._pipeline.pack.reduce import Reduction
+
+
+def counting_reductions():
+    """Every reduction, inline or in buckets, prepares the gradients once."""
+    prepare = Reduction._make_writable
+    return mock.patch.object(Reduction, "_make_writable", autospec=True, side_effect=prepare)
 
 
 def data(*key, shape=(5, 4)):

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from ranks import from_all_ranks, on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from training import counting_reductions
 
 import lazyreduce
-from lazyreduce.integrations import _coordinator
 
 ROWS, BATCH, ACCUMULATE, CLIP, EPOCHS, STEPS = 20, 2, 2, 0.5, 2, 6
 SCALE = 64.0
@@ -139,12 +139,6 @@ def assert_same(model, expected, **tolerance):
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), **tolerance)
 
 
-@contextlib.contextmanager
-def counting_syncs():
-    with mock.patch.object(_coordinator, "synchronize", wraps=_coordinator.synchronize) as spy:
-        yield spy
-
-
 def check_matches_ddp(train, precision):
     """With a scaler, one rank alone overflows, once in each epoch."""
     ours, theirs = Static(precision == "fp16"), Static(precision == "fp16")
@@ -159,7 +153,7 @@ def check_matches_ddp(train, precision):
 
 def check_matches_one_process(train, **reference):
     model = Dynamic()
-    with counting_syncs() as spy:
+    with counting_reductions() as spy:
         train(model)
     assert spy.call_count == STEPS
     assert_same(model, in_one_process(**reference))

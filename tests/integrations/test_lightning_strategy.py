@@ -133,7 +133,7 @@ def test_manual_optimization_with_two_optimizers_matches_one_process():
 
     task = Manual(cases.Game())
     task.automatic_optimization = False
-    with cases.counting_syncs() as spy:
+    with cases.counting_reductions() as spy:
         make_trainer("lazyreduce").fit(task, shard())
     assert spy.call_count == 2 * len(shard())
     cases.assert_same(task.model, cases.game_in_one_process())

@@ -8,9 +8,12 @@ from hypothesis import strategies as st
 from training import with_grad
 
 import lazyreduce
-from lazyreduce._api.optim.owners import assign_owners
+from lazyreduce._options import DEFAULTS
+from lazyreduce._pipeline.agree.records import Holders
 from lazyreduce._pipeline.collect.inventory import collect, scope_of
-from lazyreduce._pipeline.masks import held_alone, indices_in, mask_at
+from lazyreduce._pipeline.collect.manifest import Manifests
+from lazyreduce._pipeline.masks import indices_in, mask_at
+from lazyreduce._pipeline.owners import assign_owners
 from lazyreduce._pipeline.plan import plan_gradients
 from lazyreduce._transport.route import Route
 
@@ -18,18 +21,26 @@ SIZES = st.lists(st.integers(0, 600), min_size=1, max_size=10)
 
 
 def manifest_of(sizes):
-    return collect(scope_of([with_grad(None, (size,)) for size in sizes]), (), False).manifest
+    scope = scope_of([with_grad(None, (size,)) for size in sizes])
+    return collect(Manifests(), scope, DEFAULTS).manifest
+
+
+def holders_of(masks):
+    rows = [Holders.of(rank, mask) for rank, mask in enumerate(masks)]
+    return Holders(*rows[0].merged(rows))
 
 
 @given(SIZES, st.lists(st.integers(0, 2**10 - 1), min_size=2, max_size=4), st.integers(1, 900))
 def test_every_held_element_travels_once_in_buckets_of_bounded_size(sizes, masks, capacity):
     held = [mask % 2 ** len(sizes) for mask in masks]
-    plan = plan_gradients(manifest_of(sizes), held, {}, None, None, 4 * capacity / 2**20)
+    plan = plan_gradients(
+        manifest_of(sizes), holders_of(held), (), None, None, 4 * capacity / 2**20
+    )
     sent = []
     for transfer in plan.transfers:
         assert 0 < transfer.numel <= capacity
-        for item in transfer.items:
-            first, source = transfer.start or 0, transfer.lane.route.source
+        for item in transfer.positions:
+            first, source = transfer.start or 0, transfer.key.route.source
             count = sizes[item] if transfer.start is None else transfer.numel
             sent += [(item, element) for element in range(first, first + count)]
             assert source is None or [r for r, m in enumerate(held) if m >> item & 1] == [source]
@@ -38,8 +49,10 @@ def test_every_held_element_travels_once_in_buckets_of_bounded_size(sizes, masks
 
 
 def test_a_large_gradient_of_one_rank_is_broadcast_and_small_ones_share_a_bucket():
-    plan = plan_gradients(manifest_of([2**20, 8, 8, 8]), [0b0110, 0b1101], {}, None, None, None)
-    routes = {transfer.lane.route: sorted(transfer.items) for transfer in plan.transfers}
+    plan = plan_gradients(
+        manifest_of([2**20, 8, 8, 8]), holders_of([0b0110, 0b1101]), (), None, None, None
+    )
+    routes = {transfer.key.route: sorted(transfer.positions) for transfer in plan.transfers}
     assert routes == {Route(source=1): [0], Route(): [1, 2, 3]}
 
 
@@ -58,10 +71,10 @@ def test_owners_stay_put_and_balanced_as_parameters_come_into_use(sizes, ranks, 
     manifest, claims, used = manifest_of(sizes), (0,) * ranks, []
     for item in random.sample(range(len(sizes)), len(sizes)):
         used.append(item)
-        owners = assign_owners(manifest, claims, mask_at([item]))
+        owners = assign_owners(manifest, ranks, holders_of(claims), mask_at([item]))
         assert all(owners[i] == rank for rank in range(ranks) for i in indices_in(claims[rank]))
         claims = tuple(mask_at(i for i in used if owners[i] == rank) for rank in range(ranks))
-        assert held_alone(claims) == mask_at(used)
+        assert holders_of(claims).anywhere == mask_at(used) and not holders_of(claims).repeated
         loads, in_use = (
             [sum(sizes[i] for i in indices_in(c)) for c in claims],
             [sizes[i] for i in used],

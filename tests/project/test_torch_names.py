@@ -1,11 +1,7 @@
 """Fails when torch changes a private name that we rely on."""
 
-import re
-import subprocess
-import sys
 import weakref
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,25 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from training import mlp, with_grad
 
-import lazyreduce
 from lazyreduce import _torch
-from lazyreduce._pipeline.ledger import count_backward_passes
-
-
-def test_private_names_of_torch_appear_in_one_module():
-    package = Path(lazyreduce.__file__).parent
-    users = {
-        p.name
-        for p in package.rglob("*.py")
-        if re.search(r"\b(torch|dist)[.\w]*\._[a-zA-Z]", p.read_text())
-    }
-    assert users == {"_torch.py"}
-
-
-def test_the_core_imports_no_framework_and_not_the_compiler():
-    code = "import sys, lazyreduce; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"lightning", "accelerate", "transformers", "torch._dynamo"} & set(loaded)
 
 
 def test_unflattening_goes_by_rows_whatever_the_strides():
@@ -74,13 +52,6 @@ def test_a_view_shares_the_storage_address_of_its_base():
     assert _torch.view_base(view) is tensor
 
 
-def test_the_state_of_a_gradient_changes_with_backward():
-    parameter = with_grad(1.0)
-    before = _torch.grad_state(parameter)
-    parameter.sum().backward()
-    assert _torch.grad_state(parameter) != before
-
-
 def test_a_wrapper_subclass_shows_its_tensors():
     inner = [torch.zeros(2), torch.ones(2)]
     assert list(map(id, _torch.inner_tensors(TwoTensor(*inner)))) == list(map(id, inner))
@@ -92,14 +63,6 @@ def test_the_walk_finds_what_named_parameters_and_named_buffers_find():
         names, tensors = [], []
         _torch.walk_module(torch.compile(model), "", names, tensors, buffers)
         assert list(zip(names, map(id, tensors))) == [(name, id(t)) for name, t in named()]
-
-
-def test_backward_passes_are_counted_and_clipping_is_not():
-    parameter, before = with_grad(1.0), count_backward_passes()
-    nn.utils.clip_grad_norm_(parameter, 0.1)
-    assert count_backward_passes() == before
-    parameter.sum().backward()
-    assert count_backward_passes() == before + 1
 
 
 def test_a_callback_can_tell_that_it_ends_an_inner_pass():

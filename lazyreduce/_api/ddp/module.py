@@ -1,13 +1,13 @@
 """The entry point for code that does not own its loop: a stand-in for torch's DDP."""
 
-import warnings
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from ... import _torch
 from ..._errors import NO_COMM_HOOKS
@@ -15,28 +15,23 @@ from ..._options import Options, SyncOptions, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import scope_of
-from ..._pipeline.steps import synchronize
+from ..._pipeline.collect.names import ignored_by_ddp, parameters_in
 from ..replicas import copy_replica
-from .trigger import Trigger, tensors_in
+from .syncer import Syncer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-# Looking for a bypass reads every parameter, so only the first forwards do it.
-_FORWARDS_WATCHED = 16
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
 
-    Every rank must run equally many backward passes through this module's outputs. Where that
-    is hard to ensure, call `lazyreduce.sync` yourself instead.
+    Every rank must run equally many backward passes through this module. Where that is hard to
+    ensure, call `lazyreduce.sync` yourself instead.
 
     It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
     options of `sync`.
     """
-
-    _since_forward: list[Any] | None
 
     def __init__(
         self,
@@ -66,8 +61,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         nn.Module.__init__(self)  # Not DDP's, which would build its reducer.
         group = _choose_group(process_group, options.get("group"), device_mesh)
         given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
-        with call("DistributedDataParallel", given) as session:
-            with checking(session.group, "DistributedDataParallel"):
+        with call("DistributedDataParallel", given) as state:
+            with checking(state.group, "DistributedDataParallel"):
                 if not isinstance(module, nn.Module):
                     raise TypeError(f"expected a module, not {type(module).__name__}.")
                 if not isinstance(init_sync, int):  # torch 2.6 has process_group in its place.
@@ -96,10 +91,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
             if "buffers" in options:
                 self.forward_sync_buffers = options["buffers"] is not None
-            self._reset_watch()
+            self._make_syncer()
+            self._syncer.trigger.follow(parameters_in([module]))
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
-                copy_replica(session, scope_of(module), self._current_options(), 0, with_buffers)
+                copy_replica(state, scope_of(module), self._current_options(), 0, with_buffers)
 
     @property
     def process_group(self) -> Any:
@@ -129,65 +125,30 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._input_device is not None:
             inputs, kwargs = _torch.inputs_to_device(inputs, kwargs, self._input_device)
         output = self.module(*inputs, **kwargs)
-        if torch.is_grad_enabled():
-            self._watch(output)
+        if torch.is_grad_enabled() or not torch.compiler.is_compiling():
+            self._after_forward(output)
         return output
 
     @_torch.never_compiled
-    def _watch(self, output: Any) -> None:
-        # As in torch, the forward decides whether its backward syncs.
-        if not self.require_backward_grad_sync:
-            self._since_forward = None
-            self._trigger.forget_leaves()
-            return
-        if not any(p.requires_grad or p.grad is not None for p in self.module.parameters()):
-            return  # A frozen teacher, though gradients may pass through it.
-        tensors = list(tensors_in(output))
-        self._trigger.watch(tensors)
-        if self._forwards_to_watch:
-            self._forwards_to_watch -= 1
-            self._warn_of_bypass(tensors)
-
-    def _warn_of_bypass(self, outputs: list[Tensor]) -> None:
-        trainable = self._trainable()
-        states = [state for p in trainable for state in (_torch.grad_state(p), _torch.version(p))]
-        earlier, self._since_forward = self._since_forward, states
-        if trainable and not any(tensor.requires_grad for tensor in outputs):
-            problem = "forward returned no tensor that requires a gradient"
-        elif earlier and any(now and now != then for now, then in zip(states, earlier)):
-            problem = "the model is trained without a backward pass through forward's outputs"
-        else:
-            return
-        self._forwards_to_watch = 0
-        warnings.warn(
-            f"lazyreduce.DistributedDataParallel: {problem}, so it is not synced. Compute the "
-            "loss from what forward returns, or call lazyreduce.sync(model) after backward.",
-            stacklevel=2,
-        )
-
-    def _trainable(self) -> list[Tensor]:
-        return [p for p in self.module.parameters() if p.requires_grad and p.is_leaf]
-
-    def _sync(self) -> None:
-        self._since_forward = None
-        with call("sync", {}, self._options) as session:
-            synchronize(session, scope_of(self.module), self._current_options())
+    def _after_forward(self, output: Any) -> None:
+        self._syncer.trigger.after_any_forward()
+        if torch.is_grad_enabled():
+            # As in torch, the forward decides whether its backward syncs.
+            options, syncs = self._current_options(), self.require_backward_grad_sync
+            with _torch.without_transforms():
+                self._syncer.after_forward(self.module, options, output, syncs)
 
     def _current_options(self) -> Options:
         buffers = (self._options.buffers or "broadcast") if self.forward_sync_buffers else None
-        exclude = self._options.exclude
-        if self.parameters_to_ignore:
-            named = [*self.module.named_parameters(), *self.module.named_buffers()]
-            exclude += tuple(tensor for name, tensor in named if name in self.parameters_to_ignore)
+        exclude = self._options.exclude + ignored_by_ddp(self.module, self.parameters_to_ignore)
         return Options(**{**vars(self._options), "buffers": buffers, "exclude": exclude})
 
-    def _reset_watch(self) -> None:
-        self._trigger = Trigger(self._sync, self._trainable)
-        self._forwards_to_watch = _FORWARDS_WATCHED
-        self._since_forward = None
+    def _make_syncer(self) -> None:
+        self._syncer = Syncer()
+        weakref.finalize(self, self._syncer.trigger.disarm).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_trigger": None}
+        state = {**vars(self), "_syncer": None}
         if self._options.group is dist.group.WORLD:
             state["_options"] = replace(self._options, group=None)
         elif self._options.group is not None:
@@ -195,8 +156,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        nn.Module.__setstate__(self, state)
-        self._reset_watch()
+        format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
+        nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
+        self._make_syncer()
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
         return nn.Module.train(self, mode)

@@ -1,10 +1,14 @@
-"""Calls a function once, at the end of the outermost backward pass through some outputs."""
+"""Decides which backward passes end in a sync. It has no say in what is reduced.
+
+A pass syncs if it reaches the outputs of a syncing forward. As in torch, such a forward also arms
+the model, until the next sync: then it is enough to add to the gradient of any parameter.
+"""
 
 import dataclasses
 import itertools
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -12,12 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
+from ..._pipeline.accumulators import AccumulatorHook
+from .end_of_backward import Request, submit
 
 _serials = itertools.count()
-
-# By graph task: the triggers that its end will fire. A pass that raises leaves its entry behind.
-_queued: dict[int, set["Trigger"]] = {}
-_MOST_QUEUED = 256
+_MOST_RETURNED_LEAVES = 256
 
 
 def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
@@ -39,74 +42,129 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
 
 
 class Trigger:
-    def __init__(
-        self, action: Callable[[], None], parameters: Callable[[], Sequence[Tensor]]
-    ) -> None:
-        """`parameters` are those of which a pass must be able to write a gradient to count."""
-        self._action, self._parameters = action, parameters
-        self._serial = next(_serials)
-        self._on_leaves: dict[Any, Any] = {}
-        self._last_graph_maker = -1
+    """Graphs hold it, and a model may hold its graph. So `sync` must not hold the model."""
 
-    def watch(self, outputs: list[Tensor]) -> None:
-        for tensor in outputs:
+    def __init__(self, sync: Callable[[Request], None]) -> None:
+        self._sync, self._serial = sync, next(_serials)
+        self._hooks: dict[int, AccumulatorHook] = {}
+        self._returned_leaves: dict[Any, Any] = {}
+        self._request: Callable[[], Request | None] = lambda: None
+        self._is_armed = self._is_in_doubt = self.has_seen_backward = False
+
+    def follow(self, parameters: list[Tensor]) -> None:
+        """Earlier ones stay hooked until `prune`: `functional_call` swaps them out for a time."""
+        hooks = self._hooks
+        for parameter in parameters:
+            hook = hooks.get(id(parameter))
+            if parameter.requires_grad and (hook is None or not hook.is_current):
+                hooks[id(parameter)] = AccumulatorHook(parameter, self._before_write)
+
+    def prune(self, parameters: list[Tensor]) -> None:
+        for identity in self._hooks.keys() - map(id, parameters):
+            del self._hooks[identity]
+
+    def after_any_forward(self) -> None:
+        if _torch.current_graph_task() == -1:
+            self._request = lambda: None
+        else:
+            # A checkpoint recomputes it. Only here is the outer pass sure to be in sight: the
+            # inner one may end in another device's thread.
+            self._current_request()
+
+    def arm(self, outputs: Any) -> None:
+        self._is_armed, self._is_in_doubt = True, False
+        for tensor in map(_torch.outside_transforms, tensors_in(outputs)):
             # Changing a view in place takes its own node out of the graph, but not its base's.
             base = _torch.view_base(tensor)
             for node in (tensor.grad_fn, None if base is None else base.grad_fn):
                 if node is not None:
                     node.register_prehook(self._reached)
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            if tensor.is_leaf and tensor.requires_grad and id(tensor) not in self._hooks:
                 self._watch_leaf(tensor)
 
-    def forget_leaves(self) -> None:
-        while self._on_leaves:
-            self._on_leaves.popitem()[1].remove()
+    def doubt(self) -> None:
+        """After a forward inside `no_sync`, torch stays armed. But only this rank may be."""
+        self._is_in_doubt = True
 
-    def _watch_leaf(self, parameter: Tensor) -> None:
-        # A hook on the parameter would stay for good; its node lives only while it is held.
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-        if node not in self._on_leaves:
-            self._on_leaves[node] = node.register_prehook(self._reached)
+    def disarm(self) -> None:
+        self._is_armed = False
+
+    def _watch_leaf(self, leaf: Tensor) -> None:
+        """Such as a zero for an empty batch. It may outlive this step, so it counts only once."""
+        leaves, node = self._returned_leaves, _torch.accumulator_of(leaf)
+        if node not in leaves:
+            if len(leaves) == _MOST_RETURNED_LEAVES:
+                leaves.pop(next(iter(leaves))).remove()
+            leaves[node] = node.register_prehook(_weakly(self._leaf_reached, id(node)))
+
+    def _leaf_reached(self, node_id: int) -> None:
+        for node in [node for node in self._returned_leaves if id(node) == node_id]:
+            self._returned_leaves.pop(node).remove()
+        self._make_due(optional=self._is_in_doubt and self._is_armed)
 
     @_torch.never_compiled
-    def _reached(self, _: Any) -> None:
-        task = _torch.current_graph_task()
-        if self in _queued.get(task, ()):
-            return
-        if not _torch.accumulates_gradients(self._parameters):
-            # A gradient penalty's graph, which this pass is making, may never reach the outputs.
-            if torch.is_grad_enabled() and task != self._last_graph_maker:
-                self._last_graph_maker = task
-                for parameter in self._parameters():
-                    self._watch_leaf(parameter)
-            return
-        if task not in _queued:
-            if len(_queued) >= _MOST_QUEUED:
-                del _queued[min(_queued)]
-            _torch.queue_callback(partial(_pass_ended, task))
-        _queued.setdefault(task, set()).add(self)
+    def _reached(self, gradients: Any) -> Any:
+        if _torch.accumulates_gradients([hook.node for hook in self._hooks.values()]):
+            self._make_due(optional=False)
+        elif torch.is_grad_enabled():
+            # This pass makes a graph, as for a gradient penalty, which may avoid the outputs.
+            self._is_armed, self._is_in_doubt = True, False
+            return tuple(None if grad is None else self._marked(grad) for grad in gradients)
+        return None
 
-    def _fire(self) -> None:
-        self.forget_leaves()
-        self._action()
+    def _marked(self, gradient: Tensor) -> Tensor:
+        with _torch.without_transforms():
+            one = torch.ones((), dtype=gradient.dtype, device=gradient.device, requires_grad=True)
+            one.register_hook(self._mark_reached)
+        return gradient * one
 
-    def _wait_for_outer_pass(self, later_nodes: list[Any]) -> None:
-        def reached(grads: Any) -> None:
-            while handles:
-                handles.pop().remove()
-            self._reached(grads)
+    def _mark_reached(self, _: Tensor) -> None:
+        self._make_due(optional=False)
 
-        handles = [node.register_prehook(reached) for node in later_nodes]
+    def _before_write(self, parameter: Tensor, gradient: Tensor | None) -> None:
+        self.has_seen_backward = True
+        request = self._request()
+        if request is None or not request.is_due or request.is_over:
+            if not self._is_armed:
+                return
+            request = self._make_due(optional=self._is_in_doubt)
+        if gradient is not None:
+            request.written.append(parameter)
+
+    def _make_due(self, optional: bool) -> Request:
+        request = self._current_request()
+        request.is_due, request.is_optional = True, request.is_optional and optional
+        return request
+
+    def _current_request(self) -> Request:
+        request = self._request()
+        if request is None or request.is_over:
+            if _torch.is_in_compiled_autograd():
+                raise RuntimeError(
+                    "under compiled autograd, lazyreduce.DistributedDataParallel cannot tell when "
+                    "backward ends. Leave the model unwrapped, and call lazyreduce.sync(model) "
+                    "after backward."
+                )
+            request = Request(self._serial, self._run, self._resubmit)
+            submit(request)
+            self._request = weakref.ref(request)
+        return request
+
+    def _resubmit(self, inner: Request) -> None:
+        request = self._make_due(inner.is_optional)
+        request.written += inner.written
+        request.stepped += inner.stepped
+
+    def _run(self, request: Request) -> None:
+        self.disarm()
+        self._sync(request)
 
 
-@_torch.never_compiled
-def _pass_ended(task: int) -> None:
-    # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
-    outer_node = _torch.current_node()
-    later_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
-    # Ranks may reach several models in any order, but have made them in the same one.
-    for trigger in sorted(_queued.pop(task, ()), key=lambda trigger: trigger._serial):
-        if later_nodes:
-            trigger._wait_for_outer_pass(later_nodes)
-        else:
-            trigger._fire()
+def _weakly(method: Any, argument: Any) -> Callable[[Any], None]:
+    weak_method = weakref.WeakMethod(method)
+
+    def hook(_: Any) -> None:
+        if (alive := weak_method()) is not None:
+            alive(argument)
+
+    return hook

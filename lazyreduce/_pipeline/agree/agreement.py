@@ -2,9 +2,10 @@
 
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import partial
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from ..._errors import MismatchError, ranks_by_value, shorten
 from ..._group.group import Group
@@ -13,30 +14,92 @@ from ..collect.inventory import Inventory
 from ..collect.manifest import digest_of
 from ..masks import mask_of, union
 from . import explain
+from .records import DIFFERENT, from_the_wire, merge, merge_fields, on_the_wire, same
 
+Notice = TypeVar("Notice")
 Local = TypeVar("Local")
 
 
+class Message(NamedTuple):
+    digest: Annotated[bytes | None, same]  # None from a rank that has failed.
+    strides_digest: Annotated[bytes, same] = b""
+    matched_globs: Annotated[int, union] = 0
+    notice: Any = None
+
+    def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
+        # Under another digest, the notice may be of another kind.
+        if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
+            return tuple(Message(DIFFERENT))
+        return merge_fields(self, rows)
+
+
 @dataclass(slots=True)
-class Proposal(Generic[Local]):
+class Proposal(Generic[Notice, Local]):
+    operation: str
     terms: dict[str, Any]  # Must be equal on all ranks, like the inventory's manifest.
     inventory: Inventory | None
-    notice: Any  # May differ; every rank gets every rank's. Plain built-in values only.
+    notice: Notice  # A record that may differ between ranks, or None.
     local: Local  # Stays here, for the caller.
+
+    def all_terms(self) -> dict[str, Any]:
+        globs = {} if self.inventory is None else {"exclude": list(self.inventory.globs)}
+        return {"operation": self.operation, **self.terms, **globs}
+
+    def message(self) -> Message:
+        if self.inventory is None:
+            return Message(digest_of(self.all_terms()), notice=self.notice)
+        manifest, globs = self.inventory.manifest, self.inventory.globs
+        digest = digest_of((self.all_terms(), manifest.digest))
+        matched = mask_of(globs.values()) if globs else 0
+        return Message(digest, manifest.strides_digest, matched, self.notice)
+
+    def accepted(self, group: Group, merged: Message) -> "Agreement[Notice, Local] | None":
+        """None unless all ranks have proposed the same."""
+        if merged.digest is DIFFERENT:
+            return None
+        if self.inventory is not None and self.inventory.globs:
+            check_globs(group, list(self.inventory.globs), merged.matched_globs)
+        return Agreement(merged.notice, merged.strides_digest is not DIFFERENT, self.local)
 
 
 @dataclass(slots=True)
-class Agreement(Generic[Local]):
-    notices: list[Any]
+class Agreement(Generic[Notice, Local]):
+    notice: Notice  # All ranks' notices, merged.
     same_strides: bool
     local: Local
 
 
-class checking:
-    """For local work just before an agreement. A failure in it takes this rank's place there.
+def agree(
+    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Notice, Local]]
+) -> Agreement[Notice, Local]:
+    """Returns on every rank, or raises on every rank.
 
-    If it is the same on all ranks, they raise it as it is; otherwise all raise MismatchError.
+    `propose` is called again, with names to ignore, if the ranks differ in which are computed.
     """
+    ignored: frozenset[str] = frozenset()
+    while True:
+        with checking(group, operation), profiled("collect"):
+            proposal = propose(ignored)
+            message = proposal.message()
+        with profiled("agree"):
+            merged = _merge(group, message)
+        if agreement := proposal.accepted(group, merged):
+            return agreement
+        raise_if_any_failed(group, operation, None)
+        views = _exchange_views(group, message, proposal)
+        computed = {name for view in views for name in view.computed}
+        if computed <= ignored:
+            raise MismatchError(explain.disagreement(views))
+        ignored |= computed
+
+
+def agree_on(group: Group, operation: str, terms: dict[str, Any], notice: Notice) -> Notice:
+    """An agreement that is about no tensors."""
+    return agree(group, operation, lambda _: Proposal(operation, terms, None, notice, None)).notice
+
+
+class checking:
+    """For local work just before an agreement. A failure in it takes this rank's place there."""
 
     def __init__(self, group: Group, operation: str) -> None:
         self._group, self._operation = group, operation
@@ -45,74 +108,48 @@ class checking:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if not isinstance(error, Exception):
-            return
-        reason = f"{self._operation}: {type(error).__name__}: {shorten(str(error))}"
-        messages = self._group.exchange((None, None, None, reason), recurring=True)
-        if any(message != messages[0] for message in messages):
-            raise _refusal(self._group, messages) from error
-        self._group.on_all_ranks(error)
+        if isinstance(error, Exception):
+            _merge(self._group, Message(None))
+            raise_if_any_failed(self._group, self._operation, error)
 
 
-def agree(
-    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Local]]
-) -> Agreement[Local]:
-    """Returns on every rank, or raises on every rank.
-
-    `propose` is called again, with names to hide, if the ranks differ in which are derived.
-    """
-    hidden: frozenset[str] = frozenset()
-    while True:
-        with checking(group, operation), profiled("collect"):
-            proposal = propose(hidden)
-        inventory = proposal.inventory
-        terms = {"operation": operation, **proposal.terms}
-        manifest_digest, strides_digest, matched = b"", b"", 0
-        if inventory is not None:
-            manifest_digest = inventory.manifest.digest
-            strides_digest = inventory.manifest.strides_digest
-            terms["exclude"], matched = list(inventory.globs), mask_of(inventory.globs.values())
-        digest = digest_of((terms, manifest_digest))
-        with profiled("agree"):
-            messages = group.exchange(
-                (digest, strides_digest, matched, proposal.notice), recurring=True
-            )
-        digests, strides, matches, notices = zip(*messages)
-        if None in digests:
-            raise _refusal(group, messages)
-        if len(set(digests)) == 1:
-            if inventory is not None and inventory.globs:
-                _check_globs(group, list(inventory.globs), union(matches))
-            return Agreement(list(notices), len(set(strides)) == 1, proposal.local)
-
-        views = _exchange_views(group, digests, terms, inventory)
-        derived = {name for view in views for name in view.derived}
-        if derived <= hidden:
-            raise MismatchError(explain.disagreement(views))
-        hidden |= derived
+def raise_if_any_failed(
+    group: Group,
+    operation: str,
+    error: Exception | None,
+    word: Callable[[dict[int, str]], str] = explain.refusals,
+) -> None:
+    """Every rank raises: `error` itself if all have the same, and otherwise MismatchError."""
+    failures = group.failures(
+        None if error is None else f"{operation}: {type(error).__name__}: {shorten(str(error))}"
+    )
+    if error is not None and list(failures.values()) == [failures[min(failures)]] * group.size:
+        raise group.on_all_ranks(error)
+    if failures:
+        raise MismatchError(word(failures)) from error
 
 
-def _refusal(group: Group, messages: list[Any]) -> MismatchError:
-    reasons = {rank: m[3] for rank, m in zip(group.ranks, messages) if m[0] is None}
-    return MismatchError(explain.refusals(reasons))
-
-
-def _check_globs(group: Group, patterns: list[str], matched: int) -> None:
-    unmatched = [pattern for i, pattern in enumerate(patterns) if not matched >> i & 1]
-    if unmatched:
+def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
+    if unmatched := [glob for i, glob in enumerate(globs) if not matched_anywhere >> i & 1]:
         raise group.on_all_ranks(ValueError(explain.unmatched_globs(unmatched)))
 
 
+def _merge(group: Group, message: Message) -> Message:
+    if group.size == 1:
+        return message
+    return from_the_wire(message, group.merge(on_the_wire(message), partial(merge, message)))
+
+
 def _exchange_views(
-    group: Group, digests: tuple[bytes, ...], terms: dict[str, Any], inventory: Inventory | None
+    group: Group, message: Message, proposal: Proposal[Any, Any]
 ) -> list[explain.View]:
     """The first rank with each digest sends its manifest, for all that share it."""
-    packed = b""
-    if digests.index(digests[group.rank]) == group.rank:
-        shown = {name: shorten(repr(value), 80) for name, value in terms.items()}
+    digests, inventory, packed = group.exchange(message.digest), proposal.inventory, b""
+    if digests.index(message.digest) == group.rank:
+        shown = {name: shorten(repr(value), 80) for name, value in proposal.all_terms().items()}
         tensors = inventory.manifest.descriptions() if inventory else {}
-        derived = inventory.derived if inventory else []
-        packed = zlib.compress(json.dumps([shown, tensors, derived]).encode())
+        computed = inventory.computed if inventory else []
+        packed = zlib.compress(json.dumps([shown, tensors, computed]).encode())
     ranks = ranks_by_value(group.ranks, digests)
     return [
         explain.View(ranks[digest], *json.loads(zlib.decompress(sent)))

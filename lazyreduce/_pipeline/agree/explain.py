@@ -16,7 +16,7 @@ class View(NamedTuple):
     ranks: list[int]
     terms: dict[str, str]
     tensors: dict[str, list[str]]
-    derived: list[str]
+    computed: list[str]
 
 
 def disagreement(views: list[View]) -> str:
@@ -82,6 +82,16 @@ def refusals(reasons: dict[int, str]) -> str:
     )
 
 
+def counted_twice(names: Sequence[str]) -> str:
+    return compose(
+        f"gradients are left from the last step or sync, and would be counted again; {_UNCHANGED}.",
+        _listed(names),
+        "With shard=True, loss_reduction='sum' or a divisor, a gradient can be reduced only once. "
+        "Call optimizer.zero_grad() after each step, sync only after the last backward pass "
+        "(accumulate inside no_sync), and give each parameter to one optimizer only.",
+    )
+
+
 def unmatched_globs(patterns: list[str]) -> str:
     return (
         f"exclude matches no name on any rank: {', '.join(abridge(list(map(repr, patterns))))}. "
@@ -102,9 +112,13 @@ def different_values(
 def unused_parameters(names: Sequence[str]) -> str:
     return compose(
         f"trainable parameters have no gradient on any rank; {_UNCHANGED}.",
-        abridge([shorten(name, 120) for name in names[:_MOST_LINES]], _MOST_LINES, len(names)),
+        _listed(names),
         "Connect them to the loss, freeze them, or allow it with unused='skip'.",
     )
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return abridge([shorten(name, 120) for name in names[:_MOST_LINES]], _MOST_LINES, len(names))
 
 
 def _group(views: list[View], value: Callable[[View], str | None]) -> dict[str | None, list[int]]:

@@ -1,121 +1,117 @@
-"""Checks that tensors have the same values on all ranks."""
+"""Checks, once, that a parameter which is new to a group has the same value on all ranks."""
 
-import hashlib
-import math
-import weakref
-from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._errors import MismatchError, compose
-from ..._group.channel import to_bytes
 from ..._group.group import Group
-from ..._torch import inner_tensors, profiled
+from ..._torch import profiled, version
 from ..collect.inventory import Inventory
-from ..collect.layouts import as_coo
-from ..masks import indices_in, mask_of, union
-from . import explain
+from ..identity import TensorTable, keys_of
+from ..masks import indices_in, mask_at, mask_of, union
+from .checksums import checksum, require_equal
+from .records import DIFFERENT, same
 
-_CHUNK = 1 << 19
-_CHECKSUM_BYTES = 8
-_HAS_ARITHMETIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# Of a parameter that was broadcast, and that torch has seen no write to since. A write through
+# `.data` leaves no trace, so a few values are compared all the same.
+_SPOT_CHECK = 1024
 
-
-def checksum(tensor: Tensor) -> bytes:
-    """Depends on each value and its position, not on strides, a NaN's bits or a zero's sign."""
-    parts = inner_tensors(tensor.detach())
-    if tensor.layout is not torch.strided:
-        sparse = as_coo(tensor)
-        parts = [sparse.indices(), sparse.values()]
-    digest = hashlib.sha256()
-    for part in parts:
-        for chunk in _chunks(part):
-            chunk = chunk.resolve_conj().resolve_neg()
-            chunk = torch.view_as_real(chunk) if chunk.is_complex() else chunk
-            if chunk.dtype in _HAS_ARITHMETIC:
-                chunk = (chunk + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
-            digest.update(to_bytes(chunk.contiguous().cpu()))
-    return digest.digest()[:_CHECKSUM_BYTES]
+_FORGOTTEN_BROADCAST = (
+    "Call lazyreduce.broadcast(model) on every rank after creating or loading parameters, or keep "
+    "these local with exclude=. If they differ on purpose at this point of a step, as under SAM, "
+    "pass verify=False."
+)
+_OTHER_MODELS = "The ranks passed different models of one shape. Sync them in the same order."
 
 
-def _chunks(tensor: Tensor) -> Iterator[Tensor]:
-    if tensor.numel() <= _CHUNK:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _chunks(tensor[0])
-    else:
-        for rows in tensor.split(max(1, _CHUNK * len(tensor) // tensor.numel())):
-            yield from _chunks(rows)
+class Unverified(NamedTuple):
+    new: Annotated[int, union] = 0
+    edited: Annotated[int, union] = 0  # New, and not as a broadcast left them.
+    fingerprint: Annotated[int, same] = 0  # Of all parameters, if none is new.
 
 
-def compare_values(group: Group, names: list[str], tensors: list[Tensor], cure: str) -> None:
-    """Raises MismatchError on every rank unless the tensors are equal on all."""
-    if group.size == 1:
-        return
-    with profiled("verify"):
-        mine = b"".join(map(checksum, tensors))
-        totals = group.exchange(hashlib.sha256(mine).digest())
-        if len(set(totals)) == 1:
-            return
-        everyone = group.exchange(mine)
+@dataclass(slots=True)
+class Replica:
+    """A parameter that is meant to be equal on all ranks."""
 
-    def checksums(index: int, of: list[bytes]) -> list[bytes]:
-        return [row[index * _CHECKSUM_BYTES : (index + 1) * _CHECKSUM_BYTES] for row in of]
+    name: str
+    shape: torch.Size
+    number: int | None = None  # The same on all ranks, once they have compared it.
+    copied_version: int | None = None
+    pinned: tuple[int, bytes, bytes | None] | None = None  # Version, spot check, full checksum.
+    synced_at: float = 0.0
 
-    distinct = list(set(everyone))
-    differing = {name: i for i, name in enumerate(names) if len(set(checksums(i, distinct))) > 1}
-    lines = explain.different_values(
-        list(differing), group.ranks, lambda name: checksums(differing[name], everyone)
-    )
-    headline = "the ranks hold different values; no gradient was changed."
-    raise MismatchError(compose(headline, lines, cure))
+    def is_edited(self, parameter: Tensor) -> bool:
+        return self.copied_version != (self.pinned[0] if self.pinned else version(parameter))
 
 
-class Verified:
-    """The parameters whose values a group has compared, each under a number that the ranks share.
-
-    The numbers also tell apart two models of one architecture.
-    """
+class Replicas:
+    """The numbers tell apart two models of one architecture."""
 
     def __init__(self) -> None:
-        self._numbers: dict[int, int] = {}
-        self._shapes: dict[int, torch.Size] = {}
-        self._watchers: dict[int, weakref.ref[Tensor]] = {}
+        self.table: TensorTable[Replica] = TensorTable()
         self._count = 0
 
-    def notice(self, inventory: Inventory) -> tuple[int, int]:
-        """Which parameters are new here; or, if none is, a fingerprint of them all."""
-        ids, shapes = list(map(id, inventory.parameters)), inventory.manifest.shapes
-        known = list(map(self._shapes.get, ids))
-        if known == shapes:
-            return 0, hash(tuple(map(self._numbers.__getitem__, ids)))
-        return mask_of(old != shape for old, shape in zip(known, shapes)), 0
+    def copied(self, inventory: Inventory) -> None:
+        """A broadcast has just made its parameters equal."""
+        found = self._find(inventory.parameters)
+        for spec, parameter, replica in zip(inventory.manifest.specs, inventory.parameters, found):
+            if replica is None or replica.number is None:
+                self.table.put(parameter, Replica(spec.name, spec.shape, None, version(parameter)))
 
-    def check(self, group: Group, inventory: Inventory, notices: set[tuple[int, int]]) -> bool:
+    @torch.no_grad()
+    def pin(self, inventory: Inventory) -> None:
+        """Has the parameters compared as they are now: by the sync they may differ on purpose."""
+        found = self._find(inventory.parameters)
+        for spec, parameter, replica in zip(inventory.manifest.specs, inventory.parameters, found):
+            if replica is None:
+                self.table.put(parameter, replica := Replica(spec.name, spec.shape))
+            if replica.number is None:
+                then, _, full = replica.pinned or (None, None, None)
+                if (now := version(parameter)) != replica.copied_version and now != then:
+                    full = checksum(parameter)
+                replica.pinned = now, checksum(parameter, _SPOT_CHECK), full
+
+    def notice(self, inventory: Inventory) -> Unverified:
+        found = zip(map(self.table.get, inventory.keys), inventory.manifest.shapes)
+        numbers = [r.number if r is not None and r.shape == shape else None for r, shape in found]
+        if None not in numbers:
+            return Unverified(0, 0, hash(tuple(numbers)))
+        new, parameters = mask_of(number is None for number in numbers), inventory.parameters
+        replicas = self._find(parameters)
+        edited = [
+            i for i in indices_in(new) if (r := replicas[i]) is None or r.is_edited(parameters[i])
+        ]
+        return Unverified(new, mask_at(edited), 0)
+
+    def verify(self, group: Group, inventory: Inventory, merged: Unverified, among: int) -> bool:
         """Compares what any rank's notice calls for. Returns whether there was anything."""
-        new = indices_in(union(mask for mask, _ in notices))
-        if not new and len(notices) == 1:
-            return False
-        cure = (
-            "Call lazyreduce.broadcast(model) on every rank after creating or loading parameters, "
-            "or keep these local with exclude=."
-        )
+        new, edited, cure = merged.new & among, merged.edited, _FORGOTTEN_BROADCAST
+        if not merged.new and merged.fingerprint is DIFFERENT:
+            new, edited, cure = among, among, _OTHER_MODELS
         if not new:
-            new = list(range(len(inventory.parameters)))
-            cure = "The ranks passed different models of one shape. Sync them in the same order."
-        parameters = [inventory.parameters[i] for i in new]
-        compare_values(group, [inventory.manifest.specs[i].name for i in new], parameters, cure)
-        for parameter in parameters:
-            self._remember(parameter)
+            return False
+        indices, in_full = indices_in(new), set(indices_in(edited))
+        parameters = [inventory.parameters[i] for i in indices]
+        checksums = []
+        with profiled("verify"):
+            for i, parameter, replica in zip(indices, parameters, self._find(parameters)):
+                _, spot, full = (replica and replica.pinned) or (None, None, None)
+                if i in in_full:
+                    checksums.append(full or checksum(parameter))
+                else:
+                    checksums.append(spot or checksum(parameter, _SPOT_CHECK))
+                if replica:
+                    replica.pinned = None
+            names = [inventory.manifest.specs[i].name for i in indices]
+            require_equal(group, names, checksums, cure)
+        for name, parameter in zip(names, parameters):
+            self._count += 1
+            self.table.put(parameter, Replica(name, parameter.shape, self._count))
         return True
 
-    def _remember(self, parameter: Tensor) -> None:
-        identity = id(parameter)
-        self._count += 1
-        self._numbers[identity], self._shapes[identity] = self._count, parameter.shape
-        self._watchers[identity] = weakref.ref(parameter, partial(self._forget, identity))
-
-    def _forget(self, identity: int, _: object) -> None:
-        del self._numbers[identity], self._shapes[identity], self._watchers[identity]
+    def _find(self, parameters: list[Tensor]) -> list[Replica | None]:
+        found = zip(map(self.table.get, keys_of(parameters)), parameters)
+        return [r if r is not None and r.shape == p.shape else None for r, p in found]

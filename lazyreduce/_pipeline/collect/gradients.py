@@ -1,47 +1,49 @@
 """This rank's gradients: what to tell the others of them, and making them safe to write to."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..._torch import metadata_guard, storage_address
-from ..masks import indices_in, mask_of
+from ..._torch import metadata_guard
+from ..masks import indices_in, mask_at, mask_of
 from .inventory import Inventory, parameters_of
 from .layouts import as_coo, coo, in_layout_of, is_dense
-from .manifest import Manifest
+from .manifest import Manifests
 
 
 class GradientFormat(NamedTuple):
-    """A gradient that is not what the manifest leads one to expect. It travels as a tuple."""
+    """Of a gradient that is sparse, or of another dtype than the manifest's."""
 
+    rank: int
+    position: int
     dtype: str
-    sparse_dim: int | None
-    rows: int
+    sparse_dim: int | None = None
+    rows: int = 0
 
 
 class LocalGradients(NamedTuple):
     grads: list[Any]  # Tensor or None; sparse ones are coalesced copies.
     present: int
-    suspects: list[int]  # Those that may need a copy before they can be written to.
-    formats: dict[int, tuple[Any, ...]]
+    may_need_copy: Sequence[int] = ()  # Before they can be written to.
+    formats: Sequence[GradientFormat] = ()
+    unusual: int = 0  # The mask of those in `formats`.
 
 
-def survey(inventory: Inventory) -> LocalGradients:
+def find_gradients(manifests: Manifests, inventory: Inventory, rank: int) -> LocalGradients:
     """Changes nothing: the ranks have not agreed yet."""
     manifest, strided = inventory.manifest, torch.strided
     grads: list[Any] = [parameter.grad for parameter in inventory.parameters]
     flags = [grad is not None for grad in grads]
     present, existing = mask_of(flags), list(compress(grads, flags))
-    likenesses = _regular_likenesses(manifest, present)
-    if likenesses and likenesses[0](*existing):
-        return LocalGradients(grads, present, [], {})
+    guard = manifests.gradient_guard(manifest, present)
+    if guard and guard[0](*existing):
+        return LocalGradients(grads, present)
 
     expected = zip(grads, manifest.shapes, manifest.strides, manifest.grad_dtypes)
-    suspects = [
+    may_need_copy = [
         i
         for i, (grad, shape, stride, dtype) in enumerate(expected)
         if grad is not None
@@ -53,8 +55,8 @@ def survey(inventory: Inventory) -> LocalGradients:
             or _is_read_only(grad)
         )
     ]
-    formats: dict[int, tuple[Any, ...]] = {}
-    for i in suspects:
+    formats = []
+    for i in may_need_copy:
         grad, spec = grads[i], manifest.specs[i]
         if grad.shape != spec.shape:
             raise ValueError(
@@ -64,18 +66,13 @@ def survey(inventory: Inventory) -> LocalGradients:
         dtype = str(grad.dtype).removeprefix("torch.")
         if grad.layout is not strided:
             grad = grads[i] = as_coo(grad)
-            formats[i] = tuple(GradientFormat(dtype, grad.sparse_dim(), len(grad.values())))
+            formats.append(GradientFormat(rank, i, dtype, grad.sparse_dim(), len(grad.values())))
         elif grad.dtype is not spec.grad_dtype:
-            formats[i] = tuple(GradientFormat(dtype, None, 0))
-    if not suspects:
-        likenesses[:] = [metadata_guard(existing)]
-    return LocalGradients(grads, present, suspects, formats)
-
-
-@lru_cache(maxsize=16)
-def _regular_likenesses(manifest: Manifest, present: int) -> list[Callable[..., bool]]:
-    """A place to keep the test for gradients like the last that were all found in order."""
-    return []
+            formats.append(GradientFormat(rank, i, dtype))
+    if not may_need_copy and (is_like := metadata_guard(existing)):
+        guard[:] = [is_like]
+    unusual = mask_at(found.position for found in formats)
+    return LocalGradients(grads, present, may_need_copy, formats, unusual)
 
 
 def _is_read_only(grad: Tensor) -> bool:
@@ -108,28 +105,6 @@ def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
         return grad.is_contiguous()
     dimensions = zip(grad.shape, grad.stride(), parameter.stride())
     return all(size == 1 or mine == wanted for size, mine, wanted in dimensions)
-
-
-def overlapping(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
-    """The positions of the strided tensors that overlap an earlier one, or a bystander."""
-    addresses = set(map(storage_address, tensors))
-    if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):
-        return []
-
-    def extent(tensor: Tensor) -> tuple[int, int]:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-    avoided = [extent(t) for t in bystanders if storage_address(t) in addresses]
-    found, end = [], 0
-    for (start, stop), position in sorted(
-        (extent(t), i) for i, t in enumerate(tensors) if t.numel()
-    ):
-        if start < end or any(start < b and a < stop for a, b in avoided):
-            found.append(position)
-        else:
-            end = stop
-    return found
 
 
 def zero_gradients(inventory: Inventory, mask: int) -> None:

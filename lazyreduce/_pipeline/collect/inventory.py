@@ -1,16 +1,19 @@
 """Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
 
-import fnmatch
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import _torch
-from .manifest import Entries, Manifest, describe, recognise
+from ..._options import Options
+from ..identity import keys_of
+from .manifest import Entries, Manifest, Manifests
+from .names import globs_in, ids_in, match_globs, walk
 
 Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
 
@@ -21,7 +24,6 @@ class Scope:
 
     parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each with its names' prefix.
     model: nn.Module | None = None  # Lends its names and its buffers to an optimizer.
-    only: Collection[int] | None = None  # The ids of the parameters to keep.
 
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -35,10 +37,11 @@ class Inventory(NamedTuple):
     scope: Scope
     manifest: Manifest
     parameters: list[Tensor]
+    keys: list[int]  # The parameters', as in identity.py.
     buffers: list[Tensor]
     excluded: list[Tensor]  # Parameters only.
     globs: dict[str, bool]  # Whether each matched here.
-    derived: list[str]  # Names under which a computed tensor is registered, as by weight drop.
+    computed: list[str]  # Names under which a computed tensor is registered, as by weight drop.
 
 
 def scope_of(target: Any) -> Scope:
@@ -67,55 +70,49 @@ def _parts(target: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def collect(
-    scope: Scope, exclude: tuple[Any, ...], with_buffers: bool, hidden: Collection[str] = ()
+    manifests: Manifests, scope: Scope, options: Options, ignored: Collection[str] = ()
 ) -> Inventory:
-    """`hidden` names are derived on another rank, and so ignored here unless that loses data."""
-    patterns = sorted({item for item in exclude if isinstance(item, str)})
+    """`ignored` names are computed on another rank, and left out here unless that loses data."""
+    exclude, with_buffers = options.exclude, options.buffers is not None
+    patterns = globs_in(exclude)
     names, tensors = _named_parameters(scope)
-    buffer_names, buffers = _walk(scope.modules, True) if with_buffers or patterns else ([], [])
+    buffer_names, buffers = walk(scope.modules, True) if with_buffers or patterns else ([], [])
 
     globs, excluded = {}, []
     if exclude:
         lent = (
-            _walk([("", scope.model)], False) if patterns and scope.model is not None else ([], [])
+            walk([("", scope.model)], False) if patterns and scope.model is not None else ([], [])
         )
-        everything = dict(zip(names + buffer_names + lent[0], tensors + buffers + lent[1]))
-        local = _ids_of(exclude)
-        for pattern in patterns:
-            matches = [name for name in everything if fnmatch.fnmatchcase(name, pattern)]
-            globs[pattern] = bool(matches)
-            local.update(id(everything[name]) for name in matches)
+        everything = zip(names + buffer_names + lent[0], tensors + buffers + lent[1])
+        matches = match_globs(patterns, list(everything))
+        globs = {pattern: bool(found) for pattern, found in matches.items()}
+        local = ids_in((*exclude, *chain.from_iterable(matches.values())))
         excluded = list({id(t): t for t in tensors if id(t) in local}.values())
         names, tensors = _where([id(t) not in local for t in tensors], names, tensors)
         buffer_names, buffers = _where([id(t) not in local for t in buffers], buffer_names, buffers)
-    if scope.only is not None:
-        names, tensors = _where([id(t) in scope.only for t in tensors], names, tensors)
     if not with_buffers:
         buffer_names, buffers = [], []
 
     entries = _entries(names, tensors, buffer_names, buffers)
-    derived: list[str] = []
-    if hidden or (manifest := recognise(entries)) is None:
+    computed: list[str] = []
+    if ignored or (manifest := manifests.recognise(entries)) is None:
         found = len(entries.tensors)
-        names, tensors, derived = _drop_unreal(scope, names, tensors, hidden)
-        real = list(map(_is_real, buffer_names, buffers))
-        entries = _entries(names, tensors, *_where(real, buffer_names, buffers))
-        manifest = describe(entries, remember=not hidden and len(entries.tensors) == found)
+        names, tensors, computed = _drop_computed(scope, names, tensors, ignored)
+        with_data = list(map(_has_data, buffer_names, buffers))
+        entries = _entries(names, tensors, *_where(with_data, buffer_names, buffers))
+        manifest = manifests.describe(
+            entries, remember=not ignored and len(entries.tensors) == found
+        )
     tensors, count = entries.tensors, entries.parameter_count
     ordered = [tensors[position] for position in manifest.positions]
-    return Inventory(scope, manifest, ordered[:count], ordered[count:], excluded, globs, derived)
+    parameters, buffers = ordered[:count], ordered[count:]
+    return Inventory(
+        scope, manifest, parameters, keys_of(parameters), buffers, excluded, globs, computed
+    )
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _walk(modules: list[tuple[str, nn.Module]], buffers: bool) -> tuple[list[str], list[Tensor]]:
-    names: list[str] = []
-    tensors: list[Tensor] = []
-    for prefix, module in modules:
-        _torch.walk_module(module, prefix, names, tensors, buffers)
-    return names, tensors
 
 
 def _named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
@@ -137,7 +134,7 @@ def _named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
 def _optimizer_entries(optimizer: Optimizer, model: nn.Module | None) -> list[tuple[str, Tensor]]:
     """Names are the model's; failing that the optimizer's own; failing that positions."""
     parameters = parameters_of(optimizer)
-    lent = dict(zip(*_walk([] if model is None else [("", model)], False)))
+    lent = dict(zip(*walk([] if model is None else [("", model)], False)))
     own = set(map(id, parameters))
     entries = [entry for entry in lent.items() if id(entry[1]) in own]
     named = {id(parameter) for _, parameter in entries}
@@ -150,19 +147,13 @@ def _optimizer_entries(optimizer: Optimizer, model: nn.Module | None) -> list[tu
     return entries + [entry for entry in zip(given, parameters) if id(entry[1]) not in named]
 
 
-def _ids_of(exclude: tuple[Any, ...]) -> set[int]:
-    modules = [("", item) for item in exclude if isinstance(item, nn.Module)]
-    tensors = [item for item in exclude if isinstance(item, Tensor)]
-    return set(map(id, tensors + _walk(modules, False)[1] + _walk(modules, True)[1]))
-
-
 def _where(
     keep: list[bool], names: list[str], tensors: list[Tensor]
 ) -> tuple[list[str], list[Tensor]]:
     return [n for n, k in zip(names, keep) if k], [t for t, k in zip(tensors, keep) if k]
 
 
-def _is_real(name: str, tensor: Tensor) -> bool:
+def _has_data(name: str, tensor: Tensor) -> bool:
     if _torch.is_shard(tensor):
         raise TypeError(
             f"{name} is a DTensor or a shard of FSDP or DeepSpeed, which reduce its gradient "
@@ -171,8 +162,8 @@ def _is_real(name: str, tensor: Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
-def _drop_unreal(
-    scope: Scope, names: list[str], tensors: list[Tensor], hidden: Collection[str]
+def _drop_computed(
+    scope: Scope, names: list[str], tensors: list[Tensor], ignored: Collection[str]
 ) -> tuple[list[str], list[Tensor], list[str]]:
     parameter, is_shard = nn.Parameter, _torch.is_shard
     unusual = [
@@ -180,24 +171,24 @@ def _drop_unreal(
         for i, t in enumerate(tensors)
         if type(t) is not parameter or not t.is_leaf or t.is_meta or (t.__dict__ and is_shard(t))
     ]
-    if not unusual and not hidden:
+    if not unusual and not ignored:
         return names, tensors, []
-    registered = set(_walk(scope.modules, False)[0])
-    keep, derived = [True] * len(tensors), []
+    registered = set(walk(scope.modules, False)[0])
+    keep, computed = [True] * len(tensors), []
     for i in unusual:
         name, tensor = names[i], tensors[i]
-        keep[i] = _is_real(name, tensor)
+        keep[i] = _has_data(name, tensor)
         # Under no_grad, weight drop's copy is a leaf.
         is_copy = name in registered and not isinstance(tensor, parameter)
         if not tensor.is_leaf or (is_copy and not tensor.requires_grad and tensor.grad is None):
             keep[i] = False
-            derived.append(name)
+            computed.append(name)
     uses = Counter(map(id, tensors))
     for i, name in enumerate(names):
-        if keep[i] and name in hidden and (tensors[i].grad is None or uses[id(tensors[i])] > 1):
+        if keep[i] and name in ignored and (tensors[i].grad is None or uses[id(tensors[i])] > 1):
             keep[i] = False
             uses[id(tensors[i])] -= 1
-    return *_where(keep, names, tensors), derived
+    return *_where(keep, names, tensors), computed
 
 
 def _entries(

@@ -1,7 +1,11 @@
 """How a tensor lies in memory, and conversions between the sparse layouts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from ..._torch import storage_address
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -30,3 +34,25 @@ def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
     blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
     blocksize = tuple(tensor.detach().values().shape[1:3]) if blocked else None
     return sparse.to_sparse(layout=tensor.layout, blocksize=blocksize)
+
+
+def overlapping(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
+    """The positions of the strided tensors that overlap an earlier one, or a bystander."""
+    addresses = set(map(storage_address, tensors))
+    if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):
+        return []
+
+    def extent(tensor: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+    avoided = [extent(t) for t in bystanders if storage_address(t) in addresses]
+    found, end = [], 0
+    for (start, stop), position in sorted(
+        (extent(t), i) for i, t in enumerate(tensors) if t.numel()
+    ):
+        if start < end or any(start < b and a < stop for a, b in avoided):
+            found.append(position)
+        else:
+            end = stop
+    return found

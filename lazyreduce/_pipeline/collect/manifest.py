@@ -52,6 +52,11 @@ class Manifest:
         return digest_of(self.strides)
 
     @cached_property
+    def all_parameters(self) -> int:
+        """As a mask."""
+        return (1 << self.parameter_count) - 1
+
+    @cached_property
     def shapes(self) -> list[torch.Size]:
         return [spec.shape for spec in self.specs[: self.parameter_count]]
 
@@ -108,42 +113,49 @@ class _Seen(NamedTuple):
     manifest: Manifest
 
 
-_seen: deque[_Seen] = deque(maxlen=16)
+class Manifests:
+    """A group's recent manifests. Sorting and hashing are done once for each structure."""
+
+    def __init__(self) -> None:
+        self._seen: deque[_Seen] = deque(maxlen=16)
+        self._build = lru_cache(maxsize=16)(_build)
+        # Room for the guard of gradients like the last, with this mask, that needed no copy.
+        self.gradient_guard: Callable[[Manifest, int], list[Callable[..., bool]]] = lru_cache(16)(
+            lambda manifest, mask: []
+        )
+
+    def recognise(self, entries: Entries) -> Manifest | None:
+        """The manifest of ordinary tensors that are just like some that were described before."""
+        for seen in tuple(self._seen):
+            if (
+                seen.names == entries.names
+                and seen.keys == entries.keys
+                and seen.is_like(*entries.tensors)
+                and seen.grad_dtypes == entries.grad_dtypes()
+            ):
+                return seen.manifest
+        return None
+
+    def describe(self, entries: Entries, remember: bool) -> Manifest:
+        names, keys, tensors, count = entries
+        grad_dtypes, strided = entries.grad_dtypes(), torch.strided
+        manifest = self._build(
+            tuple(names),
+            tuple(keys),
+            tuple([tensor.shape for tensor in tensors]),
+            tuple([tensor.dtype for tensor in tensors]),
+            tuple(grad_dtypes),
+            tuple([tensor.device for tensor in tensors]),
+            tuple([t.stride() if t.layout is strided else t.layout for t in tensors]),
+        )
+        others = {*map(type, tensors[:count])} - {nn.Parameter}
+        others |= {*map(type, tensors[count:])} - {Tensor}
+        is_ordinary = not others and None not in manifest.strides
+        if remember and is_ordinary and (is_like := metadata_guard(tensors)):
+            self._seen.appendleft(_Seen(names, keys, grad_dtypes, is_like, manifest))
+        return manifest
 
 
-def recognise(entries: Entries) -> Manifest | None:
-    """The manifest of ordinary tensors that are just like some that were described before."""
-    for seen in tuple(_seen):
-        if (
-            seen.names == entries.names
-            and seen.keys == entries.keys
-            and seen.is_like(*entries.tensors)
-            and seen.grad_dtypes == entries.grad_dtypes()
-        ):
-            return seen.manifest
-    return None
-
-
-def describe(entries: Entries, remember: bool) -> Manifest:
-    """Sorting and hashing are done once for each structure, whatever is frozen in it."""
-    names, keys, tensors, count = entries
-    grad_dtypes, strided = entries.grad_dtypes(), torch.strided
-    manifest = _build(
-        tuple(names),
-        tuple(keys),
-        tuple([tensor.shape for tensor in tensors]),
-        tuple([tensor.dtype for tensor in tensors]),
-        tuple(grad_dtypes),
-        tuple([tensor.device for tensor in tensors]),
-        tuple([t.stride() if t.layout is strided else t.layout for t in tensors]),
-    )
-    kinds = {*map(type, tensors[:count])} - {nn.Parameter}, {*map(type, tensors[count:])} - {Tensor}
-    if remember and not any(kinds) and None not in manifest.strides:
-        _seen.appendleft(_Seen(names, keys, grad_dtypes, metadata_guard(tensors), manifest))
-    return manifest
-
-
-@lru_cache(maxsize=16)
 def _build(
     names: tuple[str, ...],
     keys: tuple[str, ...],

@@ -1,19 +1,21 @@
 """Carries out transfers: packs, hands to a transport, unpacks. A few are in flight at a time."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._options import Options
 from ..._torch import copy_each, multiply_each, profiled
 from ..collect.layouts import is_dense
 from ..plan import Transfer
 from ..state import GroupState
 
-_IN_FLIGHT = 4
+# Gloo works on several transfers at once. NCCL takes them in turn, so one more hides the packing.
+_IN_FLIGHT_ON_CPU, _IN_FLIGHT_ON_ACCELERATOR = 4, 2
 
 
 class BucketRunner:
@@ -21,14 +23,16 @@ class BucketRunner:
 
     def __init__(
         self,
-        session: GroupState,
-        device_types: Iterable[str],
-        transport: str,
+        state: GroupState,
+        device_types: Sequence[str],
+        options: Options,
         same_strides: bool = False,
     ) -> None:
-        self.rank, self.same_strides = session.group.rank, same_strides
-        self.transports = session.transports.choose(device_types, transport)
-        self.staging = session.staging
+        self.group, self.staging = state.group, state.staging
+        self.bucket_mb, self.same_strides = options.bucket_mb, same_strides
+        self.transports = state.transports.choose(device_types, options.transport)
+        is_cpu = all(kind == "cpu" for kind in device_types)
+        self._in_flight = _IN_FLIGHT_ON_CPU if is_cpu else _IN_FLIGHT_ON_ACCELERATOR
 
     def move(
         self,
@@ -43,9 +47,9 @@ class BucketRunner:
         pending: deque[Callable[[], None]] = deque()
         started = 0
         for transfer in transfers:
-            if len(pending) == _IN_FLIGHT:
+            if len(pending) == self._in_flight:
                 pending.popleft()()
-            if finish := run.start(transfer, slot=started % _IN_FLIGHT):
+            if finish := run.start(transfer, slot=started % self._in_flight):
                 pending.append(finish)
                 started += 1
         while pending:
@@ -69,7 +73,7 @@ class _Run:
         with profiled("transfer"):
             real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
             transport = self.runner.transports[flat.device.type]
-            wait = transport.start(real, transfer.lane.route, self.before)
+            wait = transport.start(real, transfer.key.route, self.before)
 
         def finish() -> None:
             if wait is not None:
@@ -85,11 +89,11 @@ class _Run:
 
     def _pieces(self, transfer: Transfer) -> list[Tensor]:
         if transfer.start is None:
-            return [self.tensors[item] for item in transfer.items]
-        (item,) = transfer.items
-        tensor = self.copies.get(item, self.tensors[item])
+            return [self.tensors[position] for position in transfer.positions]
+        (position,) = transfer.positions
+        tensor = self.copies.get(position, self.tensors[position])
         if not tensor.is_contiguous() and not (self.runner.same_strides and is_dense(tensor)):
-            tensor = self.copies[item] = tensor.contiguous()
+            tensor = self.copies[position] = tensor.contiguous()
         offset = tensor.storage_offset() + transfer.start
         return [tensor.as_strided((transfer.numel,), (1,), offset)]
 
@@ -97,32 +101,34 @@ class _Run:
         self, transfer: Transfer, slot: int, pieces: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         """There are no views if the data travels from where it lies."""
-        lane, runner = transfer.lane, self.runner
-        if transfer.start is not None and lane.wire_dtype == lane.dtype:
+        key, runner = transfer.key, self.runner
+        if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []
-        flat, views = runner.staging.bucket(transfer, slot, pieces, runner.same_strides)
-        if lane.route.starts_at(runner.rank):
+        flat, views = runner.staging.bucket(
+            slot, key.wire_dtype, transfer.numel, pieces, runner.same_strides
+        )
+        if key.route.starts_at(runner.group.rank):
             copy_each(views, pieces)
         return flat, views
 
     def _unpack(
         self, transfer: Transfer, pieces: list[Tensor], flat: Tensor, views: list[Tensor]
     ) -> None:
-        lane, rank, item = transfer.lane, self.runner.rank, transfer.items[0]
-        converted = lane.wire_dtype != lane.dtype
-        has_result = lane.route.source == rank and self.before == self.after == 1 and not converted
-        changed = lane.route.ends_at(rank) and not has_result
+        key, rank, position = transfer.key, self.runner.group.rank, transfer.positions[0]
+        converted = key.wire_dtype != key.dtype
+        has_result = key.route.source == rank and self.before == self.after == 1 and not converted
+        changed = key.route.ends_at(rank) and not has_result
         if changed:
             # The last factor may be above 1, so it goes where there is more room.
-            on_wire = not converted or lane.wire_dtype.itemsize > lane.dtype.itemsize
+            on_wire = not converted or key.wire_dtype.itemsize > key.dtype.itemsize
             if self.after != 1 and on_wire:
                 flat.mul_(self.after)
             if views:
                 copy_each(pieces, views)
             if self.after != 1 and not on_wire:
                 multiply_each(pieces, self.after)
-        copy = self.copies.get(item)
+        copy = self.copies.get(position)
         if copy is not None and (transfer.start or 0) + transfer.numel == copy.numel():
-            del self.copies[item]
+            del self.copies[position]
             if changed:
-                self.tensors[item].copy_(copy)
+                self.tensors[position].copy_(copy)

@@ -5,26 +5,29 @@ from torch import Tensor
 
 from ..._errors import logger
 from ..collect.inventory import Inventory, Scope
-from .values import Copier
+from ..scaling import Weights
+from .buckets import BucketRunner
+from .values import average_values, copy_values
 
-_has_mentioned_statistics = False
 
-
-def sync_buffers(copier: Copier, inventory: Inventory, mode: str, weights: list[float]) -> None:
-    """At least one rank has weight."""
+def sync_buffers(
+    runner: BucketRunner, inventory: Inventory, mode: str | None, weights: Weights, weight: float
+) -> None:
+    if not weights.ranks:
+        return
     specs = inventory.manifest.specs[inventory.manifest.parameter_count :]
     averaged = [mode == "mean" and _has_mean(buffer) for buffer in inventory.buffers]
-    entries = list(zip(specs, inventory.buffers))
-    if copied := [entry for entry, mean in zip(entries, averaged) if not mean]:
-        first = next(rank for rank, weight in enumerate(weights) if weight)
-        copier.broadcast([s for s, _ in copied], [t for _, t in copied], [first] * len(copied))
-    if means := [entry for entry, mean in zip(entries, averaged) if mean]:
-        share = weights[copier.session.group.rank] / sum(weights)
-        copier.average([s for s, _ in means], [t for _, t in means], share)
+    entries, first = list(zip(specs, inventory.buffers, averaged)), int(weights.first_rank)
+    copy_values(runner, [(spec, buffer, first) for spec, buffer, mean in entries if not mean])
+    means = [(spec, buffer) for spec, buffer, mean in entries if mean]
+    average_values(runner, means, weight / weights.total)
 
 
 def _has_mean(buffer: Tensor) -> bool:
     return buffer.layout is torch.strided and (buffer.is_floating_point() or buffer.is_complex())
+
+
+_has_mentioned_statistics = False
 
 
 def mention_running_statistics(scope: Scope) -> None:

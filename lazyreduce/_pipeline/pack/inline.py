@@ -1,85 +1,108 @@
-"""Small CPU gradients ride with the agreement, which saves a round trip.
+"""Small CPU gradients travel inside the agreement's message, which saves a round trip.
 
-Each rank offers them before it knows the others' terms. They are used only if all offers match.
+A rank sends them before it knows what the others have. They are used only if all sent the same set.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._group.group import Group
 from ..._options import Options
 from ..._torch import copy_each, profiled
+from ..agree.records import joined, same_unless_empty
 from ..collect.gradients import LocalGradients
 from ..collect.manifest import Manifest
 from ..masks import indices_in
-from ..plan import Scaling
-from ..state import GroupState
+from ..scaling import Scaling
 
 _MOST_BYTES_RECEIVED = 256 << 10
+_NOT_SENT = -1
 
 
-class Seat:
-    """Room for one set of gradients from every rank. Each rank writes its own to the first row."""
+class Inline(NamedTuple):
+    mask: Annotated[int, same_unless_empty]
+    terms: Annotated[Sequence[tuple[float, Any]], joined] = ()  # A rank's weight and its bytes.
+
+    def has_all_of(self, mask: int) -> bool:
+        return mask != 0 and self.mask == mask
+
+
+class _Table:
+    """A row for each rank's gradients. This rank packs its own into the first."""
 
     def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
         dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
-        self.indices, self.nbytes = indices, sum(numels) * dtype.itemsize
+        self._indices, self.nbytes = indices, sum(numels) * dtype.itemsize
         self._memory = memoryview(bytearray(ranks * self.nbytes))
-        self._table = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
-        self._rows = self._table.unbind()
-        # Kept as a tensor, since making one from a number costs more than the product.
-        self._factors: list[float] = []
-        self._factor_column = self._table.new_zeros(ranks, 1)
+        self._rows = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1).unbind()
         parts = self._rows[0].split(numels)
         self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
 
-    def offer(self, grads: list[Tensor]) -> memoryview:
-        copy_each(self._views, [grads[i] for i in self.indices])
+    def pack(self, grads: list[Tensor]) -> memoryview:
+        copy_each(self._views, [grads[i] for i in self._indices])
         return self._memory[: self.nbytes]
 
-    def land(self, offers: list[bytes | None], scaling: Scaling, grads: list[Tensor]) -> None:
+    def add_up(self, inline: Inline, scaling: Scaling, grads: list[Tensor]) -> None:
         # Separate products and sums round alike on every processor; fused ones do not.
+        for row, (_, sent) in enumerate(inline.terms):
+            self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
+        total, *others = rows = self._rows[: len(inline.terms)]
+        for values, (weight, _) in zip(rows, inline.terms):
+            values.mul_(scaling.before(weight))
+        for values in others:
+            total.add_(values)
+        if scaling.after != 1:
+            total.mul_(scaling.after)
+        copy_each([grads[i] for i in self._indices], self._views)
+
+
+class InlineGradients:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._table = lru_cache(maxsize=8)(_table)
+
+    def propose(
+        self,
+        manifest: Manifest,
+        gradients: LocalGradients,
+        options: Options,
+        held: int,
+        wanted: bool,
+    ) -> Inline:
+        if not held:
+            return Inline(0)
+        is_plain = wanted and manifest.is_plain_cpu and not gradients.formats
+        is_allowed = options.comm_dtype is None and options.transport != "shm"
+        if is_plain and is_allowed and self._group.has_fast_channel:
+            table = self._table(manifest, held, self._group.size, options.bucket_mb)
+            if table is not None:
+                return Inline(held, [(options.weight, table.pack(gradients.grads))])
+        return Inline(_NOT_SENT)
+
+    def add_up(
+        self,
+        manifest: Manifest,
+        inline: Inline,
+        options: Options,
+        scaling: Scaling,
+        grads: list[Tensor],
+    ) -> int:
+        """Writes the result to `grads`, and returns its size in bytes."""
+        table = self._table(manifest, inline.mask, self._group.size, options.bucket_mb)
+        assert table is not None
         with profiled("unpack"):
-            terms = [(sent, before) for sent, before in zip(offers, scaling.before) if sent]
-            for row, (sent, _) in enumerate(terms):
-                self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
-            if (factors := [before * scaling.after for _, before in terms]) != self._factors:
-                self._factors = factors
-                self._factor_column.zero_()[: len(terms), 0] = self._table.new_tensor(factors)
-            self._table.mul_(self._factor_column)
-            for row_tensor in self._rows[1 : len(terms)]:
-                self._rows[0].add_(row_tensor)
-            copy_each([grads[i] for i in self.indices], self._views)
+            table.add_up(inline, scaling, grads)
+        return table.nbytes
 
 
-@lru_cache(maxsize=8)
-def _seat(manifest: Manifest, mask: int, ranks: int, limit: float, owner: int) -> Seat | None:
-    """`owner` keeps groups apart, which may sync in different threads."""
+def _table(manifest: Manifest, mask: int, ranks: int, bucket_mb: float | None) -> _Table | None:
+    limit = _MOST_BYTES_RECEIVED / (ranks - 1)
+    if bucket_mb is not None:
+        limit = min(limit, bucket_mb * (1 << 20))
     indices = indices_in(mask)
     nbytes = sum(map(manifest.numels.__getitem__, indices)) * manifest.grad_dtypes[0].itemsize
-    return Seat(manifest, indices, ranks) if 0 < nbytes <= limit else None
-
-
-def seat_for(session: GroupState, manifest: Manifest, mask: int, options: Options) -> Seat | None:
-    """None if these gradients cannot ride. The answer is the same on all ranks that ask."""
-    if not (mask and manifest.is_plain_cpu and session.group.has_fast_channel):
-        return None
-    if options.comm_dtype is not None or options.transport == "shm":
-        return None
-    limit = _MOST_BYTES_RECEIVED / (session.group.size - 1)
-    if options.bucket_mb is not None:
-        limit = min(limit, options.bucket_mb * (1 << 20))
-    return _seat(manifest, mask, session.group.size, limit, id(session))
-
-
-def offer(session: GroupState, manifest: Manifest, survey: LocalGradients, options: Options) -> Any:
-    seat = None if survey.formats else seat_for(session, manifest, survey.present, options)
-    return seat and seat.offer(survey.grads)
-
-
-def can_land(held: list[int], everything: int, offers: list[bytes | None]) -> bool:
-    return everything != 0 and all(
-        mask == 0 or (mask == everything and sent) for mask, sent in zip(held, offers)
-    )
+    return _Table(manifest, indices, ranks) if 0 < nbytes <= limit else None

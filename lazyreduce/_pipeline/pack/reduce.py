@@ -1,88 +1,105 @@
 """Replaces each rank's gradients by their weighted sum, once the ranks have agreed."""
 
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._options import Options
 from ..._torch import multiply_each, profiled
-from ..collect.gradients import (
-    GradientFormat,
-    LocalGradients,
-    blank_gradient,
-    is_fit,
-    overlapping,
-    own_copy,
-)
+from ..agree.records import Holders
+from ..collect.gradients import GradientFormat, LocalGradients, blank_gradient, is_fit, own_copy
 from ..collect.inventory import Inventory
-from ..collect.layouts import in_layout_of
-from ..masks import indices_in, mask_at, union
-from ..plan import Scaling, plan_gradients, wire_dtype_of
+from ..collect.layouts import in_layout_of, overlapping
+from ..masks import indices_in, mask_at
+from ..plan import wire_dtype_of
+from ..scaling import Scaling
+from ..state import GroupState
 from . import sparse
 from .buckets import BucketRunner
+from .inline import Inline
 
 
-class Reduction(NamedTuple):
-    inventory: Inventory
-    survey: LocalGradients
-    options: Options
-    rank: int
-    held: list[int]  # By rank, like the formats: the gradients that count.
-    formats: list[dict[int, tuple[Any, ...]]]
-    scaling: Scaling
+class Reduction:
+    """Of the `pending` parameters. `held` says which ranks have their gradients."""
 
-    def run(self, runner: BucketRunner, owners: tuple[int, ...] | None) -> int:
-        """Returns the payload in bytes. With `owners`, only they get the dense results."""
-        dtypes, sparse_sums = self._resolve_formats()
-        dense = [mask & ~mask_at(sparse_sums) for mask in self.held] if sparse_sums else self.held
-        options, before, after = self.options, self.scaling.before[self.rank], self.scaling.after
+    def __init__(
+        self,
+        state: GroupState,
+        inventory: Inventory,
+        local: LocalGradients,
+        options: Options,
+        held: Holders,
+        pending: int,
+        scaling: Scaling,
+    ) -> None:
+        self._state, self._inventory, self._local, self._options = state, inventory, local, options
+        self._held, self._pending, self._scaling = held, pending, scaling
+        self._mine = local.present & held.anywhere if options.weight else 0
+
+    def add_inline(self, inline: Inline) -> int:
+        """Like `run`, for gradients that have come with the agreement."""
+        grads, manifest = self._make_writable(inline.mask, {}, None), self._inventory.manifest
+        return self._state.inline.add_up(manifest, inline, self._options, self._scaling, grads)
+
+    def run(
+        self, runner: BucketRunner, formats: list[Any], usual: int, owners: tuple[int, ...] | None
+    ) -> int:
+        """Returns the payload in bytes."""
+        options, group, manifest = self._options, self._state.group, self._inventory.manifest
+        dtypes, sparse_sums = self._resolve(formats, usual)
+        dense = self._held.within(~mask_at(sparse_sums)) if sparse_sums else self._held
+        if group.size == 1:
+            owners = (0,) * manifest.parameter_count
         with profiled("plan"):
-            plan = plan_gradients(
-                self.inventory.manifest,
+            plan = self._state.plan_gradients(
+                manifest,
                 dense,
-                dtypes,
+                tuple(dtypes.items()),
                 owners,
                 options.comm_dtype,
                 options.bucket_mb,
             )
-        grads = self.make_writable(union(dense), dtypes, plan.overwritten)
-        runner.move(plan.transfers, grads, before or 1.0, after)
-        if before * after != 1 and (kept := plan.kept.get(self.rank)):
+        grads = self._make_writable(dense.anywhere, dtypes, plan.overwritten)
+        # A rank without weight sends zeros, which need no scaling.
+        before = self._scaling.before(options.weight) if options.weight else 1.0
+        after = self._scaling.after
+        runner.move(plan.transfers, grads, before, after)
+        if before * after != 1 and (kept := plan.kept.get(group.rank)):
             multiply_each([grads[i] for i in kept], before * after)
         if sparse_sums:
-            sums = list(sparse_sums.values())
-            results = sparse.add_up(runner, sums, before, after, options.bucket_mb)
+            results = sparse.add_up(runner, list(sparse_sums.values()), before, after)
             for i, result in zip(sparse_sums, results):
-                parameter = self.inventory.parameters[i]
+                parameter = self._inventory.parameters[i]
                 parameter.grad = in_layout_of(parameter, result)
         return plan.payload_bytes + sum(total.payload_bytes for total in sparse_sums.values())
 
-    def make_writable(
+    def _make_writable(
         self, wanted: int, dtypes: dict[int, torch.dtype], overwritten: frozenset[int] | None
     ) -> list[Any]:
         """Gives each wanted parameter a dense `.grad` of its own that holds this rank's term.
 
         `overwritten` says which need no zeros; None stands for all.
         """
-        parameters, grads = self.inventory.parameters, self.survey.grads
-        usual_dtypes, present = self.inventory.manifest.grad_dtypes, self.survey.present
+        inventory, local, mine = self._inventory, self._local, self._mine
+        parameters, grads, present = inventory.parameters, local.grads, local.present
+        usual_dtypes = inventory.manifest.grad_dtypes
 
         def replace(i: int, grad: Tensor | None) -> None:
             parameters[i].grad = grads[i] = grad
 
-        mine = self.held[self.rank]
-        for i in indices_in(present & ~wanted & ~mine):
+        for i in indices_in(present & self._pending & ~wanted & ~mine):
             replace(i, None)
         kept = indices_in(present & wanted)
-        if self.survey.suspects or dtypes:
-            for i in set(kept).intersection([*self.survey.suspects, *dtypes]):
+        if local.may_need_copy or dtypes:
+            for i in set(kept).intersection([*local.may_need_copy, *dtypes]):
                 dtype = dtypes.get(i, usual_dtypes[i])
-                if i in self.survey.formats or not is_fit(parameters[i], grads[i], dtype):
+                if local.unusual >> i & 1 or not is_fit(parameters[i], grads[i], dtype):
                     replace(i, own_copy(parameters[i], grads[i], dtype))
-        local = [p.grad for p in self.inventory.excluded if p.is_leaf]
-        bystanders = [g for g in local if type(g) is Tensor and g.layout is torch.strided]
+        others = [p.grad for p in inventory.excluded if p.is_leaf]
+        others += [grads[i] for i in indices_in(present & ~self._pending)]
+        bystanders = [g for g in others if type(g) is Tensor and g.layout is torch.strided]
         for position in overlapping([grads[i] for i in kept], bystanders):
             i = kept[position]
             replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))
@@ -93,25 +110,28 @@ class Reduction(NamedTuple):
                 grads[i].zero_()
         return grads
 
-    def _resolve_formats(self) -> tuple[dict[int, torch.dtype], dict[int, sparse.SparseSum]]:
+    def _resolve(
+        self, formats: list[Any], usual: int
+    ) -> tuple[dict[int, torch.dtype], dict[int, sparse.SparseSum]]:
         """As in autograd, a sum is sparse only if all its terms are, and has their widest dtype."""
+        group, by_parameter = self._state.group, dict[int, list[GradientFormat]]()
+        for term in map(GradientFormat._make, formats):
+            if self._held.anywhere >> term.position & 1:
+                by_parameter.setdefault(term.position, []).append(term)
         dtypes, sums = {}, {}
-        for i in sorted(set().union(*self.formats)):
-            spec = self.inventory.manifest.specs[i]
-            usual = GradientFormat(str(spec.grad_dtype).removeprefix("torch."), None, 0)
-            terms = {
-                rank: GradientFormat(*formats.get(i, usual))
-                for rank, (mask, formats) in enumerate(zip(self.held, self.formats))
-                if mask >> i & 1
-            }
-            dtype = reduce(torch.promote_types, [getattr(torch, t.dtype) for t in terms.values()])
-            sparse_dim, *others = {term.sparse_dim for term in terms.values()}
+        for i, terms in sorted(by_parameter.items()):
+            spec = self._inventory.manifest.specs[i]
+            kinds = [(getattr(torch, term.dtype), term.sparse_dim) for term in terms]
+            if usual >> i & 1:
+                kinds.append((spec.grad_dtype, None))
+            dtype = reduce(torch.promote_types, [dtype for dtype, _ in kinds])
+            sparse_dim, *others = {sparse_dim for _, sparse_dim in kinds}
             if sparse_dim is None or others:
                 dtypes[i] = dtype
                 continue
-            comm_dtype = self.options.comm_dtype if len(self.held) > 1 else None
-            counts = [terms[rank].rows if rank in terms else 0 for rank in range(len(self.held))]
-            mine = self.survey.grads[i] if self.rank in terms else None
-            wire_dtype = wire_dtype_of(dtype, comm_dtype)
+            rows = {term.rank: term.rows for term in terms}
+            counts = [rows.get(rank, 0) for rank in range(group.size)]
+            mine = self._local.grads[i] if group.rank in rows else None
+            wire_dtype = wire_dtype_of(dtype, self._options.comm_dtype if group.size > 1 else None)
             sums[i] = sparse.SparseSum(spec, dtype, wire_dtype, sparse_dim, counts, mine)
         return dtypes, sums

@@ -51,17 +51,15 @@ class SparseSum:
 
 
 def add_up(
-    runner: BucketRunner,
-    sums: list[SparseSum],
-    before: float,
-    after: float,
-    bucket_mb: float | None,
+    runner: BucketRunner, sums: list[SparseSum], before: float, after: float
 ) -> list[Tensor]:
     """Coalesced, since adding repeated rows on a GPU rounds differently from rank to rank."""
-    stand_ins = _StandIns(runner.rank, before)
+    stand_ins = _StandIns(runner.group.rank, before)
     readers = [stand_ins.add_dense(s) if s.goes_dense else stand_ins.add_rows(s) for s in sums]
     if runner.transports:
-        runner.move(schedule(stand_ins.parcels, bucket_mb, zeros_elsewhere=True), stand_ins.tensors)
+        runner.move(
+            schedule(stand_ins.items, runner.bucket_mb, zeros_elsewhere=True), stand_ins.tensors
+        )
     results = []
     for total, read in zip(sums, readers):
         indices, values = read()
@@ -82,7 +80,7 @@ class _StandIns:
     def __init__(self, rank: int, scale: float) -> None:
         self._rank, self._scale = rank, scale
         self.tensors: list[Tensor] = []
-        self.parcels: list[Item] = []
+        self.items: list[Item] = []
 
     def add_rows(self, total: SparseSum) -> _Reader:
         device, count = total.spec.device, sum(total.counts)
@@ -121,6 +119,6 @@ class _StandIns:
 
     def _add(self, total: SparseSum, route: Route, *tensors: Tensor) -> None:
         for tensor in tensors:
-            lane = BucketKey(total.spec.place, tensor.dtype, tensor.dtype, route)
-            self.parcels.append(Item(len(self.tensors), tensor.numel(), lane))
+            key = BucketKey(total.spec.place, tensor.dtype, tensor.dtype, route)
+            self.items.append(Item(len(self.tensors), tensor.numel(), key))
             self.tensors.append(tensor)

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..._torch import unflatten
 from ..collect.layouts import is_dense
-from ..plan import Transfer
 
 
 class Staging:
@@ -15,8 +14,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
-        # By the id of a transfer, which the entry keeps alive.
-        self._buckets: dict[tuple[int, int, bool], tuple[Transfer, Tensor, list[Tensor]]] = {}
+        self._buckets: dict[tuple[Any, ...], tuple[Tensor, list[Tensor]]] = {}
         self._views = self._most_views = 0
 
     def expect(self, tensors: int) -> None:
@@ -24,25 +22,25 @@ class Staging:
         self._most_views = max(self._most_views, 4 * tensors)
 
     def bucket(
-        self, transfer: Transfer, slot: int, pieces: list[Tensor], same_strides: bool
+        self, slot: int, dtype: torch.dtype, numel: int, pieces: list[Tensor], keep_strides: bool
     ) -> tuple[Tensor, list[Tensor]]:
-        """A flat tensor in the dtype of the wire, and a view of it for each piece."""
-        dtype = transfer.lane.wire_dtype
-        nbytes = transfer.numel * dtype.itemsize
-        block = self._block(pieces[0].device, slot, nbytes)
-        key = (id(transfer), slot, same_strides)
-        if key not in self._buckets:
+        """A flat tensor, and a view of it for each piece."""
+        device, nbytes = pieces[0].device, numel * dtype.itemsize
+        block = self._block(device, slot, nbytes)
+        # With equal strides, one kernel copies a whole bucket on an accelerator.
+        strides = tuple(map(Tensor.stride, pieces)) if keep_strides else ()
+        key = (device, slot, dtype, tuple(map(Tensor.size, pieces)), strides)
+        if (bucket := self._buckets.get(key)) is None:
             if self._views > self._most_views:
                 self._forget_views()
             flat = block[:nbytes].view(dtype)
             views = list(unflatten(flat, pieces))
-            for i, piece in enumerate(pieces if same_strides else ()):
-                # With equal strides, one kernel copies a whole bucket on a GPU.
+            for i, (piece, stride) in enumerate(zip(pieces, strides)):
                 if not piece.is_contiguous() and is_dense(piece):
-                    views[i] = views[i].as_strided(piece.shape, piece.stride())
-            self._buckets[key] = transfer, flat, views
+                    views[i] = views[i].as_strided(piece.shape, stride)
+            bucket = self._buckets[key] = flat, views
             self._views += len(views)
-        return self._buckets[key][1:]
+        return bucket
 
     def _block(self, device: torch.device, slot: int, nbytes: int) -> Tensor:
         # Another stream might overwrite what the last one is still reading.

@@ -1,0 +1,84 @@
+"""A sharded optimizer's state, to and from the plain optimizer's `state_dict`."""
+
+import io
+import warnings
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._options import Options
+from ..._pipeline.agree.records import Holders
+from ..._pipeline.collect.inventory import Scope, collect, parameters_of
+from ..._pipeline.masks import mask_of
+from ..._pipeline.state import GroupState
+from ..._transport.gather import gather_bytes
+from .shards import Shards
+
+
+def gather_state(
+    state: GroupState, shards: Shards, scope: Scope, options: Options
+) -> dict[str, Any] | None:
+    """The first rank gets it, on the CPU. No other rank receives anything."""
+    optimizer, rank = shards.optimizer, state.group.rank
+    inventory, owners = shards.agree_on_owners(state, "full_state_dict", scope, options)
+    parameters, local = inventory.parameters, optimizer.state
+    mine = {i: local[parameters[i]] for i, owner in owners.items() if owner == rank != 0}
+    shares = gather_bytes(state.group, _serialize(mine))
+    if rank != 0:
+        if any(local.get(parameter) for parameter in inventory.excluded):
+            warnings.warn(
+                "full_state_dict leaves out this rank's state for the parameters in exclude=. "
+                "Give them an optimizer of their own, and save it on each rank.",
+                stacklevel=2,
+            )
+        return None
+    gathered = {}
+    while shares:
+        gathered.update({parameters[i]: own for i, own in _deserialize(shares.pop()).items()})
+    whole: defaultdict[Tensor, Any] = defaultdict(dict)
+    for key in dict.fromkeys([*parameters_of(optimizer), *local]):
+        if key in gathered:
+            whole[key] = gathered[key]
+        elif key in local:
+            whole[key] = on_cpu(local[key])
+    optimizer.state, shards.state_is_whole = whole, True
+    try:
+        return optimizer.state_dict()
+    finally:
+        optimizer.state, shards.state_is_whole = local, False
+
+
+def load_share(
+    state: GroupState, shards: Shards, scope: Scope, options: Options, state_dict: dict[str, Any]
+) -> None:
+    """Needs no other rank: all compute the same division from the same state."""
+    inventory = collect(state.manifests, scope, options.without_buffers())
+    saved_keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+    key_of = dict(zip(map(id, parameters_of(shards.optimizer)), saved_keys))
+    keys = [key_of.get(id(parameter)) for parameter in inventory.parameters]
+    share = dict(state_dict["state"])
+    stateful = mask_of(key in share for key in keys)
+    owners = state.assign_owners(inventory.manifest, state.group.size, Holders.of(0, 0), stateful)
+    for key, owner in zip(keys, owners):
+        if owner != state.group.rank:
+            share.pop(key, None)
+    shards.optimizer.load_state_dict({**state_dict, "state": share})
+    shards.loaded(state, inventory, mask_of(bool(state_dict["state"].get(key)) for key in keys))
+
+
+def on_cpu(state: Any) -> Any:
+    """A copy that shares nothing with the live state."""
+    return _deserialize(_serialize(state))
+
+
+def _serialize(state: Any) -> memoryview:
+    stream = io.BytesIO()
+    torch.save(state, stream)
+    return stream.getbuffer()
+
+
+def _deserialize(data: memoryview | bytearray) -> Any:
+    # It comes from a rank of this job, and an optimizer may keep any object as state.
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)

@@ -1,0 +1,76 @@
+"""The entry point for a loop that would rather not mention syncing."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..._options import SyncOptions, check_choice, check_number, parse
+from ..._pipeline.agree.agreement import Proposal, agree, checking
+from ..._pipeline.call import call
+from ..._pipeline.collect.inventory import Inventory, Scope, collect
+from ..._torch import never_compiled
+from ..replicas import copy_replica
+from .shards import Shards, check_shardable
+from .wrapper import WrappedOptimizer
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@never_compiled
+def wrap_optimizer(
+    optimizer: Optimizer,
+    model: nn.Module | None = None,
+    *,
+    max_grad_norm: float | None = None,
+    shard: bool = False,
+    **options: "Unpack[SyncOptions]",
+) -> WrappedOptimizer:
+    """Broadcasts the parameters, and returns an optimizer whose `step()` syncs, clips and steps.
+
+    Args:
+        optimizer: Only its own parameters are reduced.
+        model: Supplies names and buffers, and is broadcast whole.
+        max_grad_norm: Clips the averaged gradients to this norm.
+        shard: Each rank steps, and holds state for, only its share of the parameters. The
+            optimizer must update each parameter independently of the others.
+        **options: Those of `sync`.
+    """
+    with call("wrap_optimizer", options) as state:
+        with checking(state.group, "wrap_optimizer"):
+            if not isinstance(optimizer, Optimizer):
+                raise TypeError(f"expected a torch optimizer, not {type(optimizer).__name__}.")
+            if isinstance(optimizer, WrappedOptimizer):
+                raise TypeError("this optimizer is wrapped already. Wrap it only once.")
+            if model is not None and not isinstance(model, nn.Module):
+                raise TypeError(f"model must be a module or None, not {type(model).__name__}.")
+            if max_grad_norm is not None and max_grad_norm != float("inf"):
+                max_grad_norm = check_number("max_grad_norm", max_grad_norm)
+            if check_choice("shard", shard, (True, False)):
+                check_shardable(optimizer)
+            checked = parse(options)
+        scope = Scope((("", optimizer),), model)
+
+        earlier = Shards.of(optimizer)
+
+        def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
+            inventory = collect(state.manifests, scope, checked.without_buffers(), ignored)
+            terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
+            if not shard:  # Ranks with different state would step differently.
+                entries = zip(inventory.manifest.specs, inventory.parameters)
+                stateful = [spec.key for spec, p in entries if optimizer.state.get(p)]
+                terms["parameters with optimizer state"] = stateful
+            return Proposal("wrap_optimizer", terms, inventory, None, inventory)
+
+        inventory = agree(state.group, "wrap_optimizer", propose).local
+        whole = scope if model is None else Scope((("", model), *scope.parts), model)
+        copy_replica(state, whole, checked)
+        shards = (earlier or Shards(optimizer)) if shard else None
+        if shards:
+            inventory, owners = shards.agree_on_owners(state, "wrap_optimizer", scope, checked)
+            for i in [i for i, owner in owners.items() if owner != state.group.rank]:
+                optimizer.state.pop(inventory.parameters[i], None)
+        elif earlier:
+            earlier.mention_state_elsewhere(inventory)
+    return WrappedOptimizer(optimizer, scope, checked, max_grad_norm, shards)

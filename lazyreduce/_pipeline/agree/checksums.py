@@ -1,0 +1,95 @@
+"""Finds the tensors whose values differ between ranks."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ..._errors import MismatchError, compose
+from ..._group.channel import to_bytes
+from ..._group.group import Group
+from ..._torch import inner_tensors
+from ..collect.layouts import as_coo
+from . import explain
+from .records import DIFFERENT, same
+
+_CHUNK = 1 << 19
+_CHECKSUM_BYTES = 8
+_HAS_ARITHMETIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def checksum(tensor: Tensor, most: int | None = None) -> bytes:
+    """Depends on each value and its position, not on strides, a NaN's bits or a zero's sign.
+
+    With `most`, it reads only about that many values.
+    """
+    digest = hashlib.sha256()
+    for part in dense_parts(tensor):
+        for chunk in _chunks(part if most is None else thinned(part, most)):
+            chunk = as_real(chunk)
+            if chunk.dtype in _HAS_ARITHMETIC:
+                chunk = (chunk + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
+            digest.update(to_bytes(chunk.contiguous().cpu()))
+    return digest.digest()[:_CHECKSUM_BYTES]
+
+
+def dense_parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.layout is torch.strided:
+        return inner_tensors(tensor.detach())
+    sparse = as_coo(tensor)
+    return [sparse.indices(), sparse.values()]
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    tensor = tensor.resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def thinned(tensor: Tensor, most: int, turn: int = 0) -> Tensor:
+    """A view of about `most` values from all over the tensor. Each turn has other rows."""
+    if tensor.numel() <= most:
+        return tensor
+    step = -(-tensor.numel() // most)
+    if step > len(tensor):
+        return thinned(tensor[turn % len(tensor)], most, turn // len(tensor))
+    return tensor[turn % step :: step]
+
+
+def _chunks(tensor: Tensor) -> Iterator[Tensor]:
+    if tensor.numel() <= _CHUNK:
+        yield tensor
+    elif len(tensor) == 1:
+        yield from _chunks(tensor[0])
+    else:
+        for rows in tensor.split(max(1, _CHUNK * len(tensor) // tensor.numel())):
+            yield from _chunks(rows)
+
+
+def differences(
+    group: Group, names: Sequence[str], checksums: Sequence[bytes]
+) -> tuple[list[int], list[str]]:
+    """The positions of the checksums that differ between ranks, and a table of them."""
+    mine = b"".join(checksums)
+    if group.merge(hashlib.sha256(mine).digest(), same) is not DIFFERENT:
+        return [], []
+    everyone = group.exchange(mine)
+
+    def at(position: int, rows: list[bytes]) -> list[bytes]:
+        return [row[position * _CHECKSUM_BYTES : (position + 1) * _CHECKSUM_BYTES] for row in rows]
+
+    distinct = list(set(everyone))
+    differing = {name: i for i, name in enumerate(names) if len(set(at(i, distinct))) > 1}
+    table = explain.different_values(
+        list(differing), group.ranks, lambda name: at(differing[name], everyone)
+    )
+    return list(differing.values()), table
+
+
+def require_equal(
+    group: Group, names: Sequence[str], checksums: Sequence[bytes], cure: str
+) -> None:
+    if table := differences(group, names, checksums)[1]:
+        headline = "the ranks hold different values; no gradient was changed."
+        raise MismatchError(compose(headline, table, cure))

@@ -1,0 +1,115 @@
+"""Messages are named tuples whose fields say how to merge them, as in `Annotated[int, union]`.
+
+A merged message is no larger for more ranks. A field without a rule holds another record, or None
+on all ranks. Records travel as plain tuples.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import chain
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin, get_type_hints
+
+from ..masks import indices_in
+
+Record = TypeVar("Record")
+
+DIFFERENT: Any = ...
+
+
+def same(values: Sequence[Any]) -> Any:
+    return values[0] if values.count(values[0]) == len(values) else DIFFERENT
+
+
+def same_unless_empty(values: Sequence[Any]) -> Any:
+    return same([value for value in values if value] or values)
+
+
+def joined(lists: Sequence[Sequence[Any]]) -> list[Any]:
+    """For what is empty as a rule: unlike the other rules, it grows with the ranks."""
+    return list(chain.from_iterable(lists))
+
+
+def on_the_wire(record: Any) -> Any:
+    if record is None:
+        return None
+    values = list(record)
+    for position in _layout(type(record)).nested:
+        values[position] = on_the_wire(values[position])
+    return tuple(values)
+
+
+def from_the_wire(example: Record, values: Any) -> Record:
+    """`values` as a record of the same kinds as `example`."""
+    if example is None or values is None:
+        return cast(Record, None)
+    values, kind = list(values), type(example)
+    for position in _layout(kind).nested:
+        values[position] = from_the_wire(example[position], values[position])  # type: ignore[index]
+    return tuple.__new__(kind, values)  # type: ignore[type-var]
+
+
+def merge(example: Any, rows: Sequence[Any]) -> Any:
+    """Makes one plain tuple of several that stand for records like `example`."""
+    if example is None:
+        return None
+    own_way = _layout(type(example)).own_way
+    return own_way(example, rows) if own_way else merge_fields(example, rows)
+
+
+def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
+    fields = zip(_layout(type(example)).rules, example, zip(*rows))
+    return tuple([rule(values) if rule else merge(own, values) for rule, own, values in fields])
+
+
+class _Layout(NamedTuple):
+    rules: list[Callable[[Any], Any] | None]
+    nested: list[int]
+    own_way: Callable[[Any, Any], Any] | None
+
+
+def _find_layout(kind: type) -> _Layout:
+    hints = get_type_hints(kind, include_extras=True).values()
+    rules = [hint.__metadata__[0] if get_origin(hint) is Annotated else None for hint in hints]
+    nested = [position for position, rule in enumerate(rules) if rule is None]
+    return _Layout(rules, nested, getattr(kind, "merged", None))
+
+
+_layout: Callable[[type], _Layout] = cache(_find_layout)
+
+_Jointly = Annotated[Record, "merged by the record's own method"]
+
+
+class Holders(NamedTuple):
+    """Which ranks hold which of a manifest's tensors. All fields are masks of tensors."""
+
+    anywhere: _Jointly[int]
+    everywhere: _Jointly[int]
+    repeated: _Jointly[int]  # On two ranks or more.
+    first_rank_bits: _Jointly[tuple[int, ...]]  # Mask b: the first holder's rank has bit b set.
+
+    @staticmethod
+    def of(rank: int, mask: int) -> "Holders":
+        bits = [mask if rank >> bit & 1 else 0 for bit in range(rank.bit_length())]
+        return Holders(mask, mask, 0, tuple(bits))
+
+    def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
+        anywhere, everywhere, repeated, bits = 0, -1, 0, [0] * max([len(row[3]) for row in rows])
+        for some, every, twice, first_bits in rows:
+            if new := some & ~anywhere:
+                for bit, mask in enumerate(first_bits):
+                    bits[bit] |= mask & new
+            repeated |= twice | (anywhere & some)
+            anywhere, everywhere = anywhere | some, everywhere & every
+        return anywhere, everywhere, repeated, tuple(bits)
+
+    def first_ranks(self, mask: int) -> dict[int, int]:
+        """The first rank that holds each tensor in `mask`."""
+        ranks = dict.fromkeys(indices_in(mask & self.anywhere), 0)
+        for bit, members in enumerate(self.first_rank_bits):
+            for i in indices_in(members & mask):
+                ranks[i] |= 1 << bit
+        return ranks
+
+    def within(self, mask: int) -> "Holders":
+        bits = tuple([members & mask for members in self.first_rank_bits])
+        return Holders(self.anywhere & mask, self.everywhere & mask, self.repeated & mask, bits)

@@ -1,0 +1,113 @@
+"""A group's drift watches; and the local notice for weights whose gradients no sync sees."""
+
+import math
+import time
+import weakref
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ..._errors import DriftWarning, abridge, warn_and_log
+from ..._group.group import Group
+from ..._torch import never_compiled
+from ..agree.verify import Replica, Replicas, Unverified
+from ..collect.inventory import Inventory, parameters_of
+from ..identity import keys_of
+from .watch import Reading, Watch
+
+_MOST_WATCHES = 256
+_UNSYNCED_STEPS = 8
+
+# Optimizers belong to no group, so these two are the process's.
+_monitors: "weakref.WeakSet[DriftMonitor]" = weakref.WeakSet()
+# For each optimizer: its steps since the last look, and the time of that look.
+_looks: "weakref.WeakKeyDictionary[Optimizer, list[float]]" = weakref.WeakKeyDictionary()
+
+
+class DriftMonitor:
+    def __init__(self, group: Group, replicas: Replicas) -> None:
+        self._group, self.replicas = group, replicas
+        self.watches: dict[int, Watch] = {}  # By the fingerprint of the target's parameters.
+        self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
+        if group.size > 1:
+            _monitors.add(self)
+            _follow_optimizers()
+
+    def close(self) -> None:
+        _monitors.discard(self)
+
+    def notice(self, unverified: Unverified) -> Reading:
+        watch = self.watches.get(unverified.fingerprint)
+        return Reading() if watch is None else watch.notice()
+
+    def synced(self, inventory: Inventory, fingerprint: int, merged: Reading, trained: int) -> None:
+        if (watch := self.watches.get(fingerprint)) is None:
+            if len(self.watches) == _MOST_WATCHES:
+                del self.watches[next(iter(self.watches))]
+            watch = self.watches[fingerprint] = Watch(inventory)
+        if warning := watch.synced(self._group, inventory, merged, trained):
+            self.warnings.append(warning)
+
+    def note_gradients_seen(self, inventory: Inventory, verify: bool) -> None:
+        """What is excluded, or not to be verified, may be trained alone from now on."""
+        table, now = self.replicas.table, time.monotonic() if verify else math.inf
+        for keys, when in ((keys_of(inventory.excluded), math.inf), (inventory.keys, now)):
+            for replica in filter(None, map(table.get, keys)):
+                replica.synced_at = when
+
+    def copied(self, inventory: Inventory) -> None:
+        self.replicas.copied(inventory)
+        keys = set(inventory.keys)
+        for watch in self.watches.values():
+            if not keys.isdisjoint(watch.keys):
+                watch.restart()
+
+
+@cache
+def _follow_optimizers() -> None:
+    register_optimizer_step_post_hook(after_step)
+
+
+@never_compiled
+def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
+    monitors = list(_monitors)
+    if waiting := [w for monitor in monitors for w in monitor.watches.values() if w.awaits_step]:
+        parameters = parameters_of(optimizer)
+        weights = dict(zip(keys_of(parameters), parameters))
+        for watch in waiting:
+            watch.stepped(weights)
+    look = _looks.get(optimizer) or _looks.setdefault(optimizer, [0, time.monotonic()])
+    look[0] += counts
+    if look[0] == _UNSYNCED_STEPS:
+        since, look[:] = look[1], (0, time.monotonic())
+        _notice_unsynced(optimizer, monitors, since)
+
+
+def _notice_unsynced(optimizer: Optimizer, monitors: list[DriftMonitor], since: float) -> None:
+    parameters = parameters_of(optimizer)
+    keys = keys_of(parameters)
+    unseen: dict[int, Replica] = {}
+    seen: set[int] = set()
+    for monitor in monitors:
+        for position, replica in enumerate(map(monitor.replicas.table.get, keys)):
+            if replica is not None and replica.synced_at >= since:
+                seen.add(position)
+            elif replica is not None and _has_gradient(parameters[position]):
+                unseen[position] = replica
+    if names := [replica.name for position, replica in unseen.items() if position not in seen]:
+        for replica in unseen.values():
+            replica.synced_at = math.inf  # One warning is enough.
+        warn_and_log(
+            f"{type(optimizer).__name__} has taken {_UNSYNCED_STEPS} steps on gradients that no "
+            f"sync has seen, so the replicas drift apart: {', '.join(abridge(names))}.\nCall "
+            "lazyreduce.sync(model) after backward. With DistributedDataParallel, call the wrapper "
+            "and not its .module. If they differ on purpose, pass exclude= or verify=False.",
+            DriftWarning,
+        )
+
+
+def _has_gradient(parameter: Tensor) -> bool:
+    return parameter.is_leaf and parameter.grad is not None

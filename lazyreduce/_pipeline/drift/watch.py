@@ -1,0 +1,115 @@
+"""Compares a small, rotating sample of one target's weights between the ranks.
+
+A round lasts four syncs. The first chooses tensors, and the next optimizer step samples them: that
+is when they ought to be equal, even under SAM. The last samples what no optimizer has, and the
+next agreement carries the checksum.
+"""
+
+from typing import Annotated, NamedTuple
+
+from torch import Tensor
+
+from ..._errors import compose
+from ..._group.group import Group
+from ..agree.checksums import checksum, differences
+from ..agree.records import DIFFERENT, same
+from ..collect.inventory import Inventory
+from ..masks import indices_in
+from .sample import Sample
+
+_ROUND = 4
+_ROUNDS_FOR_ALL = 20
+_MOST_TENSORS = 64
+
+_CAUSES = (
+    "Likely causes: a checkpoint or an edit on some ranks only; a learning rate, a scaler or a "
+    "clipping norm that differs between ranks; a step on gradients that were changed after the "
+    "sync, or never synced. lazyreduce.broadcast(model) makes the ranks equal again. If they "
+    "differ on purpose, pass exclude= or verify=False."
+)
+
+
+class Reading(NamedTuple):
+    is_ready: Annotated[bool, all] = False
+    checksum: Annotated[int | None, same] = None
+
+
+class Watch:
+    """It moves on only after an agreement, so it is at the same point on all ranks."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self.keys = inventory.keys
+        self.awaits_step = self._has_warned = False
+        self._trusts_steps = True
+        self._syncs = self._rounds = self._round_began = 0
+        self._chosen: dict[int, int] = {}  # Positions in the manifest, by key.
+        self._sample: Sample | None = None
+        self._equal_at = [0] * len(self.keys)
+
+    def notice(self) -> Reading:
+        if self._sample is None or self._syncs + 1 - self._round_began < _ROUND:
+            return Reading()
+        value = self._sample.read()
+        return Reading(value is not None, value)
+
+    def stepped(self, weights: dict[int, Tensor]) -> None:
+        """Of nested optimizers, such as a sharded one and its inner one, the outer comes last."""
+        assert self._sample is not None
+        for key in self._chosen.keys() & weights.keys():
+            self._sample.take(self._chosen[key], weights[key])
+
+    def synced(
+        self, group: Group, inventory: Inventory, merged: Reading, trained: int
+    ) -> str | None:
+        """Returns the warning, if the replicas have drifted."""
+        self._syncs += 1
+        if self._has_warned:
+            return None
+        if merged.is_ready:
+            if merged.checksum is not DIFFERENT:
+                for position in self._chosen.values():
+                    self._equal_at[position] = self._round_began
+            elif warning := self._confirm(group, inventory):
+                self._has_warned, self._sample = True, None
+                return warning
+        if merged.is_ready or self._sample is None:
+            self._choose(trained)
+        elif self._syncs - self._round_began == _ROUND - 1:
+            for position in set(self._chosen.values()) - self._sample.sums.keys():
+                self._sample.take(position, inventory.parameters[position])
+            self._sample.send_to_host()
+            self.awaits_step = False
+        elif self._sample.sums:
+            self.awaits_step = False
+        return None
+
+    def restart(self) -> None:
+        """After a broadcast."""
+        self._sample, self.awaits_step, self._has_warned = None, False, False
+        self._equal_at = [self._syncs] * len(self.keys)
+
+    def _choose(self, trained: int) -> None:
+        total, turn = len(self.keys), self._rounds
+        count = min(-(-total // _ROUNDS_FOR_ALL), _MOST_TENSORS)
+        positions = [(turn * count + i) % total for i in range(count)]
+        if candidates := indices_in(trained):  # Most of the model may be frozen.
+            positions.append(candidates[(turn + len(candidates) // 2) % len(candidates)])
+        self._chosen = {self.keys[position]: position for position in positions}
+        self._sample, self.awaits_step = Sample(turn * count // total), self._trusts_steps
+        self._rounds, self._round_began = turn + 1, self._syncs
+
+    def _confirm(self, group: Group, inventory: Inventory) -> str | None:
+        def compare(positions: list[int]) -> tuple[list[int], list[str]]:
+            names = [inventory.manifest.specs[i].name for i in positions]
+            return differences(group, names, [checksum(inventory.parameters[i]) for i in positions])
+
+        if not compare(list(self._chosen.values()))[0]:
+            self._trusts_steps = False  # The program makes them equal only after the step.
+            return None
+        differing, table = compare(list(range(len(self.keys))))
+        since = max(self._equal_at[position] for position in differing)
+        headline = (
+            f"the replicas have drifted apart, in {len(differing)} of {len(self.keys)} parameters. "
+            f"It began between about sync {since} and this one, sync {self._syncs}."
+        )
+        return compose(headline, table, _CAUSES)

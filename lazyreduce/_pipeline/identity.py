@@ -1,0 +1,54 @@
+"""Recognises a tensor again, without keeping it alive and without a weak reference to it.
+
+`torch.utils.swap_tensors`, by which modules convert quantized weights, refuses a tensor that has a
+weak reference. And the `id` of a freed tensor soon returns. So a tensor is known by its
+`__dict__`: no other can get that object while we hold it.
+"""
+
+import sys
+import weakref
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+_HOLD_NOTHING = (bool, int, float, str, type(None))
+
+
+def keys_of(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(id, map(vars, tensors)))
+
+
+class TensorTable(dict[int, Value]):
+    """By `keys_of`. An entry goes some time after its tensor, and before its key can return."""
+
+    def __init__(self) -> None:
+        self._anchors: dict[int, Any] = {}
+        self._sweep_at = 0
+
+    def put(self, tensor: Tensor, value: Value) -> None:
+        if len(self) >= self._sweep_at:
+            self._sweep()
+        attributes = vars(tensor)
+        key, anchor = id(attributes), attributes
+        is_bare = all(isinstance(held, _HOLD_NOTHING) for held in attributes.values())
+        if not is_bare and tensor.layout is torch.strided:
+            # These attributes may be the data itself, or lead back to the model.
+            anchor = weakref.ref(tensor.untyped_storage(), partial(self._forget, key))  # type: ignore[assignment]
+        self[key], self._anchors[key] = value, anchor
+
+    def _sweep(self) -> None:
+        self._anchors[0] = {}  # Shows how many references are our own.
+        held = list(self._anchors.items())
+        counts = {key: sys.getrefcount(anchor) for key, anchor in held if type(anchor) is dict}
+        for key in [key for key, count in counts.items() if count <= counts[0]]:
+            self._forget(key)
+        self._sweep_at = 2 * len(self) + 64
+
+    def _forget(self, key: int, _: object = None) -> None:
+        self.pop(key, None)
+        self._anchors.pop(key, None)

@@ -1,0 +1,124 @@
+"""The models that a framework has set up. Sets of them are masks, by their order of arrival."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._options import Options
+from .._pipeline.collect.names import (
+    globs_in,
+    ids_in,
+    ignored_by_ddp,
+    match_globs,
+    named_tensors,
+    parameters_in,
+)
+from .._pipeline.ledger import Reader
+from .._pipeline.masks import mask_at, mask_of
+
+
+class Models:
+    """It keeps none of them alive."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self.globs = options, globs_in(options.exclude)
+        self._models: list[tuple[weakref.ref[nn.Module], Reader]] = []
+        self._deferred: list[nn.Module] = []
+        self._has_warned = False
+
+    def __len__(self) -> int:
+        return len(self._models)
+
+    def __contains__(self, model: object) -> bool:
+        return any(known() is model for known, _ in self._models)
+
+    def add(self, model: nn.Module) -> None:
+        if model not in self:
+            reader = Reader.of_module(model, may_sum=not self._options.takes_mean)
+            self._models.append((weakref.ref(model), reader))
+
+    def alive(self) -> int:
+        return mask_at(self._living())
+
+    def among(self, mask: int) -> list[nn.Module]:
+        return [model for number, model in self._living().items() if mask >> number & 1]
+
+    def with_gradients(self) -> int:
+        found = ((n, parameters_in([model])) for n, model in self._living().items())
+        return mask_at(n for n, parameters in found if any(p.grad is not None for p in parameters))
+
+    def parameters(self) -> list[Tensor]:
+        return parameters_in(self._living().values())
+
+    def shared_parameters(self) -> list[Tensor]:
+        local = ids_in(self.options_for(list(self._living().values())).exclude)
+        return [parameter for parameter in self.parameters() if id(parameter) not in local]
+
+    def gradients(self) -> Iterator[Tensor]:
+        return (p.grad for p in self.parameters() if p.grad is not None)
+
+    def mark_gradients(self) -> None:
+        for _, reader in self._models:
+            reader.mark()
+
+    def forget_marks(self) -> None:
+        for _, reader in self._models:
+            reader.forget_mark()
+
+    def were_edited(self) -> bool:
+        return any(reader.was_edited() for _, reader in self._models)
+
+    @contextlib.contextmanager
+    def deferring(self, model: nn.Module) -> Iterator[None]:
+        self._deferred.append(model)
+        try:
+            yield
+        finally:
+            self._deferred.remove(model)
+
+    @property
+    def is_deferring(self) -> bool:
+        return bool(self._deferred)
+
+    def deferred(self) -> int:
+        parts = {id(part) for model in self._deferred for part in model.modules()}
+        return mask_at(number for number, model in self._living().items() if id(model) in parts)
+
+    def options_for(self, models: list[nn.Module]) -> Options:
+        """A glob applies to each model's own names, and need not match in every model."""
+        exclude = [item for item in self._options.exclude if not isinstance(item, str)]
+        for model in models:
+            exclude += ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))
+            for tensors in self._matches([model]).values():
+                exclude += tensors
+        return replace(self._options, exclude=tuple(exclude))
+
+    def matched_globs(self) -> int:
+        return mask_of(map(bool, self._matches(list(self._living().values())).values()))
+
+    def warn_of_local_gradients(self, reader: str) -> None:
+        """`reader` decides the step from all gradients, which must then be equal on all ranks."""
+        if self._has_warned or not self._options.exclude:
+            return
+        shared = set(map(id, self.shared_parameters()))
+        if any(p.requires_grad and id(p) not in shared for p in self.parameters()):
+            self._has_warned = True
+            warnings.warn(
+                f"lazyreduce: if {reader} covers the parameters in exclude=, it differs between "
+                "ranks, and the shared parameters drift apart. Leave them out of it, or turn it "
+                "off.",
+                stacklevel=3,
+            )
+
+    def _matches(self, models: list[nn.Module]) -> dict[str, list[Tensor]]:
+        named = [entry for model in models if self.globs for entry in named_tensors(model)]
+        return match_globs(self.globs, named)
+
+    def _living(self) -> dict[int, nn.Module]:
+        models = enumerate(known() for known, _ in self._models)
+        return {number: model for number, model in models if model is not None}

@@ -1,0 +1,40 @@
+"""Saves one of each object that `torch.save` stores under lazyreduce's names.
+
+With a release's package on the path: python tests/stored/write_files.py tests/stored/format<N>
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import lazyreduce
+
+
+def build():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))
+
+
+def loss(model, seed):
+    return model(torch.randn(5, 4, generator=torch.Generator().manual_seed(seed))).square().mean()
+
+
+def main(folder):
+    model = build()
+    wrapper = lazyreduce.DistributedDataParallel(model, exclude="2.bias", bucket_mb=1, tag="kept")
+    loss(wrapper, 0).backward()
+    torch.save(wrapper, folder / "wrapper.pt")
+    torch.save(lazyreduce.sync(model, exclude="2.bias"), folder / "report.pt")
+
+    model = build()
+    plain = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    optimizer = lazyreduce.wrap_optimizer(plain, model, max_grad_norm=0.5, divisor=4)
+    loss(model, 0).backward()
+    optimizer.step()
+    torch.save({"model": model, "optimizer": optimizer}, folder / "optimizer.pt")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
