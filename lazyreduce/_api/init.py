@@ -1,16 +1,19 @@
-"""Joins the process group that a launcher such as torchrun describes."""
+"""Joins the process group that a launcher such as torchrun, srun or mpirun describes."""
 
 import atexit
-import contextlib
 import os
+import socket
 import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from .._errors import PeerError
-from .._group.rendezvous import fresh_store
+from .._errors import PeerError, logger
+from .._group import devices, launchers
+from .._group.placement import Resources, can_use, index_for
+from .._group.rendezvous import meet
+from .._group.teardown import end_all_groups
 from .._options import parse
 from .._pipeline.call import call
 from .._pipeline.state import state_of
@@ -19,46 +22,64 @@ from .._pipeline.state import state_of
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
     """Joins the launcher's process group, if there is one, and returns this rank's device.
 
-    The backend is NCCL if every rank has a GPU of its own, and otherwise Gloo. `timeout`, in
-    seconds, becomes the group's. It is safe to call twice, or without a launcher.
+    The ranks choose the backend together: NCCL if each has a GPU of its own, and otherwise Gloo.
+    `timeout`, in seconds, becomes the group's. It is safe to call twice, or without a launcher.
     """
     seconds = parse({"timeout": timeout}).timeout
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    device = torch.device("cpu")
-    if gpus:
-        local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        device = torch.device("cuda", local_rank % gpus)
-        torch.cuda.set_device(device)
-    if dist.is_initialized() or not _is_launched():
-        return device
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a name such as 'gloo', or None, not {backend!r}.")
+    if dist.is_initialized():
+        return _device_without_joining()
+    if (launch := launchers.find_launch()) is None:
+        if launchers.has_unjoined_tasks():
+            logger.warning("WORLD_SIZE is 1, so this task runs alone. Unset it to join the others.")
+        return _device_without_joining()
 
-    if backend is None:
-        gpu_each = 0 < int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
-        backend = "nccl" if gpu_each and dist.is_nccl_available() else "gloo"
-    limit = timedelta(seconds=seconds) if seconds else None
-    store, rank, size = fresh_store(limit or dist.default_pg_timeout)
-    dist.init_process_group(backend, timeout=limit, store=store, rank=rank, world_size=size)
-    atexit.register(_leave, os.getpid())
+    device = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
+    atexit.register(_leave, os.getpid(), device)
     # All ranks are here now. From here on, one that is missing can say where it is.
     with call("init", {}) as session:
         session.group.exchange(None)
     return device
 
 
-def _is_launched() -> bool:
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return True
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
-        raise RuntimeError(
-            "WORLD_SIZE is set but RANK is not. Start the script with torchrun, or set RANK, "
-            "MASTER_ADDR and MASTER_PORT as well."
-        )
-    return False
+def _device_without_joining() -> torch.device:
+    gpus = devices.visible_gpus()
+    if gpus is None or (dist.is_initialized() and not can_use(gpus, dist.get_backend_config())):
+        return torch.device("cpu")
+    return devices.select(gpus, index_for(gpus, launchers.local_rank()))
 
 
-def _leave(owner: int) -> None:
-    """Not after a failure: NCCL could wait there for ranks that will never come."""
-    if os.getpid() == owner and dist.is_initialized() and not hasattr(sys, "last_value"):
-        with contextlib.suppress(PeerError):
-            state_of(None).group.begin()  # Raises if the group is unusable.
-            dist.destroy_process_group()
+def _join(launch: launchers.Launch, backend: str | None, timeout: timedelta | None) -> torch.device:
+    if launch.address:
+        _export(MASTER_ADDR=launch.address[0], MASTER_PORT=launch.address[1])
+    gpus = devices.visible_gpus()
+    mine = Resources(
+        socket.gethostname(), launch.local_rank, gpus, backend.lower() if backend else None
+    )
+    store, placement = meet(launch, mine, timeout or dist.default_pg_timeout)
+    if placement.warning:
+        logger.warning(placement.warning)
+    device = devices.select(gpus, placement.gpu)
+    dist.init_process_group(
+        placement.backend, timeout=timeout, store=store, rank=launch.rank, world_size=launch.size
+    )
+    if launch.address:  # Scripts and frameworks read what torchrun would have set.
+        _export(RANK=launch.rank, WORLD_SIZE=launch.size)
+        _export(LOCAL_RANK=placement.local_rank, LOCAL_WORLD_SIZE=placement.local_size)
+    return device
+
+
+def _export(**variables: object) -> None:
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+
+def _leave(owner: int, device: torch.device) -> None:
+    if os.getpid() != owner or not dist.is_initialized():
+        return
+    failed = hasattr(sys, "last_value")  # Set by an uncaught exception.
+    try:
+        state_of(None).group.begin()
+    except PeerError:
+        failed = True
+    end_all_groups(device, failed=failed)

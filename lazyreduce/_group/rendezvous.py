@@ -1,63 +1,152 @@
-"""Gives a new process group a part of the launcher's store that no earlier group has used.
+"""Brings a job's ranks together in the launcher's store, before there is a process group.
 
-torchrun keeps its store through a restart, and Gloo would connect to the addresses left there.
+They get a part of the store that no earlier group has used: torchrun keeps its store through a
+restart, and Gloo would connect to the addresses left there.
 """
 
 import contextlib
+import json
+import os
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import wait
+from dataclasses import asdict
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
-from .._errors import PeerError, logger, name_ranks
+from .._errors import MismatchError, PeerError, logger, name_ranks, shorten
 from . import link
 from .background import in_background
+from .devices import Gpus
 from .handshake import Handshake
+from .launchers import Launch
+from .placement import Placement, Resources, place
 
 _STORE_SECONDS = 5.0
+_REFUSALS = {error.__name__: error for error in (MismatchError, ValueError)}
 
-_has_joined = False
+_has_met = False
 
 
-def fresh_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    """The store, this rank and the world's size, once all ranks are there."""
-    global _has_joined
-    if _has_joined:
+def meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Store, Placement]:
+    """Waits for all ranks. If they cannot be placed, each raises the same error."""
+    global _has_met
+    met = None
+    if _has_met:
         # We may reach the store of the last group just before rank 0 destroys it.
         with contextlib.suppress(dist.DistNetworkError):
-            return _meet(timeout)
-    joined = _meet(timeout)
-    _has_joined = True
-    return joined
+            met = _meet(launch, mine, timeout)
+    store, answer = met or _meet(launch, mine, timeout)
+    _has_met = True
+    if "error" in answer:
+        raise _REFUSALS[answer["error"]](answer["message"])
+    return store, Placement(**answer)
 
 
-def _meet(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store.set_timeout(timeout)
-    if size == 1:
-        return store, rank, size
-    store, cancelled = dist.PrefixStore("lazyreduce-init", store), threading.Event()
-    handshake = Handshake(store, rank, size, cancelled)
-    prefix, seconds = in_background(handshake.fresh_prefix), timeout.total_seconds()
+def _meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Store, dict[str, Any]]:
+    store = _open_store(launch.rank, timeout)
+    if launch.size == 1:
+        return store, _answers([mine])[0]
+    meeting = _Meeting(dist.PrefixStore(f"lazyreduce-init{launch.job}", store), launch)
+    result, seconds = in_background(lambda: meeting.attend(mine)), timeout.total_seconds()
     deadline = time.monotonic() + seconds
     try:
-        while wait([prefix], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
-            absent = _name_absent(handshake)
+        while wait([result], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
+            absent = _name_absent(meeting)
             if time.monotonic() >= deadline:
                 raise PeerError(
                     f"timed out after {seconds:g} s of waiting for {absent} to join. Call "
                     "lazyreduce.init on every rank, or raise its timeout=."
                 )
-            logger.warning("rank %d is waiting for %s to call lazyreduce.init.", rank, absent)
+            logger.warning(
+                "rank %d is waiting for %s to call lazyreduce.init.", launch.rank, absent
+            )
     finally:
-        cancelled.set()
-    return dist.PrefixStore(prefix.result(), store), rank, size
+        meeting.cancelled.set()
+    return result.result()
 
 
-def _name_absent(handshake: Handshake) -> str:
-    absent = in_background(handshake.absent)
+def _open_store(rank: int, timeout: timedelta) -> dist.Store:
+    try:
+        # Given the true size, the store's host would wait here, and never say for whom.
+        store, _, _ = next(dist.rendezvous("env://", rank, world_size=1, timeout=timeout))
+    except dist.DistNetworkError as error:
+        address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise dist.DistNetworkError(
+            f"rank {rank} could not open the store at {address}: {shorten(str(error))}\n"
+            "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a port that is free there."
+        ) from None
+    store.set_timeout(timeout)
+    return store
+
+
+class _Meeting:
+    """Rank 0 alone reads what all report, so the others' traffic does not grow with the job."""
+
+    def __init__(self, store: dist.Store, launch: Launch) -> None:
+        self._store, self._rank, self._size = store, launch.rank, launch.size
+        self.cancelled = threading.Event()
+        self._handshake = Handshake(store, self._rank, self._size, self.cancelled)
+        self._fresh: dist.Store | None = None
+
+    def attend(self, mine: Resources) -> tuple[dist.Store, dict[str, Any]]:
+        """Blocks until all ranks are there, so it runs in the background until `cancelled`."""
+        store: Any = dist.PrefixStore(self._handshake.fresh_prefix(), self._store)
+        self._fresh = store
+        store.set(f"resources/{self._rank}", json.dumps(asdict(mine)))
+        store.add("reported", 1)
+        if self._rank == 0:
+            self._poll(lambda: store.add("reported", 0) == self._size)
+            reports = store.multi_get([f"resources/{rank}" for rank in range(self._size)])
+            answers = _answers([_decode(report) for report in reports])
+            keys = [f"answer/{rank}" for rank in range(self._size)]
+            store.multi_set(keys, [json.dumps(answer) for answer in answers])
+        self._poll(lambda: store.check([f"answer/{self._rank}"]))
+        answer = json.loads(store.get(f"answer/{self._rank}"))
+        if "error" in answer:
+            self._let_all_read(store)
+        return dist.PrefixStore("group", store), answer
+
+    def absent(self) -> list[int]:
+        if (store := self._fresh) is None:
+            return self._handshake.absent()
+        return [rank for rank in range(self._size) if not store.check([f"resources/{rank}"])] or [0]
+
+    def _let_all_read(self, store: dist.Store) -> None:
+        """The store may end with rank 0, which is about to raise."""
+        if self._rank == 0:
+            self._poll(lambda: store.add("refused", 0) == self._size - 1)
+        else:
+            with contextlib.suppress(dist.DistNetworkError):  # It may end before its reply.
+                store.add("refused", 1)
+
+    def _poll(self, done: Callable[[], bool]) -> None:
+        pause = 0.001
+        while not done():
+            if self.cancelled.wait(pause):
+                raise InterruptedError("the meeting was cancelled")
+            pause = min(2 * pause, 0.05 + self._size / 5000)
+
+
+def _decode(report: bytes) -> Resources:
+    fields = json.loads(report)
+    if gpus := fields["gpus"]:
+        fields["gpus"] = Gpus(**{**gpus, "identities": tuple(gpus["identities"])})
+    return Resources(**fields)
+
+
+def _answers(ranks: list[Resources]) -> list[dict[str, Any]]:
+    try:
+        return [asdict(placement) for placement in place(ranks)]
+    except (MismatchError, ValueError) as error:
+        return [{"error": type(error).__name__, "message": str(error)}] * len(ranks)
+
+
+def _name_absent(meeting: _Meeting) -> str:
+    absent = in_background(meeting.absent)
     return (
         name_ranks(absent.result()) if wait([absent], _STORE_SECONDS).done else "the store's host"
     )

@@ -7,11 +7,13 @@ import os
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from faulty import (
+    LOOPBACK,
     TIMEOUT,
     TRANSPORTS,
     eventually,
@@ -28,7 +30,7 @@ from ranks import Ranks
 from together import together
 
 import lazyreduce
-from lazyreduce._group import link
+from lazyreduce._group import link, teardown
 
 
 def init_alone():
@@ -41,13 +43,13 @@ def init_alone():
 
 @together
 def test_init_without_a_launcher_joins_nothing():
-    with Ranks(1, None) as ranks:
+    with Ranks(1, None, LOOPBACK) as ranks:
         ranks.run(init_alone)
 
 
 @together
 def test_init_refuses_half_a_launch():
-    with Ranks(1, None, {"WORLD_SIZE": "2"}) as ranks:
+    with Ranks(1, None, {**LOOPBACK, "WORLD_SIZE": "2"}) as ranks:
         assert "WORLD_SIZE is set but RANK is not" in ranks.run(raised, lazyreduce.init)[0]
 
 
@@ -74,10 +76,10 @@ def init_and_log_soon():
     return raised(lazyreduce.init, timeout=TIMEOUT), messages
 
 
-@pytest.mark.parametrize("present", [0, 1])
+@pytest.mark.parametrize(("host", "present"), [("launcher", 0), ("launcher", 1), ("rank 0", 0)])
 @together
-def test_init_names_a_rank_that_never_joins(present):
-    with launchers_store(2) as ranks:
+def test_init_names_a_rank_that_never_joins(host, present):
+    with (launchers_store if host == "launcher" else launched_ranks)(2) as ranks:
         ((message, warnings),) = on(ranks, [present], init_and_log_soon)
         assert message.startswith("PeerError: timed out after 2 s")
         assert f"waiting for rank {1 - present}" in message
@@ -105,6 +107,27 @@ def is_destroyed_at_exit(ending):
 def test_init_destroys_its_group_at_exit_unless_that_could_wait_for_others(ending):
     with launched_ranks(2) as ranks:
         assert ranks.run(is_destroyed_at_exit, ending) == [ending == "success"] * 2
+
+
+def end_with_a_stream_that_is_busy_for(polls):
+    """How many polls were left when the groups were aborted, and what was logged."""
+    dist.init_process_group("gloo")
+    left, messages, aborted_at = [None] * polls, logged(), []
+    stream = SimpleNamespace(query=lambda: not left or left.pop())
+    dist.get_backend_config = lambda _: "cuda:nccl"
+    torch.accelerator.current_stream = lambda _: stream
+    teardown._abort_all_groups = lambda: aborted_at.append(len(left))
+    teardown.DRAIN_SECONDS = 0.1 if polls > 1000 else 60
+    teardown.end_all_groups(torch.device("cuda", 0), failed=False)
+    return aborted_at[0], messages
+
+
+@pytest.mark.parametrize("polls", [3, 1_000_000])
+@together
+def test_the_exit_waits_for_queued_collectives_but_not_forever(polls):
+    with launched_ranks(1) as ranks:
+        ((left, messages),) = on(ranks, [0], end_with_a_stream_that_is_busy_for, polls)
+        assert bool(left) == ("still busy" in "".join(messages)) == (polls > 1000)
 
 
 def resources():

@@ -9,12 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from faulty import LOOPBACK, TRANSPORTS, launch_environment
 from together import together
 
 HERE = Path(__file__).parent
 # Importing torch in several processes at once takes long on a loaded machine.
 DEADLINE = 180
+ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
 
 
 def run_python(arguments, environment):
@@ -66,6 +68,7 @@ def test_torchrun_restarts_a_job_whose_rank_died(rendezvous):
         ("lazyreduce", TRANSPORTS[-1], "return"),
         ("torch", "collective", "return"),
         ("torch", TRANSPORTS[-1], "destroy"),
+        pytest.param("like_nccl", "collective", "return", marks=ABORTS_ANY_BACKEND),
     ],
 )
 @together
@@ -90,3 +93,11 @@ def test_the_survivors_exit_with_their_error(how, transport, ending, victim, cha
     codes, errors = exit_codes(how, transport, ending, victim, channel=channel)
     assert codes == [1, 1], errors
     assert errors.count("lazyreduce.PeerError: ") == 2, errors
+
+
+@together
+def test_a_rank_that_exits_alone_waits_for_no_teardown():
+    codes, errors = exit_codes("stuck", "collective", "exit")
+    assert codes == [1, 3, 1], errors
+    assert errors.count("lazyreduce.PeerError: ") == 2, errors
+    assert "destructor" not in errors

@@ -1,0 +1,138 @@
+"""Chooses the backend, and each rank's GPU, from what all ranks report. It does not communicate."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from .._errors import MismatchError, abridge, compose, name_ranks, ranks_by_value
+from .devices import Gpus
+
+_CURE = "Start one rank for each GPU, on hosts with the same kind of GPU and build of torch"
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What a rank has, and which `backend` it asks for."""
+
+    host: str
+    local_rank: int | None
+    gpus: Gpus | None
+    backend: str | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What a rank is told. `gpu` is an index among those that it sees, or None for the CPU."""
+
+    backend: str
+    gpu: int | None
+    local_rank: int
+    local_size: int
+    warning: str | None = None
+
+
+def place(ranks: Sequence[Resources]) -> list[Placement]:
+    """Raises if the ranks ask for different backends, or for one that cannot work."""
+    hosts = ranks_by_value(range(len(ranks)), (rank.host for rank in ranks))
+    local_ranks, indices = {}, {}
+    for neighbours in hosts.values():
+        for position, rank in enumerate(neighbours):
+            given = ranks[rank].local_rank
+            local_ranks[rank] = position if given is None else given
+        indices.update(_gpu_indices(ranks, neighbours))
+
+    asked = _asked_backend(ranks)
+    obstacles = _obstacles(ranks, indices)
+    first = next((rank.gpus for rank in ranks if rank.gpus), None)
+    own = first.backend if first else "nccl"
+    backend = asked or ("gloo" if obstacles else own)
+    if obstacles and own in _backend_names(backend):
+        headline = f"backend={backend!r} needs a GPU of its own for each rank."
+        raise ValueError(compose(headline, obstacles, f"{_CURE}; or pass backend='gloo'."))
+
+    warning = _warning(first, backend, obstacles) if first and len(ranks) > 1 else None
+    return [
+        Placement(
+            backend,
+            indices[rank] if resources.gpus and can_use(resources.gpus, backend) else None,
+            local_ranks[rank],
+            len(hosts[resources.host]),
+            warning,
+        )
+        for rank, resources in enumerate(ranks)
+    ]
+
+
+def can_use(gpus: Gpus, backend: str) -> bool:
+    """Whether the gradients of a rank whose world has this backend may be on its GPU."""
+    return any(_backend_for(gpus.type, name) for name in (backend, "gloo"))
+
+
+def index_for(gpus: Gpus, local_rank: int | None) -> int:
+    return gpus.current if local_rank is None else local_rank % len(gpus.identities)
+
+
+def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int, int]:
+    """Ranks without a local rank keep their current GPUs, unless two would have the same."""
+    seen = {rank: gpus for rank in neighbours if (gpus := ranks[rank].gpus)}
+    current = {gpus.identities[gpus.current] for gpus in seen.values()}
+    indices = {}
+    for position, (rank, gpus) in enumerate(seen.items()):
+        local_rank = ranks[rank].local_rank
+        if local_rank is None and len(current) < len(seen):
+            local_rank = position
+        indices[rank] = index_for(gpus, local_rank)
+    return indices
+
+
+def _asked_backend(ranks: Sequence[Resources]) -> str | None:
+    asked = ranks_by_value(range(len(ranks)), (rank.backend for rank in ranks))
+    asked.pop(None, None)
+    if len(asked) > 1:
+        lines = abridge([f"{name!r} on {name_ranks(who)}" for name, who in asked.items()])
+        cure = "Pass the same backend= to lazyreduce.init on every rank."
+        raise MismatchError(compose("the ranks ask for different backends.", lines, cure))
+    return next(iter(asked), None)
+
+
+def _obstacles(ranks: Sequence[Resources], indices: dict[int, int]) -> list[str]:
+    """Why the GPUs' own backend cannot be used, a line for each reason."""
+    seen = {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
+    lines = []
+    if without := [rank for rank in range(len(ranks)) if rank not in seen]:
+        lines.append(f"no GPU is visible on {name_ranks(without)}")
+    kinds = ranks_by_value(seen, (gpus.type for gpus in seen.values()))
+    if len(kinds) > 1:
+        lines += [f"the device is {kind} on {name_ranks(who)}" for kind, who in kinds.items()]
+    if lacking := [rank for rank, gpus in seen.items() if not gpus.has_backend]:
+        lines.append(f"torch was built without {seen[lacking[0]].backend} on {name_ranks(lacking)}")
+    users = ranks_by_value(seen, (gpus.identities[indices[rank]] for rank, gpus in seen.items()))
+    for who in users.values():
+        if len(who) > 1:
+            lines.append(f"{name_ranks(who)} share a GPU on {ranks[who[0]].host}")
+    return abridge(lines)
+
+
+def _warning(gpus: Gpus, backend: str, obstacles: list[str]) -> str | None:
+    if not can_use(gpus, backend):
+        headline = f"lazyreduce.init returns the CPU: {backend} cannot carry {gpus.type} tensors."
+    elif _backend_for(gpus.type, backend) == "gloo":
+        headline = f"Gloo will carry GPU tensors through the CPU, more slowly than {gpus.backend}."
+    else:
+        return None
+    if not obstacles:
+        return f"{headline} To use {gpus.backend}, leave out backend=."
+    return compose(headline, obstacles, f"{_CURE}, to use {gpus.backend}.")
+
+
+def _backend_names(backend: str) -> list[str]:
+    """Of 'nccl', or of 'cpu:gloo,cuda:nccl'."""
+    return [part.rpartition(":")[2] for part in backend.split(",")]
+
+
+def _backend_for(device_type: str, backend: str) -> str | None:
+    if ":" in backend:
+        pairs = (part.partition(":") for part in backend.split(","))
+        return next((name for device, _, name in pairs if device == device_type), None)
+    return backend if device_type in dist.Backend.backend_capability.get(backend, ()) else None

@@ -1,0 +1,66 @@
+"""Ends all process groups when the interpreter exits, without depending on another rank.
+
+An exit handler cannot tell the end of a job from `sys.exit` on this rank alone. Destroying an NCCL
+group is a collective, and left to its destructor it warns and may block. So it is aborted.
+"""
+
+import contextlib
+import time
+from concurrent.futures import wait
+
+import torch
+import torch.distributed as dist
+
+from .._errors import logger
+from .background import in_background
+from .gloo import keep_forever
+
+# How long a queued collective may wait for slower ranks, which still need this rank's part in it.
+DRAIN_SECONDS = 60.0
+# Even an abort can wait for the host's other ranks, or for a CUDA graph to be freed.
+ABORT_SECONDS = 10.0
+
+
+def end_all_groups(device: torch.device, *, failed: bool) -> None:
+    """Once this rank has `failed`, what is pending may be waiting for ranks that never come."""
+    groups = _all_groups()
+    configs = ",".join(map(dist.get_backend_config, groups)).split(",")
+    backends = {config.partition(":")[2] for config in configs}
+    if backends <= {"gloo", "mpi"}:
+        if not failed:
+            dist.destroy_process_group()
+        return
+    if device.type != "cpu" and not failed:
+        _drain(device)
+    if "mpi" not in backends:  # Its abort ends the whole job.
+        with contextlib.suppress(RuntimeError):  # Some Pythons start no thread this late.
+            wait([in_background(_abort_all_groups)], ABORT_SECONDS)
+    if dist.is_initialized():
+        for group in groups:
+            keep_forever(group)
+
+
+def _drain(device: torch.device) -> None:
+    """Polls, since `synchronize` has no timeout."""
+    deadline = time.monotonic() + DRAIN_SECONDS
+    with contextlib.suppress(RuntimeError):  # The device has failed, or has no streams.
+        stream = torch.accelerator.current_stream(device)
+        while not stream.query():
+            if time.monotonic() >= deadline:
+                logger.warning(
+                    "rank %d exits, though its GPU is still busy after %g s. If it waits for "
+                    "slower ranks, end the script with torch.distributed.barrier().",
+                    dist.get_rank(),
+                    DRAIN_SECONDS,
+                )
+                return
+            time.sleep(0.01)
+
+
+def _all_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def _abort_all_groups() -> None:
+    # torch 2.6 does not take None for the world.
+    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
