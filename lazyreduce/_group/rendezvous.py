@@ -73,9 +73,9 @@ def _open_store(rank: int, timeout: timedelta) -> dist.Store:
     try:
         # Given the true size, the store's host would wait here, and never say for whom.
         store, _, _ = next(dist.rendezvous("env://", rank, world_size=1, timeout=timeout))
-    except dist.DistNetworkError as error:
+    except RuntimeError as error:
         address = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-        raise dist.DistNetworkError(
+        raise type(error)(
             f"rank {rank} could not open the store at {address}: {shorten(str(error))}\n"
             "Set MASTER_ADDR to the host of rank 0, and MASTER_PORT to a port that is free there."
         ) from None

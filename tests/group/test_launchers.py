@@ -5,7 +5,7 @@ import socket
 
 import pytest
 import torch.distributed as dist
-from faulty import LOOPBACK, TIMEOUT, launch_environment, on, raised, set_environment, step
+from faulty import LOOPBACK, TIMEOUT, launch_environment, logged, on, raised, set_environment, step
 from ranks import Ranks
 from together import together
 
@@ -78,6 +78,10 @@ def test_the_first_host_of_a_slurm_list(hosts, first):
         (srun(3, 4, 1, PMI_RANK=3, PMI_SIZE=4, PMIX_RANK=3), (3, 4, 1, "gpu03")),
         (open_mpi(1, 2, 1, 2), (1, 2, 1, "127.0.0.1")),
         (open_mpi(5, 8, 1, 4, MASTER_ADDR="head"), (5, 8, 1, "head")),
+        (
+            variables(ALLOCATION, MV2_COMM_WORLD_RANK=1, MV2_COMM_WORLD_SIZE=2),
+            (1, 2, None, "gpu01"),
+        ),
         (mpich(5, 8, 1, 4, MASTER_ADDR="head", MASTER_PORT=1), (5, 8, 1, "head")),
         (variables(PMI_RANK=1, PMI_SIZE=2, **ALLOCATION), (1, 2, None, "gpu01")),
         (pmix(0, 2, MASTER_ADDR="head"), (0, 2, None, "head")),
@@ -175,6 +179,19 @@ def test_the_tasks_join_and_get_torchruns_variables(launcher):
         start_as(ranks, launcher, MASTER_ADDR="127.0.0.1", MASTER_PORT=env["MASTER_PORT"])
         for _ in range(2):
             assert ranks.run(join_and_describe) == [[0, 2, 0, 2], [1, 2, 1, 2]]
+
+
+def warnings_of_init_alone():
+    messages = logged()
+    lazyreduce.init()
+    assert not dist.is_initialized()
+    return messages
+
+
+@together
+def test_a_task_that_is_kept_apart_says_so():
+    with Ranks(1, None, {**LOOPBACK, **srun(1, 2, WORLD_SIZE=1)}) as ranks:
+        assert "this task runs alone" in ranks.run(warnings_of_init_alone)[0][0]
 
 
 def on_this_host(job):
