@@ -265,6 +265,15 @@ def group_timeout(group: dist.ProcessGroup, device_type: str) -> timedelta:
         return dist.default_pg_timeout
 
 
+def all_groups() -> list[dist.ProcessGroup]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
+def abort_all_groups() -> None:
+    # torch 2.6 does not take None for the world.
+    dist.distributed_c10d._abort_process_group(dist.group.WORLD)
+
+
 # Optimizers and gradient scalers
 
 

@@ -38,8 +38,8 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
     device = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
     atexit.register(_leave, os.getpid(), device)
     # All ranks are here now. From here on, one that is missing can say where it is.
-    with call("init", {}) as session:
-        session.group.exchange(None)
+    with call("init", {}) as state:
+        state.group.exchange(None)
     return device
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import wait
 import torch
 import torch.distributed as dist
 
+from .. import _torch
 from .._errors import logger
 from .background import in_background
 from .gloo import keep_forever
@@ -23,7 +24,7 @@ ABORT_SECONDS = 10.0
 
 def end_all_groups(device: torch.device, *, failed: bool) -> None:
     """Once this rank has `failed`, what is pending may be waiting for ranks that never come."""
-    groups = _all_groups()
+    groups = _torch.all_groups()
     configs = ",".join(map(dist.get_backend_config, groups)).split(",")
     backends = {config.partition(":")[2] for config in configs}
     if backends <= {"gloo", "mpi"}:
@@ -34,7 +35,7 @@ def end_all_groups(device: torch.device, *, failed: bool) -> None:
         _drain(device)
     if "mpi" not in backends:  # Its abort ends the whole job.
         with contextlib.suppress(RuntimeError):  # Some Pythons start no thread this late.
-            wait([in_background(_abort_all_groups)], ABORT_SECONDS)
+            wait([in_background(_torch.abort_all_groups)], ABORT_SECONDS)
     if dist.is_initialized():
         for group in groups:
             keep_forever(group)
@@ -55,12 +56,3 @@ def _drain(device: torch.device) -> None:
                 )
                 return
             time.sleep(0.01)
-
-
-def _all_groups() -> list[dist.ProcessGroup]:
-    return list(dist.distributed_c10d._world.pg_map)
-
-
-def _abort_all_groups() -> None:
-    # torch 2.6 does not take None for the world.
-    dist.distributed_c10d._abort_process_group(dist.group.WORLD)

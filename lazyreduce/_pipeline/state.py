@@ -11,6 +11,7 @@ from .. import _torch
 from .._errors import logger
 from .._group.gloo import keep_forever
 from .._group.group import Group
+from .._group.launchers import is_one_of_several
 from .._group.link import Link
 from .._transport.choice import Transports
 from .agree.verify import Replicas
@@ -90,10 +91,10 @@ def state_of(group: Any) -> GroupState:
 
 @functools.cache
 def _warn_if_launched() -> None:
-    if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+    if is_one_of_several():
         logger.warning(
-            "WORLD_SIZE is set but there is no process group, so lazyreduce runs this rank alone. "
-            "Call lazyreduce.init() first."
+            "a launcher has started several ranks, but there is no process group, so lazyreduce "
+            "runs this one alone. Call lazyreduce.init() first."
         )
 
 

@@ -181,8 +181,10 @@ def check_passes_options_on(train):
         is_local = name.startswith("net.3.") or "running" in name
         assert torch.equal(*from_all_ranks(value)) != is_local, name
     with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", lazyreduce.DriftWarning)
         train(Static(), exclude="*net.3.*")
     assert any("clipping norm covers" in str(warning.message) for warning in caught)
+    assert [warning.category for warning in caught].count(lazyreduce.DriftWarning) == 1
 
 
 class Game(nn.Module):
