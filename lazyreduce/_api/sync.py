@@ -6,7 +6,7 @@ from .._options import SyncOptions, parse
 from .._pipeline.agree.agreement import checking
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Target, scope_of
-from .._pipeline.ledger import Occasion
+from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.report import Report
 from .._pipeline.steps import synchronize
 from .._torch import never_compiled

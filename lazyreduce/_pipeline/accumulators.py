@@ -27,12 +27,15 @@ class AccumulatorHook:
                 function(owner, parameter, gradients[0])
 
         self.parameter, self._memory = parameter, weakref.ref(_memory_of(parameter))
+        self._attributes = vars(parameter)
         self.node = _torch.accumulator_of(parameter)  # It lives only while something holds it.
         self._handle = self.node.register_prehook(hook)
 
     @property
     def is_current(self) -> bool:
-        """A parameter that moves to another device or dtype gets a new node."""
+        """A parameter of another device or dtype gets a new node, as does a swapped one."""
+        if vars(self.parameter) is not self._attributes:
+            return False
         if self._memory() is not (memory := _memory_of(self.parameter)):
             if _torch.accumulator_of(self.parameter) is not self.node:
                 return False

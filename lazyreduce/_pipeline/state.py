@@ -17,7 +17,7 @@ from .._transport.choice import Transports
 from .agree.verify import Replicas
 from .collect.manifest import Manifests
 from .drift.monitor import DriftMonitor
-from .ledger import Ledger
+from .ledger.ledger import Ledger
 from .owners import assign_owners
 from .pack.inline import InlineGradients
 from .pack.staging import Staging

@@ -15,7 +15,8 @@ from .agree.verify import Unverified
 from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
 from .drift.watch import Reading
-from .ledger import Facts, Occasion, SyncRecord
+from .ledger.entry import SyncRecord
+from .ledger.ledger import Facts, Occasion
 from .masks import indices_in, mask_of, union
 from .pack.buckets import BucketRunner
 from .pack.buffers import mention_running_statistics, sync_buffers

@@ -21,7 +21,7 @@ from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, che
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Scope, collect, scope_of
-from .._pipeline.ledger import Occasion
+from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.masks import intersection, union
 from .._pipeline.scalars import average_loss, device_of, is_number
 from .._pipeline.scaling import Weights, scaling_of

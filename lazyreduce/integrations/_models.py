@@ -18,7 +18,7 @@ from .._pipeline.collect.names import (
     named_tensors,
     parameters_in,
 )
-from .._pipeline.ledger import Reader
+from .._pipeline.ledger.reader import Reader
 from .._pipeline.masks import mask_at, mask_of
 
 

@@ -116,7 +116,7 @@ def end_with_a_stream_that_is_busy_for(polls):
     stream = SimpleNamespace(query=lambda: not left or left.pop())
     dist.get_backend_config = lambda _: "cuda:nccl"
     torch.accelerator.current_stream = lambda _: stream
-    teardown._abort_all_groups = lambda: aborted_at.append(len(left))
+    teardown._torch.abort_all_groups = lambda: aborted_at.append(len(left))
     teardown.DRAIN_SECONDS = 0.1 if polls > 1000 else 60
     teardown.end_all_groups(torch.device("cuda", 0), failed=False)
     return aborted_at[0], messages

@@ -10,7 +10,8 @@ from ..._options import Options
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
 from ..._pipeline.collect.names import named_tensors, parameters_in
-from ..._pipeline.ledger import Occasion, Reader
+from ..._pipeline.ledger.ledger import Occasion
+from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import state_of
 from ..._pipeline.steps import agree_on_sync, finish_sync
 from .end_of_backward import Request

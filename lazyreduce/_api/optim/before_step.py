@@ -5,7 +5,8 @@ from typing import Annotated, Any, NamedTuple
 from ..._options import Options
 from ..._pipeline.agree.agreement import Proposal, agree
 from ..._pipeline.collect.inventory import Inventory, Scope, collect
-from ..._pipeline.ledger import Occasion, SyncRecord
+from ..._pipeline.ledger.entry import SyncRecord
+from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.scalars import average_loss, device_of, is_number
 from ..._pipeline.state import GroupState
 from ..._pipeline.steps import Local, Notice, finish_sync, propose_sync

@@ -14,7 +14,8 @@ from ..._options import Options, SyncOptions, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, Scope, collect, parameters_of
-from ..._pipeline.ledger import Occasion, Reader
+from ..._pipeline.ledger.ledger import Occasion
+from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.report import Report
 from ..._pipeline.state import GroupState, state_of
 from ..._pipeline.steps import synchronize

@@ -1,0 +1,65 @@
+"""Files that earlier releases saved with `torch.save` load, and train on."""
+
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import from_all_ranks, on_ranks
+from torch import nn
+from training import mean_over_ranks
+
+import lazyreduce
+from stored.write_files import build, loss
+
+FORMATS = pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda folder: folder.name
+)
+
+
+def load(path):
+    """By way of today's format, which must keep all that the older one held."""
+    stream = io.BytesIO()
+    torch.save(torch.load(path, weights_only=False), stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+@FORMATS
+@on_ranks(2)
+def test_a_whole_wrapper_syncs_with_its_options(folder):
+    wrapper, twin = load(folder / "wrapper.pt"), build()
+    assert type(wrapper) is lazyreduce.DistributedDataParallel
+    assert wrapper.module[1].num_batches_tracked == 1
+    loss(wrapper, dist.get_rank()).backward()
+    mean_over_ranks(lambda rank: loss(twin, rank)).backward()
+    torch.testing.assert_close(wrapper.module[0].weight.grad, twin[0].weight.grad)
+    assert not torch.equal(*from_all_ranks(wrapper.module[2].bias.grad))  # It is excluded.
+
+
+@FORMATS
+@on_ranks(2)
+def test_a_whole_wrapped_optimizer_steps_with_its_state_and_options(folder):
+    saved = load(folder / "optimizer.pt")
+    model, optimizer = saved["model"], saved["optimizer"]
+    twin, plain = copy.deepcopy((model, optimizer.optimizer))
+    assert len(plain.state) == 6
+    for step in range(2):
+        model.zero_grad()
+        loss(model, 2 * step + dist.get_rank()).backward()
+        if step == 0:
+            lazyreduce.sync(model, divisor=4)  # The loaded wrapper must not divide again.
+        optimizer.step()
+        plain.zero_grad()
+        ((loss(twin, 2 * step) + loss(twin, 2 * step + 1)) / 4).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
+        plain.step()
+    torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
+
+
+@FORMATS
+def test_a_report_keeps_its_names(folder):
+    report = load(folder / "report.pt")
+    assert report.reduced == ("0.weight", "0.bias", "1.weight", "1.bias", "2.weight")
+    assert (report.unused, report.total_weight) == ((), 1)
