@@ -79,3 +79,28 @@ def with_grad(value, shape=(3,), dtype=torch.float32):
     if value is not None:
         parameter.grad = torch.full(shape, value, dtype=dtype)
     return parameter
+
+
+class Sharpness(torch.optim.Optimizer):
+    """Like SAM: goes uphill on one gradient, and steps from where it was on the next."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self._parameters, self._before = self.param_groups[0]["params"], []
+        self._base = torch.optim.SGD(self._parameters, 0.1)
+
+    def gradient_norm(self):
+        return torch.nn.utils.get_total_norm([p.grad for p in self._parameters])
+
+    @torch.no_grad()
+    def first_step(self):
+        self._before, length = [p.clone() for p in self._parameters], 0.05 / self.gradient_norm()
+        for parameter in self._parameters:
+            parameter += length * parameter.grad
+        self.zero_grad()
+
+    def second_step(self):
+        for parameter, before in zip(self._parameters, self._before):
+            parameter.data = before
+        self._base.step()
+        self.zero_grad()

@@ -9,7 +9,7 @@ from ..._errors import abridge
 from ..._options import Options
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
-from ..._pipeline.collect.names import named_tensors, parameters_in
+from ..._pipeline.collect.names import named_tensors, walk
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import state_of
@@ -31,13 +31,13 @@ class Syncer:
         self, module: nn.Module, options: Options, output: object, syncs: bool
     ) -> None:
         """For a forward with gradients enabled."""
-        parameters = parameters_in([module])
+        parameters = walk([("", module)], buffers=False)[1]
         if not any(p.requires_grad or p.grad is not None for p in parameters):
             return  # A frozen teacher, though gradients may pass through it.
         self._module, self._options = weakref.ref(module), _without_modules(options)
         if self._reader is None and not options.takes_mean:
             self._reader = Reader.of_module(module, may_sum=True)
-        self.trigger.follow(parameters)
+        self.trigger.follow([parameter for parameter in parameters if parameter.is_leaf])
         if syncs:
             self.trigger.arm(output)
         else:
