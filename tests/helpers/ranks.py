@@ -12,6 +12,9 @@ import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
+import simulated
+import strict_backend
 import torch
 import torch.distributed as dist
 
@@ -27,9 +30,14 @@ class RankFailed(AssertionError):
 
 
 class Ranks:
-    """Processes in one group. `backend=None` leaves joining one to the test."""
+    """Processes in one group. `backend=None` leaves joining one to the test.
+
+    "strict" is the stand-in for NCCL on CPU tensors, and "simulated" on the simulated accelerator.
+    """
 
     def __init__(self, size, backend="gloo", env=None):
+        if backend == "simulated" and not simulated.AVAILABLE:
+            pytest.skip("this torch cannot have a device that is written in Python")
         self.size = size
         self._folder = tempfile.TemporaryDirectory()
         self.processes, self._pipes = [], []
@@ -97,7 +105,11 @@ def _serve(rank, size, backend, env, folder, pipe):
     warnings.simplefilter("error", FutureWarning)
     warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
     if backend == "strict":
-        importlib.import_module("strict_backend").register()
+        strict_backend.register()
+    if backend == "simulated":
+        simulated.install()
+        strict_backend.register(simulated.NAME)
+        backend = "strict"
     if backend == "nccl":
         torch.cuda.set_device(rank)
     if backend is not None:

@@ -1,7 +1,10 @@
 """A stand-in for NCCL over Gloo: it refuses what NCCL refuses, and delivers only at wait()."""
 
+import functools
+
 import torch
 import torch.distributed as dist
+from simulated import meter, on_host
 
 NCCL_DTYPES = {
     torch.bool,
@@ -14,37 +17,40 @@ NCCL_DTYPES = {
     torch.float32,
     torch.float64,
 }
+# AVG and PREMUL_SUM exist in NCCL, but have given wrong results.
+_OPERATIONS = (dist.ReduceOp.SUM, dist.ReduceOp.MAX, dist.ReduceOp.MIN)
 
 
-def register():
-    dist.Backend.register_backend("strict", StrictGroup, devices=["cpu"])
+def register(device_type="cpu"):
+    """The backend carries tensors of one kind of device, and refuses all others."""
+    create = functools.partial(StrictGroup, device_type)
+    dist.Backend.register_backend("strict", create, devices=[device_type])
 
 
 def _raw(tensor):
-    return tensor.detach().reshape(-1).view(torch.uint8)
+    return tensor.reshape(-1).view(torch.uint8)
 
 
-def _admit(tensor, options=None):
-    if tensor.layout is not torch.strided or not tensor.is_contiguous():
-        raise ValueError("Tensors must be dense and contiguous")
-    if tensor.dtype not in NCCL_DTYPES:
-        raise TypeError(f"Unsupported dtype {tensor.dtype}")
-    # AVG and PREMUL_SUM exist in NCCL, but have given wrong results.
-    if options is not None and options.reduceOp != dist.ReduceOp.SUM:
-        raise ValueError("Only SUM is allowed")
-    return tensor.detach().clone()
+def _operation(options):
+    for operation in _OPERATIONS:
+        if options is None or options.reduceOp == operation:
+            return operation
+    raise ValueError("Only SUM, MAX and MIN are allowed")
 
 
 class LateWork(dist.Work):
     """Until wait(), outputs hold garbage, and neither they nor inputs may be written to."""
 
-    def __init__(self, work, deliveries, inputs=()):
+    def __init__(self, name, work, deliveries, inputs=()):
         super().__init__()
+        meter.charge("collectives", name)
         self._work, self._deliveries = work, deliveries
-        for output, _ in deliveries:
-            _raw(output).fill_(0xFF)
-        busy = [*inputs, *(output for output, _ in deliveries)]
-        self._untouched = [(tensor, _raw(tensor).clone()) for tensor in busy]
+        self._outputs = [output for output, _ in deliveries]
+        for output in self._outputs:
+            _raw(_memory(output)).fill_(0xFF)
+        busy = [_raw(_memory(tensor)) for tensor in (*inputs, *self._outputs)]
+        self._untouched = [(memory, memory.clone()) for memory in busy]
+        self._is_delivered = False
         StrictGroup.in_flight += 1
         StrictGroup.most_in_flight = max(StrictGroup.most_in_flight, StrictGroup.in_flight)
 
@@ -53,44 +59,112 @@ class LateWork(dist.Work):
 
     def wait(self, timeout=None):
         assert not timeout, "a timeout makes NCCL block the host"
+        if self._is_delivered:
+            return True
         self._work.wait()
-        for tensor, before in self._untouched:
-            assert torch.equal(_raw(tensor), before), "a tensor was written to while in flight"
+        for memory, before in self._untouched:
+            assert torch.equal(memory, before), "a tensor was written to while in flight"
         for output, result in self._deliveries:
-            output.detach().copy_(result)
+            _memory(output).copy_(result.view(output.shape))
+        self._is_delivered = True
         StrictGroup.in_flight -= 1
         return True
+
+    def get_future(self):
+        """For torch's DDP."""
+        self.wait()
+        future = torch.futures.Future()
+        future.set_result(self._outputs)
+        return future
+
+
+def _memory(tensor):
+    return on_host(tensor.detach())
 
 
 class StrictGroup(dist.ProcessGroup):
     in_flight = most_in_flight = 0
 
-    def __init__(self, store, rank, size, timeout):
+    def __init__(self, device_type, store, rank, size, timeout):
         super().__init__(rank, size)
+        self._device_type = device_type
         self._gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def getBackendName(self):
         return "strict"
 
-    def allreduce(self, tensors, options):
-        result = _admit(tensors[0], options)
-        return LateWork(self._gloo.allreduce([result]), [(tensors[0], result)])
+    @property
+    def _device_types(self):
+        """Tells torch's object collectives where to put their bytes."""
+        return [torch.device(self._device_type)]
+
+    def _admit(self, tensor):
+        """Returns a copy on the host."""
+        if tensor.device.type != self._device_type:
+            raise RuntimeError(f"No backend type associated with device type {tensor.device.type}")
+        if tensor.layout is not torch.strided or not tensor.is_contiguous():
+            raise ValueError("Tensors must be dense and contiguous")
+        if tensor.dtype not in NCCL_DTYPES:
+            raise TypeError(f"Unsupported dtype {tensor.dtype}")
+        return _memory(tensor).clone()
+
+    def _admit_flat(self, whole, share):
+        """Returns copies of both, the first with a row for each rank."""
+        copies = self._admit(whole), self._admit(share)
+        if whole.dtype != share.dtype:
+            raise TypeError("The input and the output must have the same type")
+        if whole.numel() != self.size() * share.numel():
+            raise ValueError("One tensor must be world_size times the size of the other")
+        offset = share.data_ptr() - whole.data_ptr()
+        if -share.nbytes < offset < whole.nbytes and offset != self.rank() * share.nbytes:
+            raise ValueError("In place, the smaller tensor must be this rank's part of the larger")
+        return copies[0].view(self.size(), share.numel()), copies[1].view(-1)
+
+    def allreduce(self, tensors, options=None):
+        result = self._admit(tensors[0])
+        work = self._gloo.allreduce([result], _operation(options))
+        return LateWork("all_reduce", work, [(tensors[0], result)])
 
     def reduce(self, tensors, options):
-        result = _admit(tensors[0], options)
-        work = self._gloo.reduce(result, options.rootRank)
+        result = self._admit(tensors[0])
+        work = self._gloo.reduce(result, options.rootRank, _operation(options))
         if self.rank() == options.rootRank:
-            return LateWork(work, [(tensors[0], result)])
-        return LateWork(work, [], tensors)
+            return LateWork("reduce", work, [(tensors[0], result)])
+        return LateWork("reduce", work, [], tensors)
 
     def broadcast(self, tensors, options):
-        result = _admit(tensors[0])
+        result = self._admit(tensors[0])
         work = self._gloo.broadcast(result, options.rootRank)
         if self.rank() == options.rootRank:
-            return LateWork(work, [], tensors)
-        return LateWork(work, [(tensors[0], result)])
+            return LateWork("broadcast", work, [], tensors)
+        return LateWork("broadcast", work, [(tensors[0], result)])
 
     def allgather(self, outputs, inputs, options=None):
-        results = [_admit(output) for output in outputs[0]]
-        work = self._gloo.allgather([results], [_admit(inputs[0])])
-        return LateWork(work, list(zip(outputs[0], results)), inputs)
+        results = [self._admit(output) for output in outputs[0]]
+        work = self._gloo.allgather([results], [self._admit(inputs[0])])
+        return LateWork("all_gather", work, list(zip(outputs[0], results)), inputs)
+
+    def all_gather_single(self, output, input, options=None):
+        rows, mine = self._admit_flat(output, input)
+        work = self._gloo.allgather([list(rows)], [mine])
+        return LateWork("all_gather", work, [(output, rows)], [input])
+
+    def reduce_scatter_single(self, output, input, options=None):
+        rows, _ = self._admit_flat(input, output)
+        work = self._gloo.allreduce([rows], _operation(options))
+        return LateWork("reduce_scatter", work, [(output, rows[self.rank()])], [input])
+
+    # Their names before torch 2.13.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+
+    def send(self, tensors, destination, tag=0):
+        work = self._gloo.send([self._admit(tensors[0])], destination, 0)  # NCCL ignores tags.
+        return LateWork("send", work, [], tensors)
+
+    def recv(self, tensors, source, tag=0):
+        result = self._admit(tensors[0])
+        return LateWork("recv", self._gloo.recv([result], source, 0), [(tensors[0], result)])
+
+    def barrier(self, opts=None):
+        meter.charge("syncs", "barrier")
+        return LateWork("barrier", self._gloo.barrier(), [])

@@ -53,9 +53,9 @@ _STRIDES = ["contiguous", "reversed", "channels_last", "differs_by_rank", "gappe
 
 
 @st.composite
-def _params(draw, optimizer):
+def _params(draw, optimizer, sparse):
     kinds = {"sgd": ["dense", "dense", "embedding", "sparse"], "sparse_adam": ["embedding"]}
-    kind = draw(st.sampled_from(kinds.get(optimizer, ["dense"])))
+    kind = draw(st.sampled_from(kinds.get(optimizer, ["dense"]) if sparse else ["dense"]))
     if kind != "dense":
         shape = (draw(st.integers(1, 9)), draw(st.integers(1, 4)))
         return Param(kind, shape, draw(st.sampled_from(FULL)))
@@ -85,11 +85,11 @@ _WEIGHTS = st.one_of(
 
 
 @st.composite
-def scenarios(draw, doors, transports):
-    entry_point = draw(st.sampled_from(doors))
-    optimizers = ["sgd", "adamw", "fused_adamw", "adafactor", "sparse_adam"]
+def scenarios(draw, entry_points, transports, sparse=True):
+    entry_point = draw(st.sampled_from(entry_points))
+    optimizers = ["sgd", "adamw", "fused_adamw", "adafactor"] + ["sparse_adam"] * sparse
     optimizer = draw(st.sampled_from(["sgd", *optimizers]))
-    params = tuple(draw(st.lists(_params(optimizer), min_size=1, max_size=6)))
+    params = tuple(draw(st.lists(_params(optimizer, sparse), min_size=1, max_size=6)))
     batches = _micro_batches(params, optimizer)
     uses = st.one_of(st.tuples(*[batches] * MOST_RANKS), batches.map(lambda b: (b,) * MOST_RANKS))
     weights = _WEIGHTS if entry_point.endswith("sync") else st.just(draw(_WEIGHTS))

@@ -1,6 +1,7 @@
 import dataclasses
 
 import pytest
+import simulated
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,6 +27,13 @@ def test_parity_holds_under_the_rules_of_nccl(size, channel, scenario):
     check_parity(scenario, shared_ranks(size, "strict", LAZYREDUCE_CHANNEL=channel))
 
 
+@pytest.mark.parametrize(("size", "env"), [(2, {}), (3, {"LAZYREDUCE_CHANNEL": "group"})])
+@settings(max_examples=EXAMPLES // 2)
+@given(scenario=scenarios(ENTRY_POINTS, ["auto", "collective"], sparse=False))
+def test_parity_holds_on_the_simulated_accelerator(size, env, scenario):
+    check_parity(scenario, shared_ranks(size, "simulated", **env), simulated.NAME)
+
+
 @settings(max_examples=EXAMPLES // 2)
 @given(scenario=scenarios(ENTRY_POINTS, ["auto"]))
 def test_a_group_of_one_trains_as_one_process(scenario):
@@ -42,6 +50,10 @@ def test_sharded_state_resumes_on_another_number_of_ranks(scenario, sizes):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    torch.cuda.device_count() < 2,
+    reason="needs two GPUs: NCCL ranks cannot share one, and a group of one sends nothing",
+)
 @given(scenario=scenarios(ENTRY_POINTS, ["auto"]))
 def test_parity_on_nccl_with_a_rank_per_gpu(scenario):
     check_parity(scenario, shared_ranks(min(4, torch.cuda.device_count()), "nccl"), "cuda")
