@@ -112,7 +112,8 @@ def test_lightning():
     train_twin(twin, len(mine), CLIP)
     assert_trained_as(model, twin)
     assert task.costs.collectives.total() >= STEADY
-    assert not task.costs.syncs, dict(task.costs.syncs)
+    # Lightning's own loop waits in each step, to learn whether the first rank has had a SIGTERM.
+    assert [line for line in task.costs.syncs if "training_epoch_loop.py" not in line] == []
 
 
 @on_two_ranks

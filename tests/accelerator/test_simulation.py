@@ -28,6 +28,14 @@ def test_a_model_computes_as_on_the_cpu_with_backward_in_the_device_thread():
 
 
 @on_two_ranks
+def test_moving_a_module_keeps_its_parameters():
+    model = nn.Linear(2, 2)
+    weight = model.weight
+    assert model.to(NAME).weight is weight and weight.device.type == NAME
+    assert model.cpu().weight is weight and weight.is_cpu
+
+
+@on_two_ranks
 def test_an_error_in_the_device_thread_reaches_the_caller():
     weight = torch.ones(2, device=NAME, requires_grad=True)
     weight.register_hook(lambda _: 1 / 0)

@@ -10,18 +10,11 @@ from .memory import NAME, follow, is_on_device, on_device, on_host, without_data
 
 aten = torch.ops.aten
 
-_VIEWS = [
-    "as_strided",
-    "view",
-    "_reshape_alias",
-    "unfold",
-    "view_as_real",
-    "view_as_complex",
-    "is_set_to",
-    "set_.source_Storage",
-    "set_.source_Storage_storage_offset",
+_VIEWS = (
+    *("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"),
+    *("is_set_to", "set_.source_Storage", "set_.source_Storage_storage_offset"),
     "set_.source_Tensor",
-]
+)
 # Torch would compose these of other kernels, or ask for a device's own version.
 _WHOLE = ("convolution", "convolution_backward", "native_layer_norm", "native_group_norm")
 _FREE = (aten.empty, aten.empty_strided, aten.resize_)
@@ -166,3 +159,5 @@ def install():
         _libraries[1].impl(name, kernel, "PrivateUse1")
     for key in ("Conjugate", "Negative"):  # Torch would resolve these flags by a copy, without end.
         _libraries[1].impl("_copy_from", torch.library.fallthrough_kernel, key)
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):  # So `Module.to` keeps each Parameter.
+        _libraries[1].impl("_has_compatible_shallow_copy_type", lambda old, new: True, key)

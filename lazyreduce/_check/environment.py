@@ -1,0 +1,74 @@
+"""Describes the software, the machines and the ways between them."""
+
+import os
+import platform
+import socket
+
+import torch
+import torch.distributed as dist
+
+import lazyreduce
+
+from .._pipeline.state import state_of
+from .._transport.shm import SharedMemoryTransport
+from .ranks import count_ranks, gather, say, summarize
+
+_VARIABLES = ("LAZYREDUCE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "OMP_NUM_THREADS")
+
+
+def describe(device: torch.device) -> None:
+    """The local facts come first, so that they are in the report if the first sync fails."""
+    backend = str(dist.get_backend_config()) if dist.is_initialized() else "none"
+    variables = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_VARIABLES))
+    say("lazyreduce check", "")
+    _show(
+        versions=_versions(device),
+        system=platform.platform(),
+        ranks=f"{count_ranks()}" if count_ranks() > 1 else "1, so no communication is checked",
+        hosts=socket.gethostname(),
+        devices=_name(device),
+        backend=backend,
+        variables=" ".join(variables) or "none",
+    )
+    lazyreduce.broadcast(torch.zeros(1, device=device))  # The first call opens the channel.
+    _show(**_ways(device))
+
+
+def _show(**facts: str) -> None:
+    of_all_ranks = gather(facts)
+    for topic in facts:
+        lines = summarize([theirs[topic] for theirs in of_all_ranks])
+        say(*(f"  {'' if i else topic:<10} {line}" for i, line in enumerate(lines)))
+
+
+def _versions(device: torch.device) -> str:
+    versions = {
+        "lazyreduce": getattr(lazyreduce, "__version__", "unknown"),
+        "torch": torch.__version__,
+        "Python": platform.python_version(),
+    }
+    if device.type == "cuda":
+        versions["ROCm" if torch.version.hip else "CUDA"] = torch.version.hip or torch.version.cuda
+        if dist.is_nccl_available():
+            versions["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return ", ".join(f"{name} {version}" for name, version in versions.items())
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu, threads per rank: {torch.get_num_threads()}"
+    indexed = torch.empty(0, device=device).device
+    get_name = getattr(torch.get_device_module(device), "get_device_name", None)
+    return f"{indexed} {get_name(indexed)}" if get_name else str(indexed)
+
+
+def _ways(device: torch.device) -> dict[str, str]:
+    """The only look inside lazyreduce. All ranks must take it together."""
+    state = state_of(None)
+    if state.group.link is None:
+        return {"channel": "none", "transport": "none"}
+    transport = state.transports.choose([device.type], "auto")[device.type]
+    return {
+        "channel": "the process group" if state.group.link.private is None else "private",
+        "transport": "shm" if isinstance(transport, SharedMemoryTransport) else "collective",
+    }

@@ -1,0 +1,119 @@
+"""Times a step of a static model, where DDP is at its best, and compares gradients with DDP's."""
+
+import copy
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+
+import lazyreduce
+
+from .parity import error_of
+from .ranks import gather, own_rank, say
+
+_LAYERS = 12
+_STEPS_PER_TURN = 3
+_LEAST_ROUNDS = 3
+# All ways run the same kernels on the same values, TF32 or not. Only the order of the sum differs.
+_TOLERANCE = 1e-2
+
+_ALONE, _DDP, _VIEWS = "no communication", "torch DDP", "torch DDP, bucket views"
+_SYNC, _CLASS = "lazyreduce.sync", "lazyreduce's class"
+
+
+class _Contender:
+    def __init__(self, forward: nn.Module, inputs: Tensor, calls_sync: bool = False) -> None:
+        self._forward, self._inputs, self._calls_sync = forward, inputs, calls_sync
+        self._optimizer = torch.optim.SGD(forward.parameters(), lr=1e-3)
+
+    def step(self) -> None:
+        self._optimizer.zero_grad()
+        self._forward(self._inputs).square().mean().backward()
+        if self._calls_sync:
+            lazyreduce.sync(self._forward)
+        self._optimizer.step()
+
+    def gradients(self) -> list[Tensor]:
+        return [p.grad for p in self._forward.parameters() if p.grad is not None]
+
+    def time_a_turn(self) -> float:
+        """Seconds per step. An untimed step first lines the ranks up, and warms the caches."""
+        self.step()
+        started = self._time_when_idle()
+        for _ in range(_STEPS_PER_TURN):
+            self.step()
+        return (self._time_when_idle() - started) / _STEPS_PER_TURN
+
+    def _time_when_idle(self) -> float:
+        if not self._inputs.is_cpu:
+            torch.accelerator.synchronize(self._inputs.device)
+        return time.perf_counter()
+
+
+def compare_with_ddp(device: torch.device, width: int | None, seconds: float) -> list[str]:
+    """Prints a table, and returns the problems. Being slower is not one."""
+    width = width or (512 if device.type == "cpu" else 2048)
+    rows = max(1, width // 4) if device.type == "cpu" else width
+    contenders = _contenders(device, width, rows)
+    problems = _compare_gradients(contenders)
+    samples = _take_turns(contenders, seconds)
+    medians = gather({name: statistics.median(times) for name, times in samples.items()})
+    slowest = {name: max(theirs[name] for theirs in medians) for name in contenders}
+    best_ddp = min((slowest[name] for name in (_DDP, _VIEWS) if name in slowest), default=None)
+
+    mebibytes = _LAYERS * width * (width + 1) * 4 / 2**20
+    say("", f"A step of {_LAYERS} x Linear({width}), {mebibytes:.1f} MiB, on {rows} rows a rank")
+    say(f"(the slowest rank's median of {len(samples[_SYNC])} interleaved rounds)", "")
+    for name, taken in slowest.items():
+        ratio = f"  {taken / best_ddp:5.2f} x the faster DDP" if best_ddp else ""
+        say(f"  {name:<24}{taken * 1e3:9.2f} ms{ratio}")
+    return problems
+
+
+def _contenders(device: torch.device, width: int, rows: int) -> dict[str, _Contender]:
+    torch.manual_seed(0)
+    layers = (part for _ in range(_LAYERS) for part in (nn.Linear(width, width), nn.Tanh()))
+    model = nn.Sequential(*layers).to(device)
+    torch.manual_seed(1 + own_rank())
+    inputs = torch.randn(rows, width).to(device)
+    lazyreduce.broadcast(synced := copy.deepcopy(model))
+    contenders = {_ALONE: _Contender(model, inputs)}
+    if dist.is_initialized():
+        for name, views in ((_DDP, False), (_VIEWS, True)):
+            ddp = TorchDDP(copy.deepcopy(model), gradient_as_bucket_view=views)
+            contenders[name] = _Contender(ddp, inputs)
+    wrapper = lazyreduce.DistributedDataParallel(copy.deepcopy(model))
+    return contenders | {
+        _SYNC: _Contender(synced, inputs, True),
+        _CLASS: _Contender(wrapper, inputs),
+    }
+
+
+def _compare_gradients(contenders: dict[str, _Contender]) -> list[str]:
+    """At full size, and with many transfers in flight, which the small models do not reach."""
+    for contender in contenders.values():
+        contender.step()
+    rival = _DDP if _DDP in contenders else _ALONE
+    wanted, problems = contenders[rival].gradients(), []
+    for name in (_SYNC, _CLASS):
+        got = contenders[name].gradients()
+        error = max(map(error_of, got, wanted)) if len(got) == len(wanted) else float("inf")
+        if (worst := max(gather(error))) > _TOLERANCE:
+            problems.append(
+                f"{name}: a gradient differs from that of {rival} by {worst:.1e} of it."
+            )
+    return problems
+
+
+def _take_turns(contenders: dict[str, _Contender], seconds: float) -> dict[str, list[float]]:
+    """The order rotates, so that a change in the machines' load falls on all alike."""
+    names, end = list(contenders), time.monotonic() + seconds
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    while len(samples[_SYNC]) < _LEAST_ROUNDS or all(gather(time.monotonic() < end)):
+        for name in names:
+            samples[name].append(contenders[name].time_a_turn())
+        names.append(names.pop(0))
+    return samples
