@@ -1,6 +1,7 @@
 """What the entry points do on an accelerator, besides steady training."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -107,6 +108,8 @@ def test_the_class_in_a_reentrant_checkpoint_syncs_after_the_outer_pass(inside, 
 
     twin = mlp(4, 4, 2)
     model = lazyreduce.DistributedDataParallel(copy.deepcopy(twin).to(inside))
+    # Any thread that is awake may end a pass. The pause leaves that to the one with the last node.
+    model.module[2].bias.register_hook(lambda _: time.sleep(0.05))
     loss(model, model.module, dist.get_rank(), inside, output).backward()
     mean_over_ranks(lambda rank: loss(twin, twin, rank, "cpu", "cpu")).backward()
     assert_has_gradients_of(model, twin)

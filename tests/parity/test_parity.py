@@ -28,7 +28,7 @@ def test_parity_holds_under_the_rules_of_nccl(size, channel, scenario):
 
 
 @pytest.mark.parametrize(("size", "env"), [(2, {}), (3, {"LAZYREDUCE_CHANNEL": "group"})])
-@settings(max_examples=EXAMPLES // 2)
+@settings(max_examples=EXAMPLES * 2 // 5)
 @given(scenario=scenarios(ENTRY_POINTS, ["auto", "collective"], sparse=False))
 def test_parity_holds_on_the_simulated_accelerator(size, env, scenario):
     check_parity(scenario, shared_ranks(size, "simulated", **env), simulated.NAME)

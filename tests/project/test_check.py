@@ -56,10 +56,17 @@ def test_it_passes_alone_and_says_how_little_that_shows():
 
 
 def test_it_passes_on_the_simulated_accelerator():
+    ranks = shared_ranks(2, "simulated")
+    (status, report), other = ranks.run(run_check, QUICK + SIMULATED, deadline=180)
+    assert_passed(report, devices="sim:0", backend="sim:strict", transport="collective")
+    assert status == 0 and other == (0, "")
+
+
+def test_it_tells_when_the_ranks_have_no_private_channel():
     ranks = shared_ranks(3, "simulated", LAZYREDUCE_CHANNEL="group")
-    (status, report), *others = ranks.run(run_check, QUICK + SIMULATED, deadline=180)
-    assert_passed(report, devices="sim:0", channel="the process group", transport="collective")
-    assert status == 0 and others == [(0, "")] * 2
+    (status, report), *_ = ranks.run(run_check, UNTIMED + SIMULATED, _only_experts)
+    assert status == 0 and "channel    the process group" in report, report
+    assert "LAZYREDUCE_CHANNEL=group" in report
 
 
 @contextlib.contextmanager
