@@ -42,8 +42,8 @@ def _show(**facts: str) -> None:
 
 
 def _versions(device: torch.device) -> str:
-    versions = {
-        "lazyreduce": getattr(lazyreduce, "__version__", "unknown"),
+    versions: dict[str, object] = {
+        "lazyreduce": lazyreduce.__version__,
         "torch": torch.__version__,
         "Python": platform.python_version(),
     }

@@ -15,7 +15,7 @@ from device_training import (
     train_twin,
 )
 from ranks import from_all_ranks, on_ranks
-from simulated import NAME
+from simulated import NAME, counting
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import adamw, assert_equal_on_all_ranks, data, mean_over_ranks, mlp
@@ -150,3 +150,21 @@ def test_the_full_state_comes_to_the_cpu_and_training_resumes_from_it(shard):
     train(mine[2:], state)
     train_twin(twin, 4)
     assert_trained_as(model, twin)
+
+
+@on_two_ranks
+def test_drift_is_noticed_without_a_wait_though_the_devices_do_not_keep_pace():
+    model, (first, *later) = Routed().to(NAME), batches(40)
+    optimizer = lazyreduce.wrap_optimizer(adamw(model.parameters()), model)
+
+    def step(batch):
+        optimizer.zero_grad()
+        model(*batch).backward()
+        optimizer.step()
+
+    step(first)
+    model.head.weight.detach().add_(dist.get_rank())
+    with pytest.warns(lazyreduce.DriftWarning, match=r"head\.weight"), counting() as costs:
+        for batch in later:
+            step(batch)
+    assert not costs.syncs, dict(costs.syncs)

@@ -47,6 +47,7 @@ def test_an_error_in_the_device_thread_reaches_the_caller():
 def test_mixed_devices_are_refused_as_by_cuda():
     there, here = torch.ones(2, device=NAME), torch.ones(2)
     assert (there * torch.tensor(3.0))[torch.tensor([0])].tolist() == [3]
+    assert (there.int() & 3).dtype is torch.int32
     for mix in (
         lambda: there + here,
         lambda: torch.cat([there, here]),

@@ -144,6 +144,12 @@ class StrictGroup(dist.ProcessGroup):
         work = self._gloo.allgather([results], [self._admit(inputs[0])])
         return LateWork("all_gather", work, list(zip(outputs[0], results)), inputs)
 
+    def gather(self, outputs, inputs, options):
+        results = [[self._admit(output) for output in some] for some in outputs]
+        work = self._gloo.gather(results, [self._admit(inputs[0])], options)
+        deliveries = list(zip(outputs[0], results[0])) if outputs else []
+        return LateWork("gather", work, deliveries, inputs)
+
     def all_gather_single(self, output, input, options=None):
         rows, mine = self._admit_flat(output, input)
         work = self._gloo.allgather([list(rows)], [mine])

@@ -48,6 +48,23 @@ def _written(op):
     return [(i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write]
 
 
+@functools.cache
+def _refusing_numbers(op):
+    if torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
+        return set()
+    return {i for i, a in enumerate(op._schema.arguments) if a.type == torch.TensorType.get()}
+
+
+def _wrap_numbers(op, args):
+    """Where torch has wrapped a number in a tensor, it hands a Python kernel the bare number."""
+    return [
+        torch.tensor(arg, dtype=torch.result_type(_tensors(args)[0], arg))
+        if isinstance(arg, (int, float, complex)) and i in _refusing_numbers(op)
+        else arg
+        for i, arg in enumerate(args)
+    ]
+
+
 def _check_devices(op, args, kwargs, outputs):
     """As on CUDA, a number in a 0-d CPU tensor may be read, and indices may be on the CPU."""
     if op.overloadpacket in _INDEXING:
@@ -96,7 +113,7 @@ def _run(op, *args, **kwargs):
     kwargs = {name: _map(lower, value) for name, value in kwargs.items()}
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    result = op(*_map(lower, args), **kwargs)
+    result = op(*_wrap_numbers(op, _map(lower, args)), **kwargs)
     originals = {id(aliases[id(tensor)]): follow(tensor, aliases[id(tensor)]) for tensor in outputs}
     return _map(lambda t: originals[id(t)] if id(t) in originals else on_device(t), result)
 
