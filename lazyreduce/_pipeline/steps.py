@@ -196,7 +196,7 @@ def _refuse_to_count_twice(
 
 def _buffer_weights(notice: Notice, local: Local) -> tuple[Weights, float]:
     """An earlier sync for this step may have left a rank out, and its buffers with it."""
-    if notice.ledger.synced and notice.ledger.earlier_weights is not None:
+    if notice.ledger.synced:
         return notice.ledger.earlier_weights, local.earlier_factor
     return notice.weights, local.options.weight
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from faulty import eventually
 from ranks import Ranks, on_ranks
 from strict_backend import StrictGroup
 from torch import nn
@@ -58,14 +59,14 @@ def test_nothing_is_attached_to_the_model():
 @PATHS
 @on_ranks(2)
 def test_caches_keep_no_model_or_gradient_alive(path):
-    wrapped = lazyreduce.wrap_optimizer(torch.optim.SGD([with_grad(None)]))  # Turns receipts on.
+    wrapped = lazyreduce.wrap_optimizer(torch.optim.SGD([with_grad(None)]))  # Wakes the ledger.
     model = mlp(4, 4)
     backward(model)
     report = lazyreduce.sync(model, **path)
     watched = [weakref.ref(item) for item in (model, model[0].weight, model[0].weight.grad)]
     del model
-    gc.collect()
-    assert [reference() for reference in watched] == [None] * 3
+    # Gloo's thread lets go of a tensor only just after it has finished with it.
+    eventually(lambda: gc.collect() >= 0 and all(reference() is None for reference in watched))
     assert report.reduced == ("0.weight", "0.bias") and wrapped
 
 

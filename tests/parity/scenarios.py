@@ -65,6 +65,8 @@ def _params(draw, optimizer, sparse):
     strides = _STRIDES[:-2] if optimizer in ("fused_adamw", "adafactor") else _STRIDES
     shape = draw(_SHAPES.filter(lambda shape: optimizer != "adafactor" or 0 not in shape))
     dtype, tied = draw(st.sampled_from(dtypes)), draw(st.booleans())
+    if dtype not in FULL:  # In these, even SGD rounds by strides.
+        strides = [choice for choice in strides if choice != "differs_by_rank"]
     return Param(kind, shape, dtype, draw(st.sampled_from(strides)), tied)
 
 

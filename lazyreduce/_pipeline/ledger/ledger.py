@@ -28,7 +28,7 @@ class Facts(NamedTuple):
     carried: Annotated[int, union] = 0  # They hold an earlier result, which would count wrongly.
     spoiled: Annotated[int, union] = 0  # Likewise, but the program may yet zero them before a step.
     zeroed_shards: Annotated[int, union] = 0  # By their owner in place, so on all ranks.
-    earlier_weights: Weights | None = None
+    earlier_weights: Weights = Weights.of(0, 0)
 
 
 class Ledger:
@@ -69,7 +69,7 @@ class Ledger:
         is_step = occasion is Occasion.STEP
         entries = self._find(parameters)
         if not entries:
-            return Facts(earlier_weights=Weights.of(rank, 0) if is_step else None), 0, 0.0
+            return Facts(), 0, 0.0
         synced, zeroed_shards, stand_ins, factor = [], [], [], 0.0
         carried: list[int] = []
         spoiled: list[int] = []
@@ -89,7 +89,7 @@ class Ledger:
                     stand_ins.append(i)
                 elif record.sharded and entry.had_grad and entry.has_same_grad:
                     zeroed_shards.append(i)
-        mask, earlier = mask_at(synced), Weights.of(rank, factor) if is_step else None
+        mask, earlier = mask_at(synced), Weights.of(rank, factor)
         facts = Facts(
             mask, mask, mask_at(carried), mask_at(spoiled), mask_at(zeroed_shards), earlier
         )
