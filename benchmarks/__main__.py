@@ -1,7 +1,7 @@
 """Times lazyreduce beside DDP and hand-written reducers.
 
 python -m benchmarks                       all suites, on this machine
-torchrun <your cluster> -m benchmarks      the reducers, optimizers and growth suites there
+torchrun <your cluster> -m benchmarks      all but the hosts and memory suites, there
 """
 
 import argparse
@@ -27,13 +27,14 @@ _CASES = {
     "reducers": list(WORKLOADS),
     "hosts": ["gpt", "experts"],
     "optimizers": ["wide", "gpt", "experts"],
+    "watch": ["tiny", "rl", "gpt"],
     "growth": [],
     "memory": [
         "512/DDP",
         *(f"{mib}/{name}" for mib in (512, 5120) for name in ("lazyreduce", "collective", "bf16")),
     ],
 }
-_IN_ANY_GROUP = ["reducers", "optimizers", "growth"]
+_IN_ANY_GROUP = ["reducers", "optimizers", "watch", "growth"]
 
 
 def parse_arguments() -> argparse.Namespace:

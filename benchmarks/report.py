@@ -7,6 +7,7 @@ TITLES = {
     "reducers": "Forward + backward + sync, as a share of DDP's best",
     "hosts": "The same between two hosts on a 1 Gbit/s link",
     "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",
+    "watch": "Six whole steps with SGD, with and without the drift watch",
     "growth": "Sync alone in ms, by tensors x elements",
     "memory": "Peak memory beyond the gradients in MiB, by their size",
 }
@@ -33,6 +34,13 @@ def shares(row: dict[str, Any]) -> tuple[float | None, dict[str, float]]:
 def _cells(suite: str, row: dict[str, Any]) -> dict[str, str]:
     if suite == "memory":
         return {name: f"{result['mib']:.0f}" for name, result in row.items()}
+    if suite == "watch":
+        on, off = row["watched"]["ms"], row["unwatched"]["ms"]
+        return {
+            "without, ms": f"{off:.4g}",
+            "with, ms": f"{on:.4g}",
+            "cost": f"{on / off - 1:+.1%}",
+        }
     baseline, relative = shares(row)
     if baseline is None:
         return {family: f"{ms:.1f} ms" for family, ms in relative.items()}

@@ -80,6 +80,28 @@ def optimizers(workloads: list[str], device: torch.device, seconds: float) -> Ro
     return rows
 
 
+def watch(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    """Six steps with SGD, with and without the drift watch, whose work repeats every six."""
+    rows = {}
+    for name in workloads:
+        task = _build(name, device)
+        optimizer = torch.optim.SGD(task.parameters(), 1e-6)
+
+        def six_steps(number: int, verify: bool, task: Task, optimizer: Any) -> None:
+            for _ in range(6):
+                optimizer.zero_grad()
+                task(number).backward()
+                lazyreduce.sync(task, verify=verify)
+                optimizer.step()
+
+        steps = {
+            label: partial(six_steps, verify=verify, task=task, optimizer=optimizer)
+            for label, verify in (("watched", True), ("unwatched", False))
+        }
+        rows[name] = time_in_turns(steps, device, seconds)
+    return rows
+
+
 def _most(value: float, device: torch.device) -> float:
     tensor = torch.tensor(value, device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)

@@ -4,7 +4,7 @@ None is needed to import this module, and those that serve only speed have a fal
 """
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import reduce
@@ -112,7 +112,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def version(tensor: Tensor) -> int:
     """Counts the writes to a tensor."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # It was made in inference mode.
+        return 0
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
@@ -208,7 +211,7 @@ def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def accumulates_gradients(accumulators: Sequence[Node]) -> bool:
+def accumulates_gradients(accumulators: Iterable[Node]) -> bool:
     """Whether the running pass is a `backward` that may write `.grad`, not `autograd.grad`."""
     if torch.autograd._is_checkpoint_valid():
         return True

@@ -26,7 +26,7 @@ class AccumulatorHook:
             elif (owner := weak_owner()) is not None:
                 function(owner, parameter, gradients[0])
 
-        self.parameter, self._memory = parameter, weakref.ref(_memory_of(parameter))
+        self.parameter, self._memory = parameter, _weak_memory_of(parameter)
         self._attributes = vars(parameter)
         self.node = _torch.accumulator_of(parameter)  # It lives only while something holds it.
         self._handle = self.node.register_prehook(hook)
@@ -34,21 +34,23 @@ class AccumulatorHook:
     @property
     def is_current(self) -> bool:
         """A parameter of another device or dtype gets a new node, as does a swapped one."""
-        if vars(self.parameter) is not self._attributes:
+        parameter = self.parameter
+        if vars(parameter) is not self._attributes:
             return False
-        if self._memory() is not (memory := _memory_of(self.parameter)):
-            if _torch.accumulator_of(self.parameter) is not self.node:
-                return False
-            self._memory = weakref.ref(memory)
-        return True
+        if self._memory is not None and self._memory() is parameter.untyped_storage():
+            return True
+        is_current = _torch.accumulator_of(parameter) is self.node
+        self._memory = _weak_memory_of(parameter) if is_current else None
+        return is_current
 
     def __del__(self) -> None:
         if handle := vars(self).get("_handle"):
             handle.remove()
 
 
-def _memory_of(parameter: Tensor) -> Any:
-    return parameter.untyped_storage() if parameter.layout is torch.strided else parameter
+def _weak_memory_of(parameter: Tensor) -> Callable[[], Any] | None:
+    """Asking for the node is slow, and it stays the same as long as the storage does."""
+    return weakref.ref(parameter.untyped_storage()) if parameter.layout is torch.strided else None
 
 
 @_torch.never_compiled

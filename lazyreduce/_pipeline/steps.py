@@ -14,7 +14,7 @@ from .agree.records import Holders, joined
 from .agree.verify import Unverified
 from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
-from .drift.watch import Reading
+from .drift.watch import NO_READING, Reading
 from .ledger.entry import SyncRecord
 from .ledger.ledger import Facts, Occasion
 from .masks import indices_in, mask_of, union
@@ -154,7 +154,7 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     facts, stand_ins, factor = state.ledger.facts(parameters, occasion, options.takes_mean, rank)
-    unverified, reading = Unverified(), Reading()
+    unverified, reading = Unverified(), NO_READING
     if options.verify and state.group.size > 1:
         unverified = state.replicas.notice(inventory)
         reading = state.drift.notice(unverified)
@@ -219,11 +219,12 @@ def _note(
         state.ledger.record(inventory.parameters, SyncRecord(factor, options.takes_mean))
         if spoiled := [inventory.parameters[i] for i in indices_in(notice.ledger.spoiled)]:
             state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
-    if state.group.size > 1:
-        state.drift.note_gradients_seen(inventory, options.verify)
+    if state.group.size > 1 and inventory.parameters:
         unverified = state.replicas.notice(inventory) if is_new else notice.unverified
-        if options.verify and inventory.parameters and not unverified.new:
+        if options.verify and not unverified.new:
             state.drift.synced(
                 inventory, unverified.fingerprint, notice.drift, notice.held.anywhere
             )
+        else:
+            state.drift.note_gradients_seen(inventory)
     return factor

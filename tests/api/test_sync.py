@@ -18,11 +18,11 @@ from training import assert_equal_on_all_ranks, data, mlp, with_grad
 
 import lazyreduce
 
-# Small gradients ride with the agreement unless the bucket is smaller still.
+# Small gradients travel inline unless the bucket is smaller still.
 PATHS = pytest.mark.parametrize(
     "path",
     [{}, {"transport": "shm"}, {"transport": "collective", "bucket_mb": 1e-6}],
-    ids=["riding", "shm", "collective"],
+    ids=["inline", "shm", "collective"],
 )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import on_ranks
+from ranks import inline_and_in_buckets
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training import (
@@ -31,7 +31,7 @@ def linears(count):
     return nn.ModuleList(nn.Linear(4, 4) for _ in range(count))
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_layer_frozen_at_first_is_unfrozen_later_and_use_depends_on_the_rank():
     def loss(model, rank, step):
         hidden = model[0](data(rank, step))
@@ -40,7 +40,7 @@ def test_a_layer_frozen_at_first_is_unfrozen_later_and_use_depends_on_the_rank()
     train_beside_twin(linears(4), loss, before_step=lambda m, step: m[0].requires_grad_(step >= 2))
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_two_halves_are_frozen_in_turn_and_one_pyramid_level_has_no_loss():
     def alternate(model, step):
         model[0].requires_grad_(step % 2 == 0)
@@ -66,7 +66,7 @@ class WeightDrop(nn.Module):
 
 
 @pytest.mark.parametrize("idle_at_first", [False, True])
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_weight_drop_registers_a_non_leaf_weight_in_an_lstm(idle_at_first):
     def loss(model, rank, step):
         torch.manual_seed(10 * step + rank)
@@ -78,7 +78,7 @@ def test_weight_drop_registers_a_non_leaf_weight_in_an_lstm(idle_at_first):
 
 
 @pytest.mark.parametrize("training", [True, False])
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_weight_drop_survives_an_evaluation_on_one_rank_before_the_sync(training):
     model = WeightDrop()
     model(data(dist.get_rank())).sum().backward()
@@ -89,7 +89,7 @@ def test_weight_drop_survives_an_evaluation_on_one_rank_before_the_sync(training
     assert_equal_on_all_ranks(model.raw.grad)
 
 
-@on_ranks(3)
+@inline_and_in_buckets(3)
 def test_radiance_field_with_per_image_poses_regularisers_and_a_shared_checkpointed_block():
     model = nn.ModuleDict(
         {
@@ -111,7 +111,7 @@ def test_radiance_field_with_per_image_poses_regularisers_and_a_shared_checkpoin
     train_beside_twin(model, loss, optimizers=lambda m: [adamw(p.parameters()) for p in m.values()])
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_frozen_parameters_lie_between_trainable_ones():
     model = mlp(4, 4, 4, 4)
     model[2].requires_grad_(False)
@@ -119,7 +119,7 @@ def test_frozen_parameters_lie_between_trainable_ones():
     train_beside_twin(model, plain_loss, bucket_mb=1e-3)
 
 
-@on_ranks(3)
+@inline_and_in_buckets(3)
 def test_layers_are_skipped_per_rank_under_reentrant_checkpointing():
     def loss(model, rank, step):
         hidden = data(rank, step).requires_grad_()
@@ -131,7 +131,7 @@ def test_layers_are_skipped_per_rank_under_reentrant_checkpointing():
     train_beside_twin(linears(4), loss)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_head_used_in_the_first_step_only_stops_moving():
     model, seen = linears(2), []
 
@@ -145,7 +145,7 @@ def test_a_head_used_in_the_first_step_only_stops_moving():
     assert torch.equal(seen[1], model[1].weight)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_the_loss_is_a_gradient_penalty_alone():
     def loss(model, rank, step):
         inputs = data(rank, step).requires_grad_()
@@ -155,7 +155,7 @@ def test_the_loss_is_a_gradient_penalty_alone():
     train_beside_twin(nn.Sequential(mlp(4, 8), nn.Linear(8, 1)), loss)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_several_forwards_through_different_heads_share_one_backward():
     def loss(model, rank, step):
         return sum(model[head](model[0](data(rank, step, head))).square().mean() for head in (1, 2))
@@ -163,7 +163,7 @@ def test_several_forwards_through_different_heads_share_one_backward():
     train_beside_twin(linears(4), loss)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_each_optimizer_of_a_gan_reduces_only_its_own_parameters():
     generator, critic = mlp(4, 4), mlp(4, 1)
     optimizer = lazyreduce.wrap_optimizer(adamw(generator.parameters()))
@@ -177,7 +177,7 @@ def test_each_optimizer_of_a_gan_reduces_only_its_own_parameters():
     assert_matches(generator, twin)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_two_forwards_through_batch_norm_share_one_backward():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     twin, wrapped = copy.deepcopy(model), lazyreduce.DistributedDataParallel(model)
@@ -193,7 +193,7 @@ def test_two_forwards_through_batch_norm_share_one_backward():
     assert_equal_on_all_ranks(model.state_dict())
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_sparse_embedding_that_one_rank_skips_stays_sparse():
     model = nn.Embedding(50, 4, sparse=True)
 
@@ -205,7 +205,7 @@ def test_a_sparse_embedding_that_one_rank_skips_stays_sparse():
 
 
 @pytest.mark.parametrize("bucket_mb", [None, 1e-4])
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_channels_last_convolutions_train_with_fused_adamw(bucket_mb):
     model = nn.ModuleList([nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 2, 2)])
 
@@ -222,7 +222,7 @@ def test_channels_last_convolutions_train_with_fused_adamw(bucket_mb):
     )
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_parameter_is_replaced_by_a_longer_one_mid_run():
     model = nn.ParameterDict({"points": torch.randn(3, 4)})
     optimizers = {}
@@ -240,7 +240,7 @@ def test_a_parameter_is_replaced_by_a_longer_one_mid_run():
     assert len(model["points"]) == 9
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_an_adapter_seeded_per_rank_is_caught_and_right_after_a_broadcast():
     model = mlp(4, 4)
     lazyreduce.sync(model)
@@ -253,12 +253,12 @@ def test_an_adapter_seeded_per_rank_is_caught_and_right_after_a_broadcast():
     train_beside_twin(model, plain_loss)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_one_rank_skips_backward():
     train_beside_twin(mlp(4, 2), lambda m, rank, step: plain_loss(m, 0, step) if rank else None)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_one_rank_drops_a_nan_batch_with_weight_zero():
     bad = dist.get_rank() == 0
     parameter = with_grad(torch.nan if bad else 3.0)
@@ -266,7 +266,7 @@ def test_one_rank_drops_a_nan_batch_with_weight_zero():
     assert parameter.grad.tolist() == [3.0] * 3
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_three_batches_on_one_rank_and_five_on_the_other_are_all_trained_on():
     batches = [[data(rank, i) for i in range(count)] for rank, count in enumerate((3, 5))]
     model = mlp(4, 2)
@@ -285,7 +285,7 @@ def test_three_batches_on_one_rank_and_five_on_the_other_are_all_trained_on():
     assert_matches(model, twin)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_ten_tokens_against_a_thousand_give_the_mean_over_all_tokens():
     tokens = [data(rank, shape=(count, 4)) for rank, count in enumerate((10, 1000))]
     model = mlp(4, 1)
@@ -298,7 +298,7 @@ def test_ten_tokens_against_a_thousand_give_the_mean_over_all_tokens():
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_lbfgs_with_line_search_takes_the_same_branches_on_all_ranks():
     def lbfgs(net):
         return torch.optim.LBFGS(net.parameters(), max_iter=4, line_search_fn="strong_wolfe")
@@ -325,7 +325,7 @@ def test_lbfgs_with_line_search_takes_the_same_branches_on_all_ranks():
 
 @pytest.mark.parametrize("transport", ["collective", "shm"])
 @pytest.mark.parametrize("loss_reduction", ["mean", "sum"])
-@on_ranks(4)
+@inline_and_in_buckets(4)
 def test_half_precision_gradients_of_40000_do_not_overflow(transport, loss_reduction):
     parameter = with_grad(40000.0, dtype=torch.float16)
     lazyreduce.sync(parameter, transport=transport, loss_reduction=loss_reduction)
@@ -335,7 +335,7 @@ def test_half_precision_gradients_of_40000_do_not_overflow(transport, loss_reduc
 @pytest.mark.parametrize(
     "options", [{"transport": "collective"}, {"transport": "shm"}, {"comm_dtype": torch.bfloat16}]
 )
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_model_that_nearly_fills_memory_needs_no_second_copy_of_its_gradients(options):
     sizes = [2**22] + [2**14] * 256  # 32 MiB, half of it in small tensors.
     parameters = [with_grad(1.0, (size,)) for size in sizes]
@@ -348,7 +348,7 @@ def test_a_model_that_nearly_fills_memory_needs_no_second_copy_of_its_gradients(
     assert addresses == [parameter.grad.data_ptr() for parameter in parameters]
 
 
-@on_ranks(4)
+@inline_and_in_buckets(4)
 def test_experts_that_belong_to_a_subgroup_are_excluded_and_then_synced_there():
     rank = dist.get_rank()
     groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
@@ -362,7 +362,7 @@ def test_experts_that_belong_to_a_subgroup_are_excluded_and_then_synced_there():
     dist.destroy_process_group(groups[rank % 2])
 
 
-@on_ranks(2)
+@inline_and_in_buckets(2)
 def test_a_rank_that_leaves_the_epoch_early_is_caught_by_the_tag():
     parameter = with_grad(dist.get_rank())
     lazyreduce.sync(with_grad(0.0), tag="update 0, epoch 0")

@@ -75,7 +75,7 @@ def timeout_for(fault):
 
 @functools.cache
 def model():
-    """Too large to ride with the agreement."""
+    """Too large to travel inline."""
     torch.manual_seed(0)
     return torch.nn.Linear(512, 512)
 

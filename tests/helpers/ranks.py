@@ -168,3 +168,17 @@ def from_all_ranks(value, group=None):
     values = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
+
+
+def inline_and_in_buckets(size):
+    """Like `on_ranks`, twice. A small model's gradients travel inline, which a GPU's never do."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**kwargs):
+            for env in ({}, {"LAZYREDUCE_CHANNEL": "group"}):
+                shared_ranks(size, **env).run(_call, test.__module__, test.__name__, kwargs)
+
+        return run
+
+    return decorate

@@ -13,7 +13,7 @@ import lazyreduce
 SIZE = 3
 NAMES, RANKS = st.sampled_from("abcd"), st.integers(0, SIZE - 1)
 SOME_RANKS = st.one_of(st.just(frozenset(range(SIZE))), st.frozensets(RANKS))
-# Sizes on both sides of what rides with the agreement, which changes the size of its frames.
+# Sizes on both sides of what travels inline, which changes the size of its frames.
 KINDS = st.tuples(
     st.sampled_from([1, 5, 3000, 70000]), st.sampled_from([torch.float32, torch.float64])
 )

@@ -71,7 +71,7 @@ def run(step, count):
     return messages
 
 
-@pytest.mark.parametrize("after", range(1, 5))
+@pytest.mark.parametrize("after", range(1, 7))
 @ENTRY_POINTS
 @on_ranks(3)
 def test_drift_as_a_whole_is_named_once_within_ten_syncs(entry_point, after):
@@ -87,7 +87,7 @@ def test_drift_as_a_whole_is_named_once_within_ten_syncs(entry_point, after):
         (message,) = run(step, 10)
     assert "0.weight  differs between ranks 0-1 | rank 2" in message
     assert len(set(from_all_ranks(message))) == 1
-    assert not run(step, 12)
+    assert not run(step, 8)
 
 
 @on_ranks(2)
@@ -101,7 +101,7 @@ def test_it_says_about_when_it_began_is_logged_and_starts_anew_after_a_broadcast
             (message,) = run(step, 30)
         logged.assert_called_once_with(message)
         first, last = map(int, re.findall(r"sync (\d+)", message))
-        assert began - 10 <= first <= began < last <= began + 10, message
+        assert began - 15 <= first <= began < last <= began + 15, message
         lazyreduce.broadcast(model)
 
 
@@ -129,7 +129,7 @@ def test_every_row_of_a_large_tensor_is_sampled_in_time():
     table = nn.Parameter(torch.zeros(3000, 64))
     lazyreduce.sync(table)
     table.data[1502, 9] = dist.get_rank()
-    assert len(run(lambda _: lazyreduce.sync(table), 20)) == 1
+    assert len(run(lambda _: lazyreduce.sync(table), 24)) == 1
 
 
 @on_ranks(2)

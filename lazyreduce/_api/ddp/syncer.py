@@ -1,6 +1,7 @@
 """The class's sync at the end of a backward pass."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import nn
@@ -9,7 +10,7 @@ from ..._errors import abridge
 from ..._options import Options
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
-from ..._pipeline.collect.names import named_tensors, walk
+from ..._pipeline.collect.names import named_tensors, parameters_in
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import state_of
@@ -23,21 +24,27 @@ class Syncer:
 
     def __init__(self) -> None:
         self.trigger = Trigger(self._sync)
-        self._module: weakref.ref[nn.Module] | None = None
+        self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
+        self._keys: list[int] = []
         self._reader: Reader | None = None
 
     def after_forward(
         self, module: nn.Module, options: Options, output: object, syncs: bool
     ) -> None:
         """For a forward with gradients enabled."""
-        parameters = walk([("", module)], buffers=False)[1]
-        if not any(p.requires_grad or p.grad is not None for p in parameters):
+        in_use = (
+            p for p in module.parameters() if p.requires_grad or (p.is_leaf and p.grad is not None)
+        )
+        if (first := next(in_use, None)) is None:
             return  # A frozen teacher, though gradients may pass through it.
         self._module, self._options = weakref.ref(module), _without_modules(options)
         if self._reader is None and not options.takes_mean:
             self._reader = Reader.of_module(module, may_sum=True)
-        self.trigger.follow([parameter for parameter in parameters if parameter.is_leaf])
+        # A walk in each forward would show on a deep model. The sync brings new parameters,
+        # and other tensors are `functional_call`'s stand-ins.
+        is_known = self.trigger.follows(first) or not isinstance(first, nn.Parameter)
+        self.trigger.follow(None if is_known else parameters_in([module]))
         if syncs:
             self.trigger.arm(output)
         else:
@@ -48,13 +55,15 @@ class Syncer:
                 state.replicas.pin(collect(state.manifests, scope_of(module), options))
 
     def _sync(self, request: Request) -> None:
-        module = self._module and self._module()
+        module = self._module()
         if module is None:
             return
         with call("sync", {}, self._options) as state:
 
             def check(inventory: Inventory) -> None:
-                self.trigger.prune(inventory.parameters + inventory.excluded)
+                if inventory.keys != self._keys:
+                    self._keys = inventory.keys
+                    self.trigger.follow(parameters_in([module]))
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 

@@ -47,21 +47,25 @@ class Trigger:
     def __init__(self, sync: Callable[[Request], None]) -> None:
         self._sync, self._serial = sync, next(_serials)
         self._hooks: dict[int, AccumulatorHook] = {}
+        self._unhooked: list[Tensor] = []  # Frozen so far.
         self._returned_leaves: dict[Any, Any] = {}
         self._request: Callable[[], Request | None] = lambda: None
         self._is_armed = self._is_in_doubt = self.has_seen_backward = False
 
-    def follow(self, parameters: list[Tensor]) -> None:
-        """Earlier ones stay hooked until `prune`: `functional_call` swaps them out for a time."""
+    def follow(self, parameters: list[Tensor] | None = None) -> None:
+        """By default the same parameters, which may have been unfrozen or converted since."""
         hooks = self._hooks
-        for parameter in parameters:
-            hook = hooks.get(id(parameter))
-            if parameter.requires_grad and (hook is None or not hook.is_current):
-                hooks[id(parameter)] = AccumulatorHook(parameter, self._before_write)
+        if parameters is not None:
+            self._hooks = hooks = {i: hooks[i] for i in map(id, parameters) if i in hooks}
+            self._unhooked = [parameter for parameter in parameters if id(parameter) not in hooks]
+        due = [hook.parameter for hook in hooks.values() if not hook.is_current]
+        if thawed := [parameter for parameter in self._unhooked if _is_trainable(parameter)]:
+            self._unhooked = [p for p in self._unhooked if not _is_trainable(p)]
+        for parameter in due + thawed:
+            hooks[id(parameter)] = AccumulatorHook(parameter, self._before_write)
 
-    def prune(self, parameters: list[Tensor]) -> None:
-        for identity in self._hooks.keys() - map(id, parameters):
-            del self._hooks[identity]
+    def follows(self, parameter: Tensor) -> bool:
+        return id(parameter) in self._hooks
 
     def after_any_forward(self) -> None:
         if _torch.current_graph_task() == -1:
@@ -104,7 +108,7 @@ class Trigger:
 
     @_torch.never_compiled
     def _reached(self, gradients: Any) -> Any:
-        if _torch.accumulates_gradients([hook.node for hook in self._hooks.values()]):
+        if _torch.accumulates_gradients(hook.node for hook in self._hooks.values()):
             self._make_due(optional=False)
         elif torch.is_grad_enabled():
             # This pass makes a graph, as for a gradient penalty, which may avoid the outputs.
@@ -158,6 +162,10 @@ class Trigger:
     def _run(self, request: Request) -> None:
         self.disarm()
         self._sync(request)
+
+
+def _is_trainable(parameter: Tensor) -> bool:
+    return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
 
 
 def _weakly(method: Any, argument: Any) -> Callable[[Any], None]:

@@ -4,7 +4,7 @@ import math
 import time
 import weakref
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -16,15 +16,24 @@ from ..._torch import never_compiled
 from ..agree.verify import Replica, Replicas, Unverified
 from ..collect.inventory import Inventory, parameters_of
 from ..identity import keys_of
-from .watch import Reading, Watch
+from .watch import NO_READING, Reading, Watch
 
 _MOST_WATCHES = 256
 _UNSYNCED_STEPS = 8
 
-# Optimizers belong to no group, so these two are the process's.
+# Optimizers belong to no group, so this and `_Looks` are the process's.
 _monitors: "weakref.WeakSet[DriftMonitor]" = weakref.WeakSet()
-# For each optimizer: its steps since the last look, and the time of that look.
-_looks: "weakref.WeakKeyDictionary[Optimizer, list[float]]" = weakref.WeakKeyDictionary()
+
+
+class _Looks:
+    """Every few steps of an optimizer, we look whether a sync has come since the last time."""
+
+    latest = 0.0
+    of: ClassVar["weakref.WeakKeyDictionary[Optimizer, _Looks]"] = weakref.WeakKeyDictionary()
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.since = _Looks.latest = time.monotonic()
 
 
 class DriftMonitor:
@@ -41,7 +50,7 @@ class DriftMonitor:
 
     def notice(self, unverified: Unverified) -> Reading:
         watch = self.watches.get(unverified.fingerprint)
-        return Reading() if watch is None else watch.notice()
+        return NO_READING if watch is None else watch.notice()
 
     def synced(self, inventory: Inventory, fingerprint: int, merged: Reading, trained: int) -> None:
         if (watch := self.watches.get(fingerprint)) is None:
@@ -50,13 +59,15 @@ class DriftMonitor:
             watch = self.watches[fingerprint] = Watch(inventory)
         if warning := watch.synced(self._group, inventory, merged, trained):
             self.warnings.append(warning)
+        if watch.noted_at <= _Looks.latest:
+            watch.noted_at = time.monotonic()
+            self.note_gradients_seen(inventory, watch.noted_at)
 
-    def note_gradients_seen(self, inventory: Inventory, verify: bool) -> None:
-        """What is excluded, or not to be verified, may be trained alone from now on."""
-        table, now = self.replicas.table, time.monotonic() if verify else math.inf
-        for keys, when in ((keys_of(inventory.excluded), math.inf), (inventory.keys, now)):
-            for replica in filter(None, map(table.get, keys)):
-                replica.synced_at = when
+    def note_gradients_seen(self, inventory: Inventory, when: float = math.inf) -> None:
+        """What is excluded, or seen for good, may be trained alone from now on."""
+        for keys, at in ((keys_of(inventory.excluded), math.inf), (inventory.keys, when)):
+            for replica in filter(None, map(self.replicas.table.get, keys)):
+                replica.synced_at = at
 
     def copied(self, inventory: Inventory) -> None:
         self.replicas.copied(inventory)
@@ -79,11 +90,11 @@ def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
         weights = dict(zip(keys_of(parameters), parameters))
         for watch in waiting:
             watch.stepped(weights)
-    look = _looks.get(optimizer) or _looks.setdefault(optimizer, [0, time.monotonic()])
-    look[0] += counts
-    if look[0] == _UNSYNCED_STEPS:
-        since, look[:] = look[1], (0, time.monotonic())
-        _notice_unsynced(optimizer, monitors, since)
+    looks = _Looks.of.get(optimizer) or _Looks.of.setdefault(optimizer, _Looks())
+    looks.steps += counts
+    if looks.steps == _UNSYNCED_STEPS:
+        _Looks.of[optimizer] = _Looks()
+        _notice_unsynced(optimizer, monitors, looks.since)
 
 
 def _notice_unsynced(optimizer: Optimizer, monitors: list[DriftMonitor], since: float) -> None:

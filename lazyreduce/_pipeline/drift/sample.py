@@ -3,7 +3,7 @@
 import zlib
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..._group.channel import to_bytes
 from ..agree.checksums import as_real, dense_parts, thinned
@@ -14,30 +14,40 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 class Sample:
     def __init__(self, turn: int) -> None:
-        self._turn = turn
-        self.sums: dict[int, list[Tensor]] = {}  # By the tensor's position in the manifest.
+        self._turn, self.is_sent = turn, False
+        self.taken: dict[int, list[int | Tensor]] = {}  # By the tensor's place in the manifest.
+        self._checksums: list[int] = []
         self._on_host: list[Tensor] = []
         self._copies: list[torch.Event] = []
 
     def take(self, position: int, weight: Tensor) -> None:
-        # Integer sums of the bits wrap around, so they come out the same in any order.
-        parts = [as_real(thinned(part, _MOST_VALUES, self._turn)) for part in dense_parts(weight)]
-        bits = [part.view(_INTEGERS[part.element_size()]) for part in parts]
-        self.sums[position] = [part.sum(dtype=part.dtype) for part in bits]
+        is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
+        parts = [weight] if is_plain else dense_parts(weight)
+        self.taken[position] = [_checksum(thinned(p, _MOST_VALUES, self._turn)) for p in parts]
 
     def send_to_host(self) -> None:
         alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for position in sorted(self.sums):
-            for total in self.sums[position]:
-                alike.setdefault((total.device, total.dtype), []).append(total)
-        for (device, _), totals in alike.items():
-            self._on_host.append(torch.stack(totals).to("cpu", non_blocking=True))
-            if device.type != "cpu":
-                self._copies.append(torch.accelerator.current_stream(device).record_event())
-        self.sums.clear()
+        for _, checksums in sorted(self.taken.items()):
+            for value in checksums:
+                if isinstance(value, int):
+                    self._checksums.append(value)
+                else:
+                    alike.setdefault((value.device, value.dtype), []).append(value)
+        for (device, _), values in alike.items():
+            self._on_host.append(torch.stack(values).to("cpu", non_blocking=True))
+            self._copies.append(torch.accelerator.current_stream(device).record_event())
+        self.taken, self.is_sent = {}, True
 
     def read(self) -> int | None:
-        """None if a device has not got there yet."""
-        if not all(copy.query() for copy in self._copies):
+        """None until it is sent, and every device has got that far."""
+        if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
-        return zlib.crc32(b"".join(map(to_bytes, self._on_host)))
+        return hash((*self._checksums, *(zlib.crc32(to_bytes(sums)) for sums in self._on_host)))
+
+
+def _checksum(part: Tensor) -> int | Tensor:
+    if part.is_cpu:  # On a small model, even one of torch's operations would show in the step.
+        return zlib.crc32(to_bytes(part if part.is_contiguous() else part.detach().contiguous()))
+    # Integer sums of the bits wrap around, so they come out the same in any order.
+    part = as_real(part.detach())
+    return part.view(_INTEGERS[part.element_size()]).sum(dtype=_INTEGERS[part.element_size()])

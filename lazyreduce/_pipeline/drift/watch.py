@@ -1,8 +1,8 @@
 """Compares a small, rotating sample of one target's weights between the ranks.
 
-A round lasts four syncs. The first chooses tensors, and the next optimizer step samples them: that
-is when they ought to be equal, even under SAM. The last samples what no optimizer has, and the
-next agreement carries the checksum.
+A round lasts six syncs. The first chooses tensors, and the next optimizer step samples them: that
+is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a sync. A
+later agreement carries the checksum.
 """
 
 from typing import Annotated, NamedTuple
@@ -14,12 +14,13 @@ from ..._group.group import Group
 from ..agree.checksums import checksum, differences
 from ..agree.records import DIFFERENT, same
 from ..collect.inventory import Inventory
-from ..masks import indices_in
+from ..masks import indices_in, mask_at
 from .sample import Sample
 
-_ROUND = 4
-_ROUNDS_FOR_ALL = 20
-_MOST_TENSORS = 64
+_ROUND = 6
+_SYNCS_TO_WAIT_FOR_A_STEP = 3
+_ROUNDS_FOR_ALL = 15
+_MOST_TENSORS = 72
 
 _CAUSES = (
     "Likely causes: a checkpoint or an edit on some ranks only; a learning rate, a scaler or a "
@@ -34,23 +35,26 @@ class Reading(NamedTuple):
     checksum: Annotated[int | None, same] = None
 
 
+NO_READING = Reading()
+
+
 class Watch:
     """It moves on only after an agreement, so it is at the same point on all ranks."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.keys = inventory.keys
         self.awaits_step = self._has_warned = False
+        self.noted_at = 0.0  # When the local notice last heard of this target.
         self._trusts_steps = True
-        self._syncs = self._rounds = self._round_began = 0
+        self._syncs = self._rounds = 0
+        self._round_began = -_ROUND
         self._chosen: dict[int, int] = {}  # Positions in the manifest, by key.
         self._sample: Sample | None = None
         self._equal_at = [0] * len(self.keys)
 
     def notice(self) -> Reading:
-        if self._sample is None or self._syncs + 1 - self._round_began < _ROUND:
-            return Reading()
-        value = self._sample.read()
-        return Reading(value is not None, value)
+        value = None if self._sample is None else self._sample.read()
+        return NO_READING if value is None else Reading(True, value)
 
     def stepped(self, weights: dict[int, Tensor]) -> None:
         """Of nested optimizers, such as a sharded one and its inner one, the outer comes last."""
@@ -63,23 +67,22 @@ class Watch:
     ) -> str | None:
         """Returns the warning, if the replicas have drifted."""
         self._syncs += 1
-        if self._has_warned:
-            return None
+        sample, age = self._sample, self._syncs - self._round_began
         if merged.is_ready:
+            self._sample = sample = None
             if merged.checksum is not DIFFERENT:
                 for position in self._chosen.values():
                     self._equal_at[position] = self._round_began
             elif warning := self._confirm(group, inventory):
-                self._has_warned, self._sample = True, None
+                self._has_warned = True
                 return warning
-        if merged.is_ready or self._sample is None:
-            self._choose(trained)
-        elif self._syncs - self._round_began == _ROUND - 1:
-            for position in set(self._chosen.values()) - self._sample.sums.keys():
-                self._sample.take(position, inventory.parameters[position])
-            self._sample.send_to_host()
-            self.awaits_step = False
-        elif self._sample.sums:
+        if sample is None:
+            if age >= _ROUND and not self._has_warned:
+                self._choose(trained)
+        elif not sample.is_sent and (sample.taken or age >= _SYNCS_TO_WAIT_FOR_A_STEP):
+            for position in set(self._chosen.values()) - sample.taken.keys():
+                sample.take(position, inventory.parameters[position])
+            sample.send_to_host()
             self.awaits_step = False
         return None
 
@@ -92,8 +95,8 @@ class Watch:
         total, turn = len(self.keys), self._rounds
         count = min(-(-total // _ROUNDS_FOR_ALL), _MOST_TENSORS)
         positions = [(turn * count + i) % total for i in range(count)]
-        if candidates := indices_in(trained):  # Most of the model may be frozen.
-            positions.append(candidates[(turn + len(candidates) // 2) % len(candidates)])
+        if trained and not trained & mask_at(positions):  # Most of the model may be frozen.
+            positions.append(indices_in(trained)[turn % trained.bit_count()])
         self._chosen = {self.keys[position]: position for position in positions}
         self._sample, self.awaits_step = Sample(turn * count // total), self._trusts_steps
         self._rounds, self._round_began = turn + 1, self._syncs

@@ -23,6 +23,7 @@ class Entry:
         self.checks_zeroing = self.written = False
         self._hook: AccumulatorHook | None = None
         self.stand_in: tuple[Any, int] | None = None  # Zeros in the place of another rank's shard.
+        self._version = 0
         self._grad: Any = None  # Its `__dict__`; see identity.py.
         # Whether the synced values are still in the gradient. On a device, it is read only later.
         self._residue: bool | Tensor = True
@@ -34,10 +35,11 @@ class Entry:
         self._residue, self._cancelled = True, False
         self.checks_zeroing |= record.sharded or not record.took_mean
         self._grad = None if grad is None else vars(grad)
-        if self._hook is not None and not self._hook.is_current:
+        if self.checks_zeroing and self._hook is not None and not self._hook.is_current:
             self._hook = None
-        if self._hook is None and grad is not None:  # A new gradient is a new object anyway.
-            self._hook = AccumulatorHook(parameter, self._before_write)
+        if grad is not None:  # Otherwise the next gradient is a new object anyway.
+            self._version = _torch.version(grad)
+            self._hook = self._hook or AccumulatorHook(parameter, self._before_write)
 
     @property
     def has_same_grad(self) -> bool:
@@ -55,9 +57,16 @@ class Entry:
 
     @property
     def is_synced(self) -> bool:
-        if self.record is None or self.record.stepped or self.written or not self.has_same_grad:
+        if self.record is None or self.record.stepped or self.written:
             return False
-        return self._hook is None or self._hook.is_current
+        if (grad := self.parameter.grad) is None or self._hook is None:
+            return grad is None and self._grad is None
+        if vars(grad) is not self._grad:
+            return False
+        if _torch.version(grad) == self._version or self._hook.is_current:
+            return True
+        self.written, self._hook = True, AccumulatorHook(self.parameter, self._before_write)
+        return False  # Backward may have passed the old hook by.
 
     @property
     def starts_afresh(self) -> bool:

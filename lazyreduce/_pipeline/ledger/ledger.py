@@ -33,15 +33,16 @@ class Facts(NamedTuple):
 
 class Ledger:
     def __init__(self) -> None:
-        self._entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+        # By the parameter's id. A WeakValueDictionary would double the time of a look-up.
+        self._entries: dict[int, weakref.ref[Entry]] = {}
 
     def record(self, parameters: list[Tensor], record: SyncRecord) -> None:
         if not Reader.everyone:
             return
-        found = list(map(self._entries.get, map(id, parameters)))
+        found = self._look_up(parameters)
         if None in found or any(self not in reader.entries for reader in Reader.everyone):
             self._follow_readers()
-            found = list(map(self._entries.get, map(id, parameters)))
+            found = self._look_up(parameters)
         for entry in filter(None, found):
             entry.renew(record)
 
@@ -107,15 +108,23 @@ class Ledger:
     def _find(self, parameters: list[Tensor]) -> list[tuple[int, Entry]]:
         if not self._entries:
             return []
-        found = enumerate(map(self._entries.get, map(id, parameters)))
+        found = enumerate(self._look_up(parameters))
         return [(i, entry) for i, entry in found if entry is not None and entry.record is not None]
 
+    def _look_up(self, parameters: list[Tensor]) -> list[Entry | None]:
+        return [
+            None if entry is None else entry()
+            for entry in map(self._entries.get, map(id, parameters))
+        ]
+
     def _follow_readers(self) -> None:
+        entries = {key: entry for key, known in self._entries.items() if (entry := known())}
         for reader in list(Reader.everyone):
             held = []
             for parameter in reader.parameters():
-                if (entry := self._entries.get(id(parameter))) is None:
-                    entry = self._entries[id(parameter)] = Entry(parameter)
+                if (entry := entries.get(id(parameter))) is None:
+                    entry = entries[id(parameter)] = Entry(parameter)
                 entry.checks_zeroing |= reader.may_sum
                 held.append(entry)
             reader.entries[self] = held
+        self._entries = {key: weakref.ref(entry) for key, entry in entries.items()}

@@ -40,10 +40,11 @@ class BucketRunner:
         tensors: Sequence[Any],
         before: float = 1.0,
         after: float = 1.0,
+        layout: Any = None,
     ) -> None:
         """`before` scales what this rank sends, and `after` what it receives."""
         self.staging.expect(len(tensors))
-        run = _Run(self, tensors, before, after)
+        run = _Run(self, tensors, before, after, layout)
         pending: deque[Callable[[], None]] = deque()
         started = 0
         for transfer in transfers:
@@ -62,6 +63,7 @@ class _Run:
     tensors: Sequence[Any]
     before: float
     after: float
+    layout: Any  # As in `Staging.bucket`.
     # Row-major copies of large tensors that cannot be sliced where they lie.
     copies: dict[int, Tensor] = field(default_factory=dict)
 
@@ -105,7 +107,7 @@ class _Run:
         if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []
         flat, views = runner.staging.bucket(
-            slot, key.wire_dtype, transfer.numel, pieces, runner.same_strides
+            transfer, slot, pieces, runner.same_strides, self.layout
         )
         if key.route.starts_at(runner.group.rank):
             copy_each(views, pieces)

@@ -38,7 +38,11 @@ class _Table:
         dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
         self._indices, self.nbytes = indices, sum(numels) * dtype.itemsize
         self._memory = memoryview(bytearray(ranks * self.nbytes))
-        self._rows = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1).unbind()
+        self._table = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
+        self._rows = self._table.unbind()
+        # Kept as a tensor, since making one from a number costs more than the product.
+        self._factors: list[float] = []
+        self._factor_column = self._table.new_zeros(ranks, 1)
         parts = self._rows[0].split(numels)
         self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
 
@@ -50,9 +54,11 @@ class _Table:
         # Separate products and sums round alike on every processor; fused ones do not.
         for row, (_, sent) in enumerate(inline.terms):
             self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
-        total, *others = rows = self._rows[: len(inline.terms)]
-        for values, (weight, _) in zip(rows, inline.terms):
-            values.mul_(scaling.before(weight))
+        if (factors := [scaling.before(weight) for weight, _ in inline.terms]) != self._factors:
+            self._factors = factors
+            self._factor_column.zero_()[: len(factors), 0] = self._table.new_tensor(factors)
+        self._table.mul_(self._factor_column)
+        total, *others = self._rows[: len(factors)]
         for values in others:
             total.add_(values)
         if scaling.after != 1:

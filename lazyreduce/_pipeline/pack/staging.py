@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._torch import unflatten
 from ..collect.layouts import is_dense
+from ..plan import Transfer
 
 
 class Staging:
@@ -22,22 +23,26 @@ class Staging:
         self._most_views = max(self._most_views, 4 * tensors)
 
     def bucket(
-        self, slot: int, dtype: torch.dtype, numel: int, pieces: list[Tensor], keep_strides: bool
+        self, transfer: Transfer, slot: int, pieces: list[Tensor], keep_strides: bool, layout: Any
     ) -> tuple[Tensor, list[Tensor]]:
-        """A flat tensor, and a view of it for each piece."""
-        device, nbytes = pieces[0].device, numel * dtype.itemsize
+        """A flat tensor in the dtype of the wire, and a view of it for each piece.
+
+        A `layout` that fixes the pieces' shapes and strides spares us reading them.
+        """
+        device, dtype = pieces[0].device, transfer.key.wire_dtype
+        nbytes = transfer.numel * dtype.itemsize
         block = self._block(device, slot, nbytes)
-        # With equal strides, one kernel copies a whole bucket on an accelerator.
-        strides = tuple(map(Tensor.stride, pieces)) if keep_strides else ()
-        key = (device, slot, dtype, tuple(map(Tensor.size, pieces)), strides)
+        layout = layout or tuple([(piece.shape, piece.stride()) for piece in pieces])
+        key = (device, slot, transfer, keep_strides, layout)
         if (bucket := self._buckets.get(key)) is None:
             if self._views > self._most_views:
                 self._forget_views()
             flat = block[:nbytes].view(dtype)
             views = list(unflatten(flat, pieces))
-            for i, (piece, stride) in enumerate(zip(pieces, strides)):
+            for i, piece in enumerate(pieces if keep_strides else ()):
+                # With equal strides, one kernel copies a whole bucket on an accelerator.
                 if not piece.is_contiguous() and is_dense(piece):
-                    views[i] = views[i].as_strided(piece.shape, stride)
+                    views[i] = views[i].as_strided(piece.shape, piece.stride())
             bucket = self._buckets[key] = flat, views
             self._views += len(views)
         return bucket
