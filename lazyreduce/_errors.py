@@ -23,9 +23,17 @@ class MismatchError(RuntimeError):
 
 
 class PeerError(RuntimeError):
-    """A rank died or timed out. The gradients are undefined and the group is unusable."""
+    """A rank died or timed out. The gradients are undefined and the group is unusable.
+
+    `ranks` are the global ranks known to be lost: they died, left a call, or gave no sign until
+    the timeout. The message says whether this rank's weights are intact.
+    """
 
     __module__ = "lazyreduce"
+
+    def __init__(self, message: str = "", ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = tuple(ranks)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

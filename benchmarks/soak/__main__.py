@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 
-from . import agreement, crowd, cut, endurance, kills
+from . import agreement, crowd, cut, endurance, growth, kills
 
 PARTS: dict[str, Callable[[argparse.Namespace], str]] = {
     "endurance": lambda given: endurance.run(given.syncs),
@@ -14,6 +14,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], str]] = {
     "crowd": lambda given: crowd.run(given.ranks),
     "cut": lambda given: cut.run(),
     "agreement": lambda given: agreement.run(given.tensors),
+    "growth": lambda given: growth.run(),
 }
 
 

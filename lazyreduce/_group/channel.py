@@ -1,10 +1,12 @@
-"""Gives every rank every rank's message, as a rule in one round trip."""
+"""Merges all ranks' messages: in one round trip if they are few, or up and down a tree."""
 
 import ctypes
 import marshal
 import struct
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,34 +45,27 @@ class _Frames:
         self.input, self.output = torch.frombuffer(memory, dtype=torch.uint8).chunk(2)
 
 
-class Channel:
-    """Gloo checks no sizes, so a frame's size follows from earlier exchanges alone.
+class _Hop:
+    """Gloo checks no sizes, so a frame's size follows from earlier messages on this hop alone.
 
     A message that does not fit goes in a second round.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, link: Link, senders: int, move: Callable[[_Frames], None]) -> None:
+        self._link, self._senders, self._move = link, senders, move
         self._recent = deque([_LEAST_ROOM], maxlen=_MEMORY)
-        self._usual = _Frames(_HEADER.size + _LEAST_ROOM, link.size)
-        self._gloo_options = dist.AllToAllOptions()
-        self._gloo_options.timeout = gloo.NEVER
+        self._usual = _Frames(_HEADER.size + _LEAST_ROOM, senders)
         self.bytes_sent = 0
 
-    @property
-    def device(self) -> torch.device:
-        """Where a tensor must be to travel as the messages do."""
-        return torch.device("cpu" if self._link.private is not None else self._link.device_type)
-
-    def exchange(self, message: Any, *, recurring: bool) -> list[Any]:
-        """`message` is made of plain built-in values. Only a recurring one sizes later frames."""
+    def cross(self, message: Any, recurring: bool) -> list[Any]:
+        """The message of each sender. Only a recurring one sizes later frames."""
         body = marshal.dumps(message, 2)
         room = max(self._recent) if recurring else _LEAST_ROOM
         frames = self._usual
         if frames.size != _HEADER.size + room:
-            frames = _Frames(_HEADER.size + room, self._link.size)
+            frames = _Frames(_HEADER.size + room, self._senders)
             self._usual = frames if recurring else self._usual
-        self._gather(frames, _HEADER.pack(_MAGIC, len(body)) + body[:room])
+        self._send(frames, _HEADER.pack(_MAGIC, len(body)) + body[:room])
         magics, lengths = zip(*map(_HEADER.unpack_from, frames.received))
         if magics.count(_MAGIC) < len(magics):
             raise self._link.failure(
@@ -79,41 +74,111 @@ class Channel:
         bodies: list[Any] = [frame[_HEADER.size :] for frame in frames.received]
         longest = max(lengths)
         if longest > room:
-            tails = _Frames(longest - room, self._link.size)
-            self._gather(tails, body[room:])
+            tails = _Frames(longest - room, self._senders)
+            self._send(tails, body[room:])
             bodies = [b"".join(parts) for parts in zip(bodies, tails.received)]
         if recurring:
             self._recent.append(max(longest, _LEAST_ROOM))
         return list(map(marshal.loads, bodies))  # It ignores what follows a message.
 
-    def _gather(self, frames: _Frames, data: bytes) -> None:
-        link = self._link
+    def _send(self, frames: _Frames, data: bytes) -> None:
         self.bytes_sent += frames.size
         for frame in frames.sent:
             frame[: len(data)] = data
-        if link.private is None and link.backend_names.get("cpu") != "gloo":
-            self._gather_on_other(frames.input[: frames.size], frames.output)
-            return
-        # One hop, where Gloo's all-gather takes one for each rank.
-        backend = link.group if link.private is None else link.private
-        work = backend.alltoall_base(frames.output, frames.input, [], [], self._gloo_options)
-        link.wait_for_gloo(work)
+        self._move(frames)
 
-    def _gather_on_other(self, frame: Tensor, output: Tensor) -> None:
+
+class Channel:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Both from the bottom of the tree up. A small group has one hop, which is upward.
+        self._upward: list[_Hop] = []
+        self._downward: list[tuple[_Hop, bool]] = []  # And whether this rank sends on it.
+
+    @property
+    def device(self) -> torch.device:
+        """Where a tensor must be to travel as the messages do."""
         link = self._link
-        gathered = torch.empty_like(output, device=self.device)
-        mine = frame.to(self.device)
-        work: Any = dist.all_gather(list(gathered.chunk(link.size)), mine, link.group, True)
+        return torch.device("cpu") if link.connections.subgroups else _device_in_group(link)
 
-        def completes() -> bool:
-            # NCCL's wait() returns at once, and the copy below could not be interrupted.
-            deadline = time.monotonic() + gloo.TICK_SECONDS
-            while not work.is_completed():
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(5e-5)
-            work.wait()
-            return True
+    @property
+    def bytes_sent(self) -> int:
+        """Counts a frame once, however many ranks it goes to."""
+        downward = [hop for hop, leads in self._downward if leads]
+        return sum(hop.bytes_sent for hop in self._upward + downward)
 
-        link.wait(completes)
-        output.copy_(gathered)
+    def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
+        """Which hops are crossed, and with what frames, depends on neither of the first two."""
+        if not self._upward:
+            self._open()
+        for hop in self._upward:
+            message = combine(hop.cross(message, recurring))
+        for hop, leads in reversed(self._downward):
+            (message,) = hop.cross(message if leads else None, recurring)
+        return message
+
+    def _open(self) -> None:
+        link = self._link
+        link.connect()
+        to_all, from_leader = dist.AllToAllOptions(), dist.ScatterOptions()
+        from_leader.rootRank = 0
+        to_all.timeout = from_leader.timeout = gloo.NEVER
+        for level, place in enumerate([sub.place for sub in link.connections.subgroups]):
+            move = partial(_swap, link, level, to_all)
+            self._upward.append(_Hop(link, len(place.members), move))
+            if not place.is_top:
+                hop = _Hop(link, 1, partial(_hand_down, link, level, from_leader))
+                self._downward.append((hop, place.position == 0))
+        if not self._upward:
+            on_gloo = link.backend_names.get("cpu") == "gloo"
+            move = partial(_swap, link, None, to_all) if on_gloo else partial(_gather, link)
+            self._upward.append(_Hop(link, link.size, move))
+
+
+def _swap(link: Link, level: int | None, options: Any, frames: _Frames) -> None:
+    """One hop, where Gloo's all-gather takes one for each rank."""
+    backend = link.group if level is None else link.connections.subgroups[level].backend
+    link.wait_for_gloo(backend.alltoall_base(frames.output, frames.input, [], [], options))
+
+
+def _hand_down(link: Link, level: int, options: Any, frames: _Frames) -> None:
+    """One hop, where Gloo's broadcast takes three for eight ranks."""
+    subgroup = link.connections.subgroups[level]
+    place = subgroup.place
+    inputs = [[frames.input] * len(place.members)] if place.position == 0 else []
+    link.wait_for_gloo(subgroup.backend.scatter([frames.output], inputs, options))
+
+
+def _device_in_group(link: Link) -> torch.device:
+    for device in (link.preferred_device, link.group.bound_device_id):
+        if device is not None and device.type == link.device_type:
+            return device
+    return torch.device(link.device_type)
+
+
+def _gather(link: Link, frames: _Frames) -> None:
+    """Over a backend such as NCCL. A copy to or from its device could not be interrupted."""
+    device = _device_in_group(link)
+    link.wait(partial(_comes_true, link.connections.queued.have_finished))
+    gathered = torch.empty_like(frames.output, device=device)
+    mine = frames.input[: frames.size].to(device)
+    work: Any = dist.all_gather(list(gathered.chunk(link.size)), mine, link.group, True)
+
+    def completes() -> bool:
+        if not _comes_true(work.is_completed):
+            return False
+        work.wait()
+        return True
+
+    link.wait(completes)
+    frames.output.copy_(gathered)
+
+
+def _comes_true(condition: Callable[[], bool]) -> bool:
+    """Waits one tick."""
+    deadline = time.monotonic() + gloo.TICK_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(5e-5)
+    return True

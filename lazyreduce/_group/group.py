@@ -1,7 +1,10 @@
 """A process group, as the pipeline sees it: who is in it, and how to hear from them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+import torch
 
 from .._errors import MismatchError, PeerError
 from . import gloo
@@ -9,6 +12,10 @@ from .channel import Channel
 from .link import Link
 
 Error = TypeVar("Error", bound=BaseException)
+
+
+def _concatenate(lists: list[list[Any]]) -> list[Any]:
+    return [item for items in lists for item in items]
 
 
 class Group:
@@ -29,7 +36,9 @@ class Group:
         self._raised_by_all = None
         if link := self.link:
             if link.failure_reason is not None:
-                raise PeerError(f"an earlier call on this group failed: {link.failure_reason}")
+                message = f"an earlier call on this group failed: {link.failure_reason}"
+                raise PeerError(message, link.lost_ranks)
+            link.overwrites_weights = False
             link.timeout = link.default_timeout if timeout is None else timeout
 
     def end_with(self, error: BaseException) -> bool:
@@ -44,25 +53,39 @@ class Group:
         self._raised_by_all = id(error)
         return error
 
+    def prefer_device(self, device: torch.device) -> None:
+        """Says where the parameters are. Without a private channel, messages travel there."""
+        if self.link and device.type != "cpu" and device.type in self.link.backend_names:
+            self.link.preferred_device = device
+
+    @contextmanager
+    def overwriting_weights(self) -> Iterator[None]:
+        """Inside, a PeerError does not say that the weights are intact."""
+        if self.link is None:
+            yield
+            return
+        self.link.overwrites_weights = True
+        yield
+        # After an error it stays set, for the rank that is about to leave the call.
+        self.link.overwrites_weights = False
+
     def merge(self, message: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """All ranks' messages as one, the same on every rank.
 
         `combine` makes one message of several that come in the order of their ranks. It must be
-        associative, since it may be given its own results.
+        associative, since it may be given its own results, and these must be plain values too.
         """
-        return combine(self.exchange(message, recurring=True))
+        return self._merge(message, combine, recurring=True)
 
     def exchange(self, message: Any, *, recurring: bool = False) -> list[Any]:
-        """Every rank's message, in the order of the group's ranks."""
-        if self.link is None or self.channel is None:
-            return [message]
-        if not self.link.connected:
-            self.link.connect()
-        return self.channel.exchange(message, recurring=recurring)
+        """Every rank's message, in the order of the group's ranks. All must enter it together."""
+        messages: list[Any] = self._merge([message], _concatenate, recurring)
+        return messages
 
     def failures(self, reason: str | None) -> dict[int, str]:
         """Why each rank that has failed did, by global rank."""
-        return {rank: why for rank, why in zip(self.ranks, self.exchange(reason)) if why}
+        own = [(self.ranks[self.rank], reason)] if reason else []
+        return dict(self._merge(own, _concatenate, recurring=False))
 
     @property
     def has_fast_channel(self) -> bool:
@@ -75,5 +98,10 @@ class Group:
 
     def disown(self) -> None:
         """For a forked child, such as a data loader's worker."""
-        if self.link and self.link.private is not None:
-            gloo.keep_forever(self.link.private)
+        if self.link:
+            gloo.keep_forever(self.link.connections.subgroups)
+
+    def _merge(self, message: Any, combine: Callable[[list[Any]], Any], recurring: bool) -> Any:
+        if self.channel is None:
+            return combine([message])
+        return self.channel.merge(message, combine, recurring=recurring)

@@ -6,16 +6,28 @@ It goes through the store, where it cannot collide with a collective of the user
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import wait
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from .._errors import logger, shorten
-from . import gloo
+from . import gloo, network, tree
+from .background import in_background
+from .gloo_options import gloo_options, set_gloo_timeout
+from .subgroup import Subgroup
+
+Result = TypeVar("Result")
 
 CONNECT_SECONDS = 10.0
+
+
+class _NoPrivateChannel(Exception):
+    """Raised on all ranks together."""
 
 
 def peek(store: dist.Store, key: str) -> str:
@@ -35,36 +47,47 @@ class Handshake:
     def __init__(self, store: dist.Store, rank: int, size: int, cancelled: threading.Event) -> None:
         self._store, self._rank, self._size, self._cancelled = store, rank, size, cancelled
 
-    def open_private_channel(self, wanted: bool) -> Any:
-        """A Gloo group of our own if every rank wants one and gets one, or else None."""
+    def open_private_channel(self, wanted: bool) -> list[Subgroup]:
+        """This rank's part of the channel if every rank wants and gets its own, or else nothing."""
         store = dist.PrefixStore(self.fresh_prefix(), self._store)
+        address = network.address_towards_store(store) if wanted else None
+        if address and not network.is_loopback(address):
+            store.set("address", address)
         if not self._all_say(store, "wanted", wanted):
-            return None
+            return []
+        # The store's own host may know it by a name that leads to loopback.
+        if address and network.is_loopback(address) and (remote := peek(store, "address")):
+            address = network.address_towards(remote)
         try:
-            private = self._connect(store, timedelta(seconds=CONNECT_SECONDS + self._size / 10))
-            reason = "it failed on another rank"
-        except RuntimeError as error:
-            private, reason = None, shorten(str(error))
-        if self._all_say(store, "connected", private is not None):
-            if gloo.TAKES_TIMEOUT_PER_CALL:
-                return private
-            # The short deadline would hold for every call, so that connection was only a trial.
-            return self._connect(dist.PrefixStore("lasting", store), gloo.NEVER)
-        logger.warning(
-            "lazyreduce could not open its private channel (%s), and uses the process group "
-            "itself. Setting GLOO_SOCKET_IFNAME to a reachable interface may help.",
-            reason,
+            options = self._all_do(store, "listening", partial(self._listen, address))
+            subgroups = self._all_do(store, "connected", partial(self._try, store, options))
+        except _NoPrivateChannel as reason:
+            logger.warning(
+                "lazyreduce could not open its private channel (%s), and uses the process group "
+                "itself. If the network is the cause, set GLOO_SOCKET_IFNAME to a reachable "
+                "interface.",
+                str(reason),
+            )
+            return []
+        if gloo.TAKES_TIMEOUT_PER_CALL:
+            return subgroups
+        # The short deadline would hold for every call, so that connection was only a trial.
+        del subgroups, options
+        never = time.monotonic() + gloo.NEVER.total_seconds()
+        return self._connect(
+            dist.PrefixStore("lasting", store), self._listen(address, check=False), never
         )
-        return None
 
     def fresh_prefix(self) -> str:
         """A store outlives restarts, so each rank believes only an answer to its own nonce."""
-        store, nonce = self._store, secrets.token_hex(8)
+        store: Any = self._store
+        nonce = secrets.token_hex(8)
         if self._rank == 0:
             store.set("prefix", nonce)
             keys = [f"{nonce}/here/{rank}" for rank in range(1, self._size)]
             self._poll(lambda: store.check(keys))
-            store.set(f"{nonce}/seen", b" ".join(store.multi_get(keys)).decode())
+            answers = [f"{nonce}/seen/{rank}" for rank in range(1, self._size)]
+            store.multi_set(answers, [theirs.decode() for theirs in store.multi_get(keys)])
             return nonce
 
         prefix = ""
@@ -74,7 +97,7 @@ class Handshake:
             if (offered := peek(store, "prefix")) != prefix:
                 prefix = offered
                 store.set(f"{prefix}/here/{self._rank}", nonce)
-            return nonce in peek(store, f"{prefix}/seen")
+            return peek(store, f"{prefix}/seen/{self._rank}") == nonce
 
         self._poll(seen)
         return prefix
@@ -85,10 +108,43 @@ class Handshake:
         others = range(1, self._size) if prefix else ()
         return [rank for rank in others if not store.check([f"{prefix}/here/{rank}"])] or [0]
 
-    def _connect(self, store: dist.Store, timeout: timedelta) -> Any:
-        private: Any = dist.ProcessGroupGloo(store, self._rank, self._size, timeout)
-        private.barrier().wait()  # Gloo may connect lazily.
-        return private
+    def _listen(self, address: str | None, *, check: bool = True) -> dict[tree.Place, Any]:
+        places = tree.places_of(self._rank, self._size)
+        if check:
+            network.check_descriptors(places)
+        return {place: gloo_options(network.chosen_interfaces(), address) for place in places}
+
+    def _try(self, store: dist.Store, options: dict[tree.Place, Any]) -> list[Subgroup]:
+        # Gloo may take five times its timeout, so it is left behind in a thread of its own.
+        seconds = CONNECT_SECONDS + self._size / 100
+        attempt = in_background(partial(self._connect, store, options, time.monotonic() + seconds))
+        if wait([attempt], seconds).not_done:
+            raise TimeoutError(f"the ranks did not connect within {seconds:.0f} s")
+        if error := attempt.exception():
+            raise RuntimeError(str(error))  # Raising it here would tie the store into a cycle.
+        return attempt.result()
+
+    @staticmethod
+    def _connect(
+        store: dist.Store, options: dict[tree.Place, Any], deadline: float
+    ) -> list[Subgroup]:
+        subgroups = []
+        for place, own in options.items():
+            # While Gloo waits for a key, nothing else in this process can use the store.
+            left = max(deadline - time.monotonic(), gloo.TICK_SECONDS)
+            set_gloo_timeout(own, timedelta(seconds=left))
+            subgroups.append(Subgroup(place, store, own))
+        return subgroups
+
+    def _all_do(self, store: dist.Store, name: str, step: Callable[[], Result]) -> Result:
+        try:
+            result, failed = step(), False
+        except (RuntimeError, OSError, ValueError) as error:
+            failed = True
+            store.compare_set("why", "", f"on the group's rank {self._rank}, {shorten(str(error))}")
+        if not self._all_say(store, name, not failed):
+            raise _NoPrivateChannel(peek(store, "why"))
+        return result
 
     def _all_say(self, store: dist.Store, question: str, yes: bool) -> bool:
         # One counter holds the number of votes, and above it the number of noes.

@@ -5,6 +5,8 @@ lazyreduce, or inside a call to torch.distributed. A healthy job posts nothing.
 """
 
 import contextlib
+import gc
+import operator
 import os
 import secrets
 import sys
@@ -15,24 +17,34 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from .._errors import abridge, name_ranks, ranks_by_value
 from .background import in_background
+from .failure import Failure
 from .handshake import peek
 
 Result = TypeVar("Result")
 
 SILENT_STORE = "the store does not answer: its host, often rank 0, may be gone, stopped or cut off"
+WAITING = "waiting"
 
 _STORE_SECONDS = 2.0
-_WAITING = "waiting"
-_SILENT = "no sign: busy, stopped, cut off, or in a barrier or collective of your own"
 _DISTRIBUTED = os.path.dirname(dist.__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
+def _current_frames() -> dict[int, Any]:
+    # On 3.11 a collection can start while this call holds the lock on the list of threads, and
+    # then wait for that lock forever (CPython gh-106883).
+    if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
+        # No bytecode runs between the three, so no other thread, or fork, finds the collector off.
+        steps: Any = gc.disable, sys._current_frames, gc.enable
+        results: list[Any] = list(map(operator.call, steps))
+        return dict(results[1])
+    return sys._current_frames()
+
+
 def _blocking_call() -> str | None:
     """Describes the call to torch.distributed in which the main thread is, if there is one."""
-    frame: Any = sys._current_frames().get(threading.main_thread().ident or 0)
+    frame: Any = _current_frames().get(threading.main_thread().ident or 0)
     call = None
     while frame is not None and frame.f_code.co_filename.startswith(_DISTRIBUTED):
         if frame.f_code.co_name != "wrapper":
@@ -44,7 +56,7 @@ def _blocking_call() -> str | None:
     return f"in your own torch.distributed.{call} ({place}), which the other ranks have not entered"
 
 
-def _stamped(text: str) -> str:
+def stamped(text: str) -> str:
     """Differs each time, which shows that the writer is alive."""
     return f"{secrets.token_hex(4)} {text}"
 
@@ -54,11 +66,11 @@ class Heartbeat:
     _waiting_in: "Heartbeat | None" = None
 
     def __init__(
-        self, store: dist.Store, rank: int, ranks: list[int], group_exists: Callable[[], bool]
+        self, store: dist.Store, rank: int, size: int, group_exists: Callable[[], bool]
     ) -> None:
-        self._store, self._rank, self._ranks = store, rank, ranks
+        self._store, self._rank, self._size = store, rank, size
         self._group_exists = group_exists
-        self._period = max(0.2, len(ranks) / 500)
+        self._period = max(0.2, size / 500)
         self._old_reason: str | None = None
         self._repeated_reason: str | None = None
         self._request: Future[Any] | None = None
@@ -93,7 +105,7 @@ class Heartbeat:
         Heartbeat._waiting_in = self if waiting else None
 
     def statuses(self) -> list[str] | None:
-        keys = [f"status/{rank}" for rank in range(len(self._ranks))]
+        keys = [f"status/{rank}" for rank in range(self._size)]
 
         def read() -> list[str]:
             if self._store.check(keys):
@@ -102,43 +114,36 @@ class Heartbeat:
 
         return self._ask(read)
 
-    def describe_absent(self, before: list[str] | None, after: list[str] | None) -> list[str]:
-        """One line for each kind of absence between two readings of `statuses`."""
-        if before is None or after is None:
-            return [SILENT_STORE]
-        doing = [
-            (new.partition(" ")[2] or _SILENT) if new != old else _SILENT
-            for old, new in zip(before, after)
-        ]
-        doing[self._rank] = _WAITING
-        grouped = ranks_by_value(self._ranks, doing)
-        del grouped[_WAITING]
-        lines = [f"{name_ranks(ranks)}: {what}" for what, ranks in grouped.items()]
-        return abridge(lines) or ["every rank has arrived, but no data moves: check the network"]
+    def read(self, key: str) -> str | None:
+        return self._ask(lambda: peek(self._store, key))
 
-    def failure_reason(self) -> str | None:
+    def replace(self, key: str, old: str, new: str) -> str | None:
+        """Sets a key if it still holds `old`. Returns what it holds afterwards."""
+        return self._ask(lambda: self._store.compare_set(key, old, new).decode())
+
+    def announced(self) -> Failure | None:
         """Why another rank gave up, if one has."""
-        return self._if_new(self._ask(lambda: peek(self._store, "failure")))
+        return self._if_new(self.read("failure"))
 
-    def announce(self, reason: str, *, repeat: bool) -> str:
+    def announce(self, failure: Failure, *, repeat: bool) -> Failure:
         """Tells the others why this rank gives up. The first reason holds for all.
 
         A rank that has yet to `start` takes a reason for an earlier run's, unless we `repeat` it.
         """
+        offered = stamped(failure.encode())
 
         def offer() -> str:
             self.start()
-            old = self._old_reason or ""
-            return self._store.compare_set("failure", old, _stamped(reason)).decode()
+            return self._store.compare_set("failure", self._old_reason or "", offered).decode()
 
-        reason = self._if_new(self._ask(offer)) or reason
-        self._repeated_reason = reason if repeat else None
-        return reason
+        failure = self._if_new(self._ask(offer)) or failure
+        self._repeated_reason = failure.encode() if repeat else None
+        return failure
 
-    def _if_new(self, reason: str | None) -> str | None:
+    def _if_new(self, reason: str | None) -> Failure | None:
         if not reason or self._old_reason in (None, reason):
             return None
-        return reason.partition(" ")[2]
+        return Failure.decode(reason.partition(" ")[2])
 
     def _ask(self, request: Callable[[], Result]) -> Result | None:
         """None if the store is dead or stuck."""
@@ -149,22 +154,22 @@ class Heartbeat:
         return future.result() if future.done() and not future.exception() else None
 
     def _post(self, status: str) -> None:
-        self._store.set(f"status/{self._rank}", _stamped(status))
+        self._store.set(f"status/{self._rank}", stamped(status))
 
     def _watch(self) -> None:
         previous = None
         with contextlib.suppress(RuntimeError, OSError):  # The store has gone.
             while not self._stopped.wait(self._period) and self._group_exists():
                 if self._repeated_reason:
-                    self._store.set("failure", _stamped(self._repeated_reason))
+                    self._store.set("failure", stamped(self._repeated_reason))
                 status = self._status()
-                if status is not None and status in (previous, _WAITING):
+                if status is not None and status in (previous, WAITING):
                     self._post(status)
                 previous = status
 
     def _status(self) -> str | None:
         if Heartbeat._waiting_in is self:
-            return _WAITING
+            return WAITING
         if Heartbeat._waiting_in is not None:
             return "in a lazyreduce call on another group; check group="
         return _blocking_call()

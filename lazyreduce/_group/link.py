@@ -1,5 +1,6 @@
 """The connection to a group's other ranks, and the one way in which we wait for them."""
 
+import hashlib
 import threading
 import time
 import weakref
@@ -7,14 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .. import _torch
 from .._errors import PeerError, compose, logger, name_ranks, shorten
-from . import gloo
+from . import gloo, tree
 from .background import in_background
+from .connections import Connections
+from .failure import Failure
 from .handshake import Handshake, wants_private_channel
 from .heartbeat import SILENT_STORE, Heartbeat
+from .roll_call import RollCall
 
 LOG_EVERY_SECONDS = 60.0
 
@@ -22,7 +27,10 @@ LOG_EVERY_SECONDS = 60.0
 _EXIT_GRACE_SECONDS = 5.0
 # A data loader's workers hold a dead rank's Gloo connections open until they notice, within 5 s.
 _ORPHAN_SECONDS = 10.0
-_UNUSABLE = "The process group is unusable. You can still save a checkpoint; then restart the job."
+_INTACT = "The weights are intact: you can still save them, and then restart the job."
+_RESTART = "Do not save them; restart the job from its last checkpoint."
+_QUEUED = f"Work queued on the device did not finish, so the weights may be wrong. {_RESTART}"
+_OVERWRITTEN = f"The weights were being sent, and may be partly overwritten. {_RESTART}"
 
 
 def _exists(group: dist.ProcessGroup | None) -> bool:
@@ -30,33 +38,34 @@ def _exists(group: dist.ProcessGroup | None) -> bool:
 
 
 class Link:
-    """Holds its group weakly, so that `destroy_process_group` frees the group."""
-
     def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
         self.ranks = dist.get_process_group_ranks(group)
         self.rank, self.size = group.rank(), len(self.ranks)
-        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self.backend_names = dict(pairs)
+        self.connections = Connections(group)
+        self.backend_names = self.connections.backend_names
         # NCCL's timeout is the shorter of a mixed group's two; waiting on the CPU takes the CPU's.
         self.device_type = "cpu" if "cpu" in self.backend_names else next(iter(self.backend_names))
         self.default_timeout = _torch.group_timeout(group, self.device_type).total_seconds()
         self.timeout = self.default_timeout
+        self.preferred_device: torch.device | None = None
+        # The private channel's Gloo group, if a single one holds all ranks.
         self.private: Any = None
-        # The device types for which the group's own Gloo backend may have work of ours pending.
-        self.borrowed_gloo: set[str] = set()
         self.connected = False
+        self.overwrites_weights = False
         self.failure_reason: str | None = None
-        self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._group = weak_group = weakref.ref(group)
-        self._store = dist.PrefixStore("lazyreduce", store)
+        self.lost_ranks: tuple[int, ...] = ()
+        # Sibling groups may have been given the same store, but never the same members.
+        members = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
+        self._store = dist.PrefixStore(f"lazyreduce/{members}", store)
+        weak_group = weakref.ref(group)
         self._heartbeat = Heartbeat(
-            self._store, self.rank, self.ranks, lambda: _exists(weak_group())
+            self._store, self.rank, self.size, lambda: _exists(weak_group())
         )
         self._closed = threading.Event()
 
     @property
     def group(self) -> Any:
-        return self._group()
+        return self.connections.group
 
     @property
     def carries_cpu_privately(self) -> bool:
@@ -76,7 +85,9 @@ class Link:
         def met() -> bool:
             if wait([future], gloo.TICK_SECONDS).not_done:
                 return False
-            self.private = future.result()
+            self.connections.subgroups = subgroups = future.result()
+            if subgroups and not tree.is_large(self.size):
+                self.private = subgroups[0].backend
             return True
 
         self.wait(met)
@@ -104,25 +115,29 @@ class Link:
         if isinstance(error, ConnectionError):
             deadline += _ORPHAN_SECONDS
         while True:
-            closed = self._disconnected()
-            if reason := self._heartbeat.failure_reason():
-                return self._give_up(reason)
+            closed, told = self._look_around()
+            if told:
+                return self._give_up(told)
             if closed:
                 return self._lost(closed)
             if time.monotonic() >= deadline:
+                # In a tree, a transfer may have broken on a rank that is no neighbour.
+                if closed := self.connections.closed_in_group():
+                    return self._lost(closed)
                 return self._broken(f"a transfer failed: {shorten(str(error))}")
-            time.sleep(gloo.TICK_SECONDS / 2)
+            time.sleep(self._heartbeat.roll_call_seconds / 16)
 
     def leave(self, error: BaseException) -> None:
         """Releases the others when this rank drops out of a call for a reason of its own."""
         if self.failure_reason is None:
             reason = shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
-            self._give_up(f"rank {self.ranks[self.rank]} left the call with {reason}\n{_UNUSABLE}")
+            own = self.ranks[self.rank]
+            self._give_up(Failure(f"rank {own} left the call with {reason}", (own,)))
 
     def close(self) -> None:
         self._closed.set()
         self._heartbeat.stop()
-        self.private = None
+        self.private, self.connections.subgroups = None, []
         # A traceback may outlive the group, and must not keep the store's port in use.
         del self._store, self._heartbeat
 
@@ -136,79 +151,69 @@ class Link:
             waited = time.monotonic() - started
             if waited >= next_check:
                 next_check = waited + self._heartbeat.roll_call_seconds + waited / 100
-                closed = self._disconnected()
-                if reason := self._heartbeat.failure_reason():
-                    raise self._give_up(reason)
+                closed, told = self._look_around()
+                if told:
+                    raise self._give_up(told)
                 first_loss = first_loss or (waited if closed else None)
                 if first_loss and waited >= first_loss + _EXIT_GRACE_SECONDS:
                     raise self._lost(closed)
             if waited < min(last_roll_call, next_log):
                 continue
-            absent = self._roll_call(done)
+            absent = RollCall(self._heartbeat, self.rank, self.ranks, done).run()
             if absent is None:
                 return
+            lines = absent.reason.splitlines()
             if waited >= last_roll_call:
-                if closed := self._disconnected():
-                    raise self._lost(closed)
+                closed, told = self._look_around()
+                if told or closed:
+                    raise self._give_up(told) if told else self._lost(closed)
                 headline = f"timed out after {timeout:g} s of waiting for other ranks."
-                cure = f"Make the same calls on every rank, or raise timeout=. {_UNUSABLE}"
-                raise self._give_up(compose(headline, absent, cure))
+                cure = "Make the same calls on every rank, or raise timeout=."
+                raise self._give_up(Failure(compose(headline, lines, cure), absent.lost))
             headline = f"rank {self.ranks[self.rank]} has waited {waited:.0f} s for other ranks."
             cure = f"lazyreduce goes on waiting, for {timeout:g} s in all."
-            logger.warning(compose(headline, absent, cure))
+            logger.warning(compose(headline, lines, cure))
             next_log = waited + LOG_EVERY_SECONDS
 
     def _time_allowed(self) -> tuple[float, float]:
         """The timeout, and when to find out who is to blame for it."""
-        on_groups_gloo = self.borrowed_gloo or (self.private is None and self._gloo() is not None)
-        if gloo.TAKES_TIMEOUT_PER_CALL or not (self.connected and on_groups_gloo):
+        if gloo.TAKES_TIMEOUT_PER_CALL or not (self.connected and self.connections.on_groups_gloo):
             return self.timeout, self.timeout
         # Gloo's own timeout closes every connection, after which all ranks would look dead.
         limit = self.default_timeout
         ahead_of_gloo = max(limit / 2, limit - 3 * self._heartbeat.roll_call_seconds)
         return min(self.timeout, limit), min(self.timeout, ahead_of_gloo)
 
-    def _roll_call(self, done: Callable[[], bool]) -> list[str] | None:
-        """Who is absent; or None if the wait ended meanwhile."""
-        before = self._heartbeat.statuses()
-        deadline = time.monotonic() + self._heartbeat.roll_call_seconds
-        while time.monotonic() < deadline:
-            if done():
-                return None
-        return self._heartbeat.describe_absent(before, self._heartbeat.statuses())
-
-    def _gloo(self) -> Any:
-        """The Gloo backend, if any, whose connections tell whether the peers are alive."""
-        if self.private is None and self.backend_names.get("cpu") == "gloo":
-            return _torch.group_backend(self.group, "cpu")
-        return self.private
-
-    def _disconnected(self) -> list[int]:
-        backend = self._gloo()
-        return [] if backend is None else gloo.disconnected(backend, self._peers)
+    def _look_around(self) -> tuple[list[int], Failure | None]:
+        """The neighbours that have died, and why another rank gave up, if one has."""
+        closed, farewell = self.connections.departed()
+        return closed, self._heartbeat.announced() or farewell
 
     def _lost(self, closed: list[int]) -> PeerError:
-        names = name_ranks(self.ranks[rank] for rank in closed)
+        lost = tuple(sorted(self.ranks[rank] for rank in closed))
         # Should the store have died too, this lets the others look before we disconnect as well.
         time.sleep(3 * gloo.TICK_SECONDS)
         return self._broken(
-            f"lost the connection to {names}, which died or exited; the cause is in the log "
-            f"there. If it only ran out of data, use lazyreduce.lockstep."
+            f"lost the connection to {name_ranks(lost)}, which died or exited; the cause is in the "
+            f"log there. If it only ran out of data, use lazyreduce.lockstep.",
+            lost,
         )
 
-    def _broken(self, headline: str) -> PeerError:
-        # Without the store, a rank that gave up on its host looks like the cause.
-        details = [SILENT_STORE] if self._heartbeat.store_is_silent else []
-        return self._give_up(compose(headline, details, _UNUSABLE))
+    def _broken(self, headline: str, lost: tuple[int, ...] = ()) -> PeerError:
+        # Without the store, a rank that gave up on its host may look like the cause.
+        detail = f"\n  {SILENT_STORE}" if self._heartbeat.store_is_silent else ""
+        return self._give_up(Failure(headline + detail, lost))
 
-    def _give_up(self, reason: str) -> PeerError:
-        self.failure_reason = reason
+    def _give_up(self, failure: Failure) -> PeerError:
+        self.failure_reason, self.lost_ranks = failure
         try:
-            self.failure_reason = self._heartbeat.announce(reason, repeat=not self.connected)
+            failure = self._heartbeat.announce(failure, repeat=not self.connected)
+            self.failure_reason, self.lost_ranks = failure
         finally:
             self._closed.set()
-            if self.connected and (backend := self._gloo()) is not None:
-                gloo.abort(backend, self._peers)
-            for device_type in self.borrowed_gloo:
-                gloo.abort(_torch.group_backend(self.group, device_type), self._peers)
-        return PeerError(self.failure_reason)
+            if self.connected:
+                self.connections.release_others(failure)
+            finished = self.connections.release_device(self.preferred_device)
+        weights = _OVERWRITTEN if self.overwrites_weights else _INTACT if finished else _QUEUED
+        self.failure_reason = f"{failure.reason}\nThe process group is unusable. {weights}"
+        return PeerError(self.failure_reason, self.lost_ranks)

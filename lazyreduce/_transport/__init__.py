@@ -1,1 +1,1 @@
-"""The two ways of moving a flat tensor between ranks."""
+"""The ways of moving a flat tensor between ranks."""

@@ -8,6 +8,7 @@ from .._group.link import Link
 from .collective import CollectiveTransport
 from .route import Transport
 from .shm import SharedMemoryTransport, SharedMemoryUnavailable
+from .tree import TreeTransport
 
 
 class Transports:
@@ -39,6 +40,8 @@ class Transports:
                 )
         if device_type in link.backend_names or (device_type == "cpu" and link.private):
             return CollectiveTransport(link)
+        if device_type == "cpu" and link.connections.subgroups:
+            return TreeTransport(link)
         raise self._group.on_all_ranks(
             RuntimeError(
                 f"the process group has no backend for tensors on {device_type}. Move or exclude "

@@ -55,10 +55,24 @@ class CollectiveTransport:
             launch, options = backend.allreduce, dist.AllreduceOptions()
 
         if not private and link.backend_names[device_type] != "gloo":
-            # On NCCL this only orders the current stream; torch's watchdog keeps the time.
-            wait: Callable[[], None] = launch([flat], options).wait
-            return wait
+            return self._queue(partial(launch, [flat], options), flat.device)
         options.timeout = gloo.NEVER
         if not private:
-            link.borrowed_gloo.add(device_type)
+            link.connections.borrowed_gloo.add(device_type)
         return partial(link.wait_for_gloo, launch([flat], options))
+
+    def _queue(self, launch: Callable[[], Any], device: torch.device) -> Callable[[], None]:
+        """On NCCL the wait only orders the current stream; torch's watchdog keeps the time."""
+        link = self._link
+        try:
+            await_work = link.connections.queued.add(launch(), device)
+        except dist.DistError as error:  # This rank is not to blame, so it looks for who is.
+            raise link.failure(error) from error
+
+        def wait() -> None:
+            try:
+                await_work()
+            except RuntimeError as error:
+                raise link.failure(error) from error
+
+        return wait

@@ -1,4 +1,4 @@
-"""The interface between packing and the two ways of moving bytes."""
+"""The interface between packing and the ways of moving bytes."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import logging
 import os
+import pickle
 import signal
 import socket
+import stat
 import sys
 import time
 
@@ -14,10 +16,16 @@ import torch.distributed as dist
 from ranks import DEADLINE, Ranks
 
 import lazyreduce
+from lazyreduce._group import tree
 from lazyreduce._transport.collective import CollectiveTransport
 from lazyreduce._transport.shm import SharedMemoryTransport
+from lazyreduce._transport.tree import TreeTransport
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+# With a GPU in sight, `init` would pick NCCL.
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "CUDA_VISIBLE_DEVICES": "",
+}
 TRANSPORTS = ["collective", "shm"] if sys.platform == "linux" else ["collective"]
 # Long enough for the healthy ranks of a loaded machine to arrive.
 TIMEOUT = 2
@@ -55,6 +63,11 @@ def on(ranks, only, function, *args, **kwargs):
 
 def set_environment(**variables):
     os.environ.update(variables)
+
+
+def set_fan_out(members):
+    """Makes a tree of the private channel on a few ranks. It must precede the first call."""
+    tree.FAN_OUT = members
 
 
 def join(how="lazyreduce"):
@@ -113,6 +126,32 @@ def peer_error(function=step, **options):
     return message
 
 
+def lost_ranks(function=step, **options):
+    """The message and `ranks` of the PeerError, which a later call and a pickle must repeat."""
+    errors = []
+    for _ in range(2):
+        try:
+            function(**options)
+        except lazyreduce.PeerError as error:
+            errors += [error, pickle.loads(pickle.dumps(error))]
+    first, copy, later, _ = errors
+    assert first.ranks == copy.ranks == later.ranks
+    assert str(first) == str(copy) and str(first) in str(later)
+    return str(first), first.ranks
+
+
+def sockets():
+    """The local address of each of this process's TCP connections, by descriptor."""
+    found = {}
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    if connection.family != socket.AF_UNIX and connection.getpeername():
+                        found[descriptor] = connection.getsockname()[0]
+    return found
+
+
 def fail_in_transfer(fault, after=2):
     """Arms this rank. `fault` is "killed", "stopped" or an exception."""
     started = 0
@@ -133,6 +172,7 @@ def fail_in_transfer(fault, after=2):
 
     arm(CollectiveTransport)
     arm(SharedMemoryTransport)
+    arm(TreeTransport)
 
 
 @functools.cache

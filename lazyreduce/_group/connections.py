@@ -1,0 +1,75 @@
+"""All that joins this rank to the others: who has left it, and how to break it off."""
+
+import time
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _torch
+from . import gloo, queued
+from .failure import Failure
+from .subgroup import Subgroup
+
+
+class Connections:
+    """Holds its group weakly, so that `destroy_process_group` frees the group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+        self._peers = [rank for rank in range(group.size()) if rank != group.rank()]
+        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self.backend_names = dict(pairs)
+        self.subgroups: list[Subgroup] = []  # The private channel, from the bottom up.
+        # The device types for which the group's own Gloo backend may have work of ours pending.
+        self.borrowed_gloo: set[str] = set()
+        self.queued = queued.QueuedTransfers()
+
+    @property
+    def group(self) -> Any:
+        return self._group()
+
+    @property
+    def on_groups_gloo(self) -> set[str]:
+        """The device types for which our transfers or messages use the group's own Gloo."""
+        has_messages = not self.subgroups and self.backend_names.get("cpu") == "gloo"
+        return self.borrowed_gloo | {"cpu"} if has_messages else self.borrowed_gloo
+
+    def departed(self) -> tuple[list[int], Failure | None]:
+        """The neighbours that have gone without a word, and the reason of one that gave up."""
+        if not self.subgroups:
+            return self.closed_in_group(), None
+        words = {rank: word for sub in self.subgroups for rank, word in sub.departed().items()}
+        farewell = next(filter(None, words.values()), None)
+        silent = [rank for rank, word in words.items() if not word]
+        return silent, Failure.decode(farewell) if farewell else None
+
+    def closed_in_group(self) -> list[int]:
+        """By the group's own Gloo. It reaches all ranks, so in a large group asking is dear."""
+        for device_type in self.on_groups_gloo:
+            return gloo.disconnected(_torch.group_backend(self.group, device_type), self._peers)
+        return []
+
+    def release_others(self, failure: Failure) -> None:
+        """Fails what is pending on Gloo, here and on the peers."""
+        for subgroup in self.subgroups:
+            subgroup.bid_farewell(failure.encode())
+        if self.subgroups:
+            time.sleep(gloo.TICK_SECONDS)  # Closing discards what the network has yet to deliver.
+        for subgroup in self.subgroups:
+            subgroup.abort()
+        for device_type in self.on_groups_gloo:
+            gloo.abort(_torch.group_backend(self.group, device_type), self._peers)
+
+    def release_device(self, device: torch.device | None) -> bool:
+        """Aborts a backend such as NCCL. Returns whether all queued work had finished before."""
+        others = [kind for kind, name in self.backend_names.items() if name != "gloo"]
+        if not others:
+            return True
+        if device is not None:  # A collective of the user's may be stuck there too.
+            self.queued.watch(device)
+        try:
+            return self.queued.drain() and not queued.has_failed(self.group, others[0])
+        finally:
+            queued.abort(self.group, others[0])

@@ -1,0 +1,88 @@
+"""Transfers on a backend such as NCCL, whose `wait` orders a stream and does not block.
+
+The optimizer's step is queued behind them. If a peer is lost, the device stands still until the
+communicator is aborted, and then runs that step on undefined gradients.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
+from typing import Any
+
+import torch
+
+from .. import _torch
+from .background import in_background
+
+# For the kernels of a healthy backward pass, which the host may be ahead of.
+DRAIN_SECONDS = 5.0
+_ABORT_SECONDS = 10.0
+
+
+def _current_stream(device: torch.device) -> Any:
+    """None for a device that has no streams."""
+    module = None if device.type == "cpu" else getattr(torch, device.type, None)
+    return torch.accelerator.current_stream(device) if hasattr(module, "Stream") else None
+
+
+class QueuedTransfers:
+    """Where it can, it asks a stream and drops the handle, which would keep a tensor alive."""
+
+    def __init__(self) -> None:
+        self._not_awaited: set[Any] = set()
+        self._last_awaited: dict[torch.device, Any] = {}
+        self._streams: set[Any] = set()
+
+    def add(self, work: Any, device: torch.device) -> Callable[[], None]:
+        """Returns what to call in place of `work.wait`."""
+        self._not_awaited.add(work)
+
+        def await_work() -> None:
+            work.wait()
+            self._not_awaited.discard(work)
+            if self.watch(device) or work.is_completed():
+                self._last_awaited.pop(device, None)
+            else:
+                self._last_awaited[device] = work  # They finish in order.
+
+        return await_work
+
+    def watch(self, device: torch.device) -> bool:
+        """From now on, waits for all that is on the device's current stream, if it has one."""
+        if (stream := _current_stream(device)) is not None:
+            self._streams.add(stream)
+        return stream is not None
+
+    def have_finished(self) -> bool:
+        works = [*self._not_awaited, *self._last_awaited.values()]
+        return all(w.is_completed() for w in works) and all(s.query() for s in self._streams)
+
+    def drain(self) -> bool:
+        """Whether all are known to finish. It waits a few seconds at most."""
+        deadline = time.monotonic() + DRAIN_SECONDS
+        try:
+            while not self.have_finished():
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.01)
+        except RuntimeError:
+            return False
+        return True
+
+
+def has_failed(group: Any, device_type: str) -> bool:
+    """Whether torch's watchdog has seen an error: it may then have ended a transfer early."""
+    try:
+        return int(_torch.group_backend(group, device_type).get_error()) != 0
+    except (AttributeError, RuntimeError, TypeError):  # Not every backend tells.
+        return False
+
+
+def abort(group: Any, device_type: str) -> None:
+    """Frees the device, and spares `destroy_process_group` a wait for the lost ranks."""
+
+    def run() -> None:
+        # In torch 2.6 only the backend has the method.
+        (group if hasattr(group, "abort") else _torch.group_backend(group, device_type)).abort()
+
+    wait([in_background(run)], _ABORT_SECONDS)
