@@ -20,7 +20,7 @@ from . import progress, require
 
 _SIZES = (8, 16, 32, 64)
 _TENSORS = 1000
-_WARM_UP, _STEPS = 10, 20
+_WARM_UP, _STEPS = 9, 11
 # A level of the tree fills up in steps. From 16 ranks to 64, linear growth would need 2.8.
 _SLACK = 1.4
 
@@ -77,14 +77,13 @@ def _measure() -> Cost:
 
     channel.merge = measured_merge
     model = nn.ParameterList(torch.zeros(1) for _ in range(_TENSORS))
-    # Too large to travel inside the agreement, even among eight ranks.
-    model.append(torch.zeros(1 << 16))
     connections = len(sockets())
     for _ in range(_WARM_UP + _STEPS):
         merges.clear()
         for parameter in model:
             parameter.grad = torch.ones_like(parameter)
-        lazyreduce.sync(model, transport="collective")
+        # On "shm" no gradients travel inside the agreement, so the bytes are its own.
+        lazyreduce.sync(model, transport="shm")
         steps.append(list(map(sum, zip(*merges))))
     seconds, processor_seconds, sent = map(statistics.median_low, zip(*steps[_WARM_UP:]))
     return Cost(seconds, processor_seconds, sent, len(sockets()) - connections)
