@@ -99,7 +99,7 @@ class Channel:
     def device(self) -> torch.device:
         """Where a tensor must be to travel as the messages do."""
         link = self._link
-        return torch.device("cpu") if link.connections.subgroups else _device_in_group(link)
+        return torch.device("cpu") if link.connections.subgroups else device_in_group(link)
 
     @property
     def bytes_sent(self) -> int:
@@ -149,7 +149,8 @@ def _hand_down(link: Link, level: int, options: Any, frames: _Frames) -> None:
     link.wait_for_gloo(subgroup.backend.scatter([frames.output], inputs, options))
 
 
-def _device_in_group(link: Link) -> torch.device:
+def device_in_group(link: Link) -> torch.device:
+    """Where bytes must be to travel over the process group itself."""
     for device in (link.preferred_device, link.group.bound_device_id):
         if device is not None and device.type == link.device_type:
             return device
@@ -158,7 +159,7 @@ def _device_in_group(link: Link) -> torch.device:
 
 def _gather(link: Link, frames: _Frames) -> None:
     """Over a backend such as NCCL. A copy to or from its device could not be interrupted."""
-    device = _device_in_group(link)
+    device = device_in_group(link)
     link.wait(partial(_comes_true, link.connections.queued.have_finished))
     gathered = torch.empty_like(frames.output, device=device)
     mine = frames.input[: frames.size].to(device)

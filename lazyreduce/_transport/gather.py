@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from .._group import gloo
-from .._group.channel import to_bytes
+from .._group.channel import device_in_group, to_bytes
 from .._group.group import Group
 
 _ROUND_BYTES = 64 << 20  # What the first rank receives at a time.
@@ -15,11 +15,13 @@ _ROUND_BYTES = 64 << 20  # What the first rank receives at a time.
 def gather_bytes(group: Group, data: memoryview) -> list[bytearray]:
     """Every rank's data on the first rank, and an empty list on the others."""
     link, lengths = group.link, group.exchange(len(data))
-    if link is None or group.channel is None:
+    if link is None:
         return [bytearray(data)]
     is_gloo = link.carries_cpu_privately or link.backend_names.get("cpu") == "gloo"
     backend = link.private if link.carries_cpu_privately else link.group
-    device = torch.device("cpu") if is_gloo else group.channel.device
+    device = torch.device("cpu") if is_gloo else device_in_group(link)
+    if is_gloo and backend is not link.private:
+        link.connections.borrowed_gloo.add("cpu")
     room = min(max(lengths), max(1 << 16, _ROUND_BYTES // group.size))
     received = [bytearray() for _ in lengths] if group.rank == 0 else []
     for start in range(0, max(lengths), room):
