@@ -72,4 +72,5 @@ class Connections:
         try:
             return self.queued.drain() and not queued.has_failed(self.group, others[0])
         finally:
-            queued.abort(self.group, others[0])
+            if "mpi" not in self.backend_names.values():  # Its abort ends the whole job.
+                queued.abort(self.group, others[0])
