@@ -50,7 +50,8 @@ def copy_replica(
     options = replace(options, bucket_mb=None)
     runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
     tensors = zip(manifest.specs, inventory.parameters + inventory.buffers)
-    copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
+    with state.group.overwriting_weights():
+        copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
     if options.verify and state.group.size > 1:
         state.drift.copied(inventory)
 

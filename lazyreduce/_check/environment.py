@@ -69,6 +69,6 @@ def _ways(device: torch.device) -> dict[str, str]:
         return {"channel": "none", "transport": "none"}
     transport = state.transports.choose([device.type], "auto")[device.type]
     return {
-        "channel": "the process group" if state.group.link.private is None else "private",
+        "channel": "private" if state.group.link.connections.subgroups else "the process group",
         "transport": "shm" if isinstance(transport, SharedMemoryTransport) else "collective",
     }

@@ -19,6 +19,7 @@ from .link import Link
 _HEADER = struct.Struct("<4sQ")
 _MAGIC = b"lzr1"
 _LEAST_ROOM = 244
+_SLACK = 64  # A message that grows a little, as by a checksum, must not need a second round.
 # Long enough for loops that alternate between models, or between `lockstep` and `sync`.
 _MEMORY = 8
 
@@ -59,7 +60,7 @@ class _Hop:
 
     def cross(self, message: Any, recurring: bool) -> list[Any]:
         """The message of each sender. Only a recurring one sizes later frames."""
-        body = marshal.dumps(message, 2)
+        body = marshal.dumps(message, 4)  # It sends an object that occurs twice only once.
         room = max(self._recent) if recurring else _LEAST_ROOM
         frames = self._usual
         if frames.size != _HEADER.size + room:
@@ -78,7 +79,7 @@ class _Hop:
             self._send(tails, body[room:])
             bodies = [b"".join(parts) for parts in zip(bodies, tails.received)]
         if recurring:
-            self._recent.append(max(longest, _LEAST_ROOM))
+            self._recent.append(max((longest // _SLACK + 2) * _SLACK, _LEAST_ROOM))
         return list(map(marshal.loads, bodies))  # It ignores what follows a message.
 
     def _send(self, frames: _Frames, data: bytes) -> None:

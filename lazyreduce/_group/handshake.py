@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from .._errors import logger, shorten
+from .._torch import gloo_options, set_gloo_timeout
 from . import gloo, network, tree
 from .background import in_background
-from .gloo_options import gloo_options, set_gloo_timeout
 from .subgroup import Subgroup
 
 Result = TypeVar("Result")

@@ -20,7 +20,7 @@ class CollectiveTransport:
     def start(self, flat: Tensor, route: Route, scale: float) -> Callable[[], None]:
         rank, owner = self._link.rank, route.destination
         # Between two ranks, Gloo's reduce sends half as much again as a copy of the other's term.
-        if self._link.size == 2 and route.source is None and owner is not None:
+        if self._link.size == 2 and flat.is_cpu and route.source is None and owner is not None:
             route = Route(source=1 - owner)
             if owner == rank:
                 return self._add_other_term(flat, route, scale)

@@ -2,11 +2,14 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+from faulty import new_ranks, on, strike
 from ranks import from_all_ranks, on_ranks
+from together import together
 from torch import nn
 from training import adamw, assert_equal_on_all_ranks, data, mlp, with_grad
 
@@ -145,3 +148,43 @@ def test_a_rank_whose_local_state_is_left_out_of_a_checkpoint_is_warned():
     else:
         with pytest.warns(UserWarning, match="optimizer of their own"):
             optimizer.full_state_dict()
+
+
+def train_sharded():
+    global parameters, optimizer
+    parameters = [with_grad(1.0), with_grad(1.0)]
+    optimizer = lazyreduce.wrap_optimizer(adamw(parameters), shard=True)
+    optimizer.step()
+    optimizer.zero_grad()
+    return optimizer.full_state_dict()
+
+
+def go_on_alone(how, saved):
+    for attempt in (optimizer.step, optimizer.full_state_dict):
+        with pytest.raises(lazyreduce.PeerError, match="its share of the optimizer's state along"):
+            attempt()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if how == "load_state_dict":
+        optimizer.load_state_dict(saved)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        stepper = optimizer
+        if "again" in how:
+            stepper = lazyreduce.wrap_optimizer(optimizer.optimizer, shard="whole" not in how)
+        for _ in range(2):
+            stepper.zero_grad()
+            sum(parameters).sum().backward()
+            stepper.step()
+    return [str(warning.message) for warning in said if warning.category is RuntimeWarning]
+
+
+@pytest.mark.parametrize("how", ["step", "wrap again", "wrap again, whole", "load_state_dict"])
+@together
+def test_state_that_is_lost_with_a_rank_never_restarts_without_a_word(how):
+    with new_ranks(2) as ranks:
+        saved, _ = ranks.run(train_sharded)
+        strike(ranks, 1, "killed")
+        (messages,) = on(ranks, [0], go_on_alone, how, saved)
+    assert len(messages) == (how != "load_state_dict")
+    assert all("on a rank that is gone, and starts anew: 1." in message for message in messages)

@@ -28,7 +28,7 @@ def run(example, *arguments, folder):
             output, _ = launcher.communicate(timeout=600)
         finally:
             launcher.terminate()  # Unlike a kill, this lets torchrun end its ranks.
-    assert launcher.returncode == 0, output
+    assert launcher.returncode == 0 and "DriftWarning" not in output, output
     return output
 
 

@@ -2,7 +2,9 @@
 
 from unittest import mock
 
+import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from training import with_grad
@@ -11,10 +13,10 @@ import lazyreduce
 from lazyreduce._options import DEFAULTS
 from lazyreduce._pipeline.agree.records import Holders
 from lazyreduce._pipeline.collect.inventory import collect, scope_of
-from lazyreduce._pipeline.collect.manifest import Manifests
+from lazyreduce._pipeline.collect.manifest import Entries, Manifests
 from lazyreduce._pipeline.masks import indices_in, mask_at
 from lazyreduce._pipeline.owners import assign_owners
-from lazyreduce._pipeline.plan import plan_gradients
+from lazyreduce._pipeline.plan import BucketKey, Item, plan_gradients, schedule
 from lazyreduce._transport.route import Route
 
 SIZES = st.lists(st.integers(0, 600), min_size=1, max_size=10)
@@ -80,3 +82,45 @@ def test_owners_stay_put_and_balanced_as_parameters_come_into_use(sizes, ranks, 
             [sizes[i] for i in used],
         )
         assert max(loads) <= sum(in_use) / ranks + max(in_use)
+
+
+def llama_1b():
+    layer = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 3]
+    return [(128256, 2048), *(layer + [(2048,)] * 2) * 16, (2048,)]
+
+
+def bert_large():
+    layer = [(1024, 1024), (1024,)] * 4 + [(4096, 1024), (4096,), (1024, 4096)] + [(1024,)] * 5
+    return [(30522, 1024), (512, 1024), (2, 1024), *layer * 24, (1024, 1024), *[(1024,)] * 3]
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 64])
+@pytest.mark.parametrize("shapes", [llama_1b(), bert_large(), [(1024, 1024)] * 1024], ids=len)
+def test_on_an_accelerator_we_make_no_more_calls_than_ddp(shapes, ranks):
+    tensors, count = [torch.empty(shape, device="meta") for shape in shapes], len(shapes)
+    names = [f"{i:04}" for i in range(count)]
+    manifest = Manifests().describe(Entries(names, names, tensors, count), remember=False)
+    # DDP fills its buckets in the order of backward: 1 MiB first, and then 25.
+    ddp_calls = len(dist._compute_bucket_assignment_by_size(tensors[::-1], [2**20, 25 * 2**20])[0])
+    everything = holders_of([manifest.all_parameters] * ranks)
+    owners = assign_owners(manifest, ranks, holders_of([0] * ranks), manifest.all_parameters)
+    for destinations in (None, owners):
+        transfers = plan_gradients(manifest, everything, (), destinations, None, None).transfers
+        assert len(transfers) <= ddp_calls
+        copied = [transfer.numel for transfer in transfers if transfer.start is None]
+        assert 4 * max(copied) <= 64 * 2**20  # The rest travels from where it lies.
+    keys = [BucketKey("meta", torch.float32, torch.float32, Route(owner)) for owner in owners]
+    assert len(schedule(map(Item, range(count), manifest.numels, keys), None)) <= ddp_calls
+
+
+@given(st.lists(st.integers(0, 255), min_size=1, max_size=20), st.integers(2, 4))
+def test_holders_merge_alike_in_any_tree(masks, fan_out):
+    rows = [Holders.of(rank, mask) for rank, mask in enumerate(masks)]
+    while len(rows) > 1:
+        parts = [rows[start : start + fan_out] for start in range(0, len(rows), fan_out)]
+        rows = [Holders(*part[0].merged(part)) for part in parts]
+    for i in range(8):
+        holders = [rank for rank, mask in enumerate(masks) if mask >> i & 1]
+        assert rows[0].first_ranks(255).get(i) == min(holders, default=None)
+        assert rows[0].repeated >> i & 1 == (len(holders) > 1)
+        assert rows[0].everywhere >> i & 1 == (len(holders) == len(masks))

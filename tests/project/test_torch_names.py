@@ -1,11 +1,13 @@
 """Fails when torch changes a private name that we rely on."""
 
+import subprocess
+import sys
 import weakref
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from ranks import DEADLINE, on_ranks
+from ranks import DEADLINE, Ranks, on_ranks
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +83,71 @@ def test_a_callback_can_tell_that_it_ends_an_inner_pass():
     assert nested == [True, False]
 
 
+def test_a_leaf_shows_the_node_that_backward_will_run_even_while_frozen():
+    parameter, calls = with_grad(None).requires_grad_(False), []
+    node = _torch.accumulator_of(parameter)
+    node.register_prehook(lambda _: calls.append(_torch.accumulates_gradients([node])))
+    assert not parameter.requires_grad
+    loss = parameter.requires_grad_().sum()
+    loss.register_hook(lambda _: calls.append(_torch.accumulates_gradients([node])))
+    torch.autograd.grad(loss, parameter, retain_graph=True)
+    loss.backward(inputs=[parameter])
+    assert calls == [False, True, True]
+
+
+def test_the_tensor_under_a_transform_can_be_reached():
+    tensor, seen = torch.ones(2, 3), []
+
+    def look(row):
+        with _torch.without_transforms():
+            seen.append((_torch.outside_transforms(row), _torch.outside_transforms(tensor + 1)))
+        return row.sum()
+
+    torch.vmap(torch.func.grad(look))(tensor)
+    assert seen[0][0] is tensor and seen[0][1].tolist() == [[2] * 3] * 2
+
+
+def test_an_operation_tells_what_it_reads_and_writes():
+    first, second, seen = torch.ones(2), torch.ones(2), []
+    with _torch.before_each_operation(lambda *both: seen.append([list(map(id, t)) for t in both])):
+        torch._foreach_add_([first], [second])
+        torch.neg(first, out=second)
+    assert seen == [[[id(second)], [id(first)]], [[id(first)], [id(second)]]]
+
+
+def test_uncoalesced_values_and_versions_can_be_read():
+    sparse = torch.ones(1).to_sparse()
+    assert _torch.sparse_values(sparse + sparse).sum() == 2
+    with torch.inference_mode():
+        assert _torch.version(torch.ones(1)) == 0
+    assert _torch.version(torch.ones(1).add_(1)) == 1
+
+
+def test_a_torch_without_the_names_that_serve_speed_still_syncs():
+    code = """if True:
+        import torch, torch._dynamo
+        del torch._C._dynamo.guards.TensorGuards, torch._C._nn.unflatten_dense_tensors
+        del torch._C._storage_address, torch._foreach_copy_, torch._foreach_mul_
+        del torch._C._current_autograd_node  # Only the class needs this one.
+        import lazyreduce
+        from lazyreduce import _torch
+        model = torch.nn.Linear(1, 1)
+        for _ in range(2):
+            model(torch.ones(1)).backward()
+            lazyreduce.sync(model, divisor=2)
+        targets = [torch.zeros(2, 1), torch.zeros(())]
+        _torch.copy_each(targets, _torch.unflatten(torch.arange(3.0), targets))
+        print(model.bias.grad.item(), [target.tolist() for target in targets])
+        try:
+            _torch.current_node()
+        except RuntimeError as error:
+            print(error)
+    """
+    result, error = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
+    assert result == "0.75 [[[0.0], [1.0]], 2.0]"
+    assert error.startswith("lazyreduce needs torch._C._current_autograd_node")
+
+
 def test_inputs_are_moved_through_containers():
     args, kwargs = _torch.inputs_to_device(([torch.ones(1)], 3), {"a": "b"}, torch.device("cpu"))
     assert (args, kwargs) == (([torch.ones(1)], 3), {"a": "b"})
@@ -109,3 +176,16 @@ def test_a_group_shows_its_store_its_backend_and_its_timeout():
     assert isinstance(_torch.group_store(world), dist.Store)
     assert isinstance(_torch.group_backend(world, "cpu"), dist.ProcessGroupGloo)
     assert _torch.group_timeout(world, "cpu") == timedelta(seconds=2 * DEADLINE)
+
+
+def test_all_groups_can_be_listed_and_gloo_takes_our_options():
+    with Ranks(1) as ranks:
+        ranks.run(list_groups_and_make_one)
+
+
+def list_groups_and_make_one():
+    options = _torch.gloo_options([], "127.0.0.1")
+    _torch.set_gloo_timeout(options, timedelta(seconds=7))
+    assert dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options).options._timeout.seconds == 7
+    assert _torch.all_groups() == [dist.group.WORLD]
+    assert callable(dist.distributed_c10d._abort_process_group)  # Only NCCL can run it.

@@ -169,14 +169,13 @@ class Shards:
         except Exception as error:
             failure = error
         mine = _Stepped(failure is not None, self._has_state(inventory))
-        merged = agree_on(state.group, "sharded step", {}, mine)
-        self.remember(state, inventory, merged.stateful)
-
         manifest, parameters = inventory.manifest, inventory.parameters
         entries = [(manifest.specs[i], parameters[i], r) for i, r in self._to_send_back.items()]
-        copy_values(
-            BucketRunner(state, manifest.device_types, options, self._same_strides), entries
-        )
+        with state.group.overwriting_weights():
+            merged = agree_on(state.group, "sharded step", {}, mine)
+            self.remember(state, inventory, merged.stateful)
+            runner = BucketRunner(state, manifest.device_types, options, self._same_strides)
+            copy_values(runner, entries)
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in entries])
         if merged.has_failed:
             raise_if_any_failed(state.group, "step", failure, _partly_stepped)

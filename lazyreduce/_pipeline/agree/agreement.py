@@ -81,6 +81,8 @@ def agree(
         with checking(group, operation), profiled("collect"):
             proposal = propose(ignored)
             message = proposal.message()
+        if proposal.inventory is not None and (device := proposal.inventory.manifest.accelerator):
+            group.prefer_device(device)
         with profiled("agree"):
             merged = _merge(group, message)
         if agreement := proposal.accepted(group, merged):

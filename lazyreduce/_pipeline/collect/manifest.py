@@ -73,6 +73,10 @@ class Manifest:
         return sorted({spec.device.type for spec in self.specs})
 
     @cached_property
+    def accelerator(self) -> torch.device | None:
+        return next((spec.device for spec in self.specs if spec.device.type != "cpu"), None)
+
+    @cached_property
     def is_plain_cpu(self) -> bool:
         """Whether all gradients are on the CPU, and of one full precision."""
         dtypes = set(self.grad_dtypes)
