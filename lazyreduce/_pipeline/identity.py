@@ -28,7 +28,7 @@ class TensorTable(dict[int, Value]):
 
     def __init__(self) -> None:
         self._anchors: dict[int, Any] = {}
-        self._sweep_at = 0
+        self._sweep_at = self.changes = 0
 
     def put(self, tensor: Tensor, value: Value) -> None:
         if len(self) >= self._sweep_at:
@@ -40,6 +40,7 @@ class TensorTable(dict[int, Value]):
             # These attributes may be the data itself, or lead back to the model.
             anchor = weakref.ref(tensor.untyped_storage(), partial(self._forget, key))  # type: ignore[assignment]
         self[key], self._anchors[key] = value, anchor
+        self.changes += 1
 
     def _sweep(self) -> None:
         self._anchors[0] = {}  # Shows how many references are our own.
@@ -50,5 +51,6 @@ class TensorTable(dict[int, Value]):
         self._sweep_at = 2 * len(self) + 64
 
     def _forget(self, key: int, _: object = None) -> None:
+        self.changes += 1
         self.pop(key, None)
         self._anchors.pop(key, None)

@@ -53,6 +53,7 @@ class Replicas:
     def __init__(self) -> None:
         self.table: TensorTable[Replica] = TensorTable()
         self._count = 0
+        self._last: tuple[object, Unverified] = None, Unverified()
 
     def copied(self, inventory: Inventory) -> None:
         """A broadcast has just made its parameters equal."""
@@ -75,10 +76,14 @@ class Replicas:
                 replica.pinned = now, checksum(parameter, _SPOT_CHECK), full
 
     def notice(self, inventory: Inventory) -> Unverified:
+        question = self.table.changes, inventory.manifest, inventory.keys
+        if question == self._last[0]:
+            return self._last[1]
         found = zip(map(self.table.get, inventory.keys), inventory.manifest.shapes)
         numbers = [r.number if r is not None and r.shape == shape else None for r, shape in found]
         if None not in numbers:
-            return Unverified(0, 0, hash(tuple(numbers)))
+            self._last = question, Unverified(0, 0, hash(tuple(numbers)))
+            return self._last[1]
         new, parameters = mask_of(number is None for number in numbers), inventory.parameters
         replicas = self._find(parameters)
         edited = [

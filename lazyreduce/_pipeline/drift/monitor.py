@@ -22,7 +22,7 @@ _MOST_WATCHES = 256
 _UNSYNCED_STEPS = 8
 
 # Optimizers belong to no group, so this and `_Looks` are the process's.
-_monitors: "weakref.WeakSet[DriftMonitor]" = weakref.WeakSet()
+_monitors: list["DriftMonitor"] = []
 
 
 class _Looks:
@@ -42,11 +42,11 @@ class DriftMonitor:
         self.watches: dict[int, Watch] = {}  # By the fingerprint of the target's parameters.
         self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
         if group.size > 1:
-            _monitors.add(self)
+            _monitors.append(self)
             _follow_optimizers()
 
     def close(self) -> None:
-        _monitors.discard(self)
+        _monitors[:] = [monitor for monitor in _monitors if monitor is not self]
 
     def notice(self, unverified: Unverified) -> Reading:
         watch = self.watches.get(unverified.fingerprint)
@@ -84,8 +84,7 @@ def _follow_optimizers() -> None:
 
 @never_compiled
 def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
-    monitors = list(_monitors)
-    if waiting := [w for monitor in monitors for w in monitor.watches.values() if w.awaits_step]:
+    if waiting := [w for monitor in _monitors for w in monitor.watches.values() if w.awaits_step]:
         parameters = parameters_of(optimizer)
         weights = dict(zip(keys_of(parameters), parameters))
         for watch in waiting:
@@ -94,15 +93,15 @@ def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
     looks.steps += counts
     if looks.steps == _UNSYNCED_STEPS:
         _Looks.of[optimizer] = _Looks()
-        _notice_unsynced(optimizer, monitors, looks.since)
+        _notice_unsynced(optimizer, looks.since)
 
 
-def _notice_unsynced(optimizer: Optimizer, monitors: list[DriftMonitor], since: float) -> None:
+def _notice_unsynced(optimizer: Optimizer, since: float) -> None:
     parameters = parameters_of(optimizer)
     keys = keys_of(parameters)
     unseen: dict[int, Replica] = {}
     seen: set[int] = set()
-    for monitor in monitors:
+    for monitor in _monitors:
         for position, replica in enumerate(map(monitor.replicas.table.get, keys)):
             if replica is not None and replica.synced_at >= since:
                 seen.add(position)

@@ -1,5 +1,6 @@
 """Checksums of a few weights, taken on their device and read later, so that no host waits."""
 
+import ctypes
 import zlib
 
 import torch
@@ -42,12 +43,13 @@ class Sample:
         """None until it is sent, and every device has got that far."""
         if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
-        return hash((*self._checksums, *(zlib.crc32(to_bytes(sums)) for sums in self._on_host)))
+        return hash((*self._checksums, *(zlib.adler32(to_bytes(sums)) for sums in self._on_host)))
 
 
 def _checksum(part: Tensor) -> int | Tensor:
     if part.is_cpu:  # On a small model, even one of torch's operations would show in the step.
-        return zlib.crc32(to_bytes(part if part.is_contiguous() else part.detach().contiguous()))
+        part = part if part.is_contiguous() else part.detach().contiguous()
+        return zlib.adler32(ctypes.string_at(part.data_ptr(), part.nbytes))
     # Integer sums of the bits wrap around, so they come out the same in any order.
     part = as_real(part.detach())
     return part.view(_INTEGERS[part.element_size()]).sum(dtype=_INTEGERS[part.element_size()])

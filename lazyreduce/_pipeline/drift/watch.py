@@ -14,7 +14,7 @@ from ..._group.group import Group
 from ..agree.checksums import checksum, differences
 from ..agree.records import DIFFERENT, same
 from ..collect.inventory import Inventory
-from ..masks import indices_in, mask_at
+from ..masks import indices_in
 from .sample import Sample
 
 _ROUND = 6
@@ -68,6 +68,8 @@ class Watch:
         """Returns the warning, if the replicas have drifted."""
         self._syncs += 1
         sample, age = self._sample, self._syncs - self._round_began
+        if sample is None and age < _ROUND:
+            return None
         if merged.is_ready:
             self._sample = sample = None
             if merged.checksum is not DIFFERENT:
@@ -95,7 +97,7 @@ class Watch:
         total, turn = len(self.keys), self._rounds
         count = min(-(-total // _ROUNDS_FOR_ALL), _MOST_TENSORS)
         positions = [(turn * count + i) % total for i in range(count)]
-        if trained and not trained & mask_at(positions):  # Most of the model may be frozen.
+        if trained and not any(trained >> i & 1 for i in positions):  # Most may be frozen.
             positions.append(indices_in(trained)[turn % trained.bit_count()])
         self._chosen = {self.keys[position]: position for position in positions}
         self._sample, self.awaits_step = Sample(turn * count // total), self._trusts_steps
