@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -93,6 +93,12 @@ def _by_hand(reducer: Callable[[list[nn.Parameter]], None], model: nn.Module) ->
     return _Loop(model, partial(reducer, [p for p in model.parameters() if p.requires_grad]))
 
 
+@cache
+def _as_between_hosts() -> dict[str, Any]:
+    """On a group of its own: once a group has opened shared memory, its agreements go there."""
+    return {"transport": "collective", "group": dist.new_group()}
+
+
 def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
     # DDP broadcasts buffers in every step, so we do too.
     buffers = "broadcast" if next(model.buffers(), None) is not None else None
@@ -107,7 +113,7 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
         "per tensor": partial(_by_hand, _reduce_each),
         "flat buffer": partial(_by_hand, _reduce_flat),
         "lazyreduce": _lazy,
-        "collective": partial(_lazy, transport="collective"),
+        "collective": partial(_lazy, **_as_between_hosts()),
         "lazyreduce bf16": partial(_lazy, comm_dtype=torch.bfloat16),
     }
     if not workload.has_unused_parameters:  # There, zeros would count as gradients.
@@ -153,5 +159,5 @@ def optimizers(workload: Workload, fused: bool) -> dict[str, Contender]:
             contenders[f"DDP+ZeRO: {name}"] = partial(with_ddp, zero=True, **flags)
     contenders["lazyreduce"] = wrapped
     contenders["sharded"] = partial(wrapped, shard=True)
-    contenders["sharded collective"] = partial(wrapped, shard=True, transport="collective")
+    contenders["sharded collective"] = partial(wrapped, shard=True, **_as_between_hosts())
     return contenders

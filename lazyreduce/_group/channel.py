@@ -35,6 +35,10 @@ def from_bytes(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+def _encode(message: Any) -> bytes:
+    return marshal.dumps(message, 4)  # This version sends an object that occurs twice only once.
+
+
 class _Frames:
     """A frame to and from each rank, both as bytes and as a tensor."""
 
@@ -60,7 +64,7 @@ class _Hop:
 
     def cross(self, message: Any, recurring: bool) -> list[Any]:
         """The message of each sender. Only a recurring one sizes later frames."""
-        body = marshal.dumps(message, 4)  # It sends an object that occurs twice only once.
+        body = _encode(message)
         room = max(self._recent) if recurring else _LEAST_ROOM
         frames = self._usual
         if frames.size != _HEADER.size + room:
@@ -95,6 +99,8 @@ class Channel:
         # Both from the bottom of the tree up. A small group has one hop, which is upward.
         self._upward: list[_Hop] = []
         self._downward: list[tuple[_Hop, bool]] = []  # And whether this rank sends on it.
+        # A faster way than a small group's hop: gives every rank's bytes, or None on all ranks.
+        self.shortcut: Callable[[bytes], list[Any] | None] | None = None
 
     @property
     def device(self) -> torch.device:
@@ -112,6 +118,8 @@ class Channel:
         """Which hops are crossed, and with what frames, depends on neither of the first two."""
         if not self._upward:
             self._open()
+        if self.shortcut and (bodies := self.shortcut(_encode(message))):
+            return combine(list(map(marshal.loads, bodies)))
         for hop in self._upward:
             message = combine(hop.cross(message, recurring))
         for hop, leads in reversed(self._downward):

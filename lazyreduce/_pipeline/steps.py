@@ -112,9 +112,7 @@ def finish_sync(
     if unused and options.unused == "error" and notice.weights.total:
         raise MismatchError(explain.unused_parameters(report.unused))
     is_inline = notice.inline.has_all_of(held.anywhere)
-    needs_transport = inventory.buffers or (pending and not is_inline)
-    device_types = manifest.device_types if needs_transport else []
-    runner = BucketRunner(state, device_types, options, agreement.same_strides)
+    runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
 
     # Reduce. Nothing has changed up to here.
     if pending:

@@ -52,7 +52,9 @@ class Transports:
     def _open_shared_memory(self) -> SharedMemoryTransport | str:
         if self._shared_memory is None:
             try:
-                self._shared_memory = SharedMemoryTransport(self._group)
+                self._shared_memory = shared = SharedMemoryTransport(self._group)
+                if self._group.channel and self._group.has_fast_channel:
+                    self._group.channel.shortcut = shared.swap
             except SharedMemoryUnavailable as reason:
                 self._shared_memory = str(reason)
                 logger.info("lazyreduce does not use shared memory: %s", reason)

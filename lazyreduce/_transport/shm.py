@@ -90,10 +90,24 @@ class SharedMemoryTransport:
             self.close()
             raise
         self._memory = torch.frombuffer(memory, dtype=torch.uint8).view(2, -1, slot_bytes)
+        whole = memoryview(memory)
+        slots = [whole[start : start + slot_bytes] for start in range(0, len(whole), slot_bytes)]
+        self._raw_slots = slots[: link.size], slots[link.size + 1 : -1]
 
     def close(self) -> None:
         for peer in self._peers:
             peer.close()
+
+    def swap(self, message: bytes) -> list[memoryview] | None:
+        """Every rank's message, and the rest of its slot; or None if one is too long."""
+        self._turn ^= 1
+        slots = self._raw_slots[self._turn]
+        mine = slots[self._link.rank]
+        mine[0] = fits = len(message) < len(mine)
+        if fits:
+            mine[1 : 1 + len(message)] = message
+        self._barrier()
+        return [slot[1:] for slot in slots] if all(slot[0] for slot in slots) else None
 
     def start(self, flat: Tensor, route: Route, scale: float) -> None:
         if flat.dtype not in self._slots:

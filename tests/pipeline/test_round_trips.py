@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from training import data, mlp
+from training import data, mlp, with_grad
 
 import lazyreduce
 from lazyreduce._group.channel import _Hop
 from lazyreduce._options import parse
 from lazyreduce._pipeline.pack import staging
+from lazyreduce._pipeline.state import state_of
 from lazyreduce.integrations._coordinator import Coordinator
 
 ROUND_TRIPS = {
@@ -28,7 +29,7 @@ ROUND_TRIPS = {
 
 
 @pytest.mark.parametrize("entry_point", ROUND_TRIPS)
-@on_ranks(2)
+@on_ranks(2, LAZYREDUCE_CHANNEL="group")
 def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_point):
     model = net = nn.Sequential(mlp(4, 64, 64), nn.BatchNorm1d(64))
     optimizer, options = torch.optim.SGD(model.parameters(), 0.1), {"buffers": "mean"}
@@ -68,3 +69,14 @@ def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_po
         for _ in range(14):  # Two rounds of the drift watch.
             step()
     assert (sent.call_count, made_views.call_count) == (14 * ROUND_TRIPS[entry_point], 0)
+
+
+@pytest.mark.parametrize("tensors", [1, 40_000], ids=["fits a slot", "does not"])
+@on_ranks(2)
+def test_on_one_host_messages_go_through_shared_memory(tensors):
+    lazyreduce.sync(with_grad(1.0))
+    message = [f"{dist.get_rank()} {i:40}" for i in range(tensors)]
+    with mock.patch.object(_Hop, "_send", autospec=True, side_effect=_Hop._send) as sent:
+        first, second = state_of(None).group.exchange(message)
+    assert (first[-1][0], second[-1][0], len(second)) == ("0", "1", tensors)
+    assert sent.called == (tensors > 1)
