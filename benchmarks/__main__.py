@@ -24,8 +24,8 @@ from .hosts import HostsUnavailable, two_hosts
 from .workloads import WORKLOADS
 
 _CASES = {
-    "reducers": list(WORKLOADS),
-    "hosts": ["gpt", "experts"],
+    "reducers": [name for name in WORKLOADS if name not in ("even", "mixed")],
+    "hosts": ["gpt", "even", "mixed", "experts"],
     "optimizers": ["wide", "gpt", "experts"],
     "watch": ["tiny", "rl", "gpt"],
     "growth": [],

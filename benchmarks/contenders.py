@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -27,6 +28,7 @@ class _Loop:
     model: nn.Module
     finish: Callable[[], Any] = lambda: None
     set_to_none: bool = True
+    around_backward: Callable[[], Any] = nullcontext
 
     def __post_init__(self) -> None:
         self._parameters = [p for p in self.model.parameters() if p.requires_grad]
@@ -37,7 +39,9 @@ class _Loop:
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.zero_()
-        self.model(step).backward()
+        loss = self.model(step)
+        with self.around_backward():
+            loss.backward()
         self.finish()
 
 
@@ -99,10 +103,22 @@ def _as_between_hosts() -> dict[str, Any]:
     return {"transport": "collective", "group": dist.new_group()}
 
 
-def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
+def _options(model: nn.Module, **options: Any) -> dict[str, Any]:
     # DDP broadcasts buffers in every step, so we do too.
-    buffers = "broadcast" if next(model.buffers(), None) is not None else None
-    return _Loop(model, partial(lazyreduce.sync, model, buffers=buffers, **options), set_to_none)
+    return {"buffers": "broadcast" if next(model.buffers(), None) is not None else None, **options}
+
+
+def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
+    return _Loop(model, partial(lazyreduce.sync, model, **_options(model, **options)), set_to_none)
+
+
+def _block(model: nn.Module, **options: Any) -> Step:
+    options = _options(model, **_as_between_hosts(), **options)
+    return _Loop(model, around_backward=partial(lazyreduce.overlap, model, **options))
+
+
+def _class(model: nn.Module) -> Step:
+    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=True, **_as_between_hosts()))
 
 
 def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
@@ -115,6 +131,9 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
         "lazyreduce": _lazy,
         "collective": partial(_lazy, **_as_between_hosts()),
         "lazyreduce bf16": partial(_lazy, comm_dtype=torch.bfloat16),
+        "overlap": _block,
+        "overlap class": _class,
+        "overlap bf16": partial(_block, comm_dtype=torch.bfloat16),
     }
     if not workload.has_unused_parameters:  # There, zeros would count as gradients.
         for name in ("no sync", "lazyreduce", "collective"):
@@ -126,7 +145,9 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
             contenders[f"DDP bf16: {size or 25} MiB buckets"] = partial(_ddp, **flags)
     elif device.type != "cpu":  # NCCL has no sparse all-reduce.
         return {
-            name: c for name, c in contenders.items() if name.startswith(("no", "lazy", "coll"))
+            name: c
+            for name, c in contenders.items()
+            if name.startswith(("no", "lazy", "coll", "over"))
         }
     return contenders
 

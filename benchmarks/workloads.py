@@ -72,6 +72,17 @@ def _experts() -> Task:
     return Task(net, torch.randn(16, 896, generator=_own()), loss)
 
 
+def _mixed() -> Task:
+    def loss(net: nn.ModuleList, x: Tensor, step: int) -> Tensor:
+        trunk, experts = net
+        first, second = random.Random(step * 4096 + dist.get_rank()).sample(list(experts), 2)
+        return second(first(trunk(x))).square().mean()
+
+    trunk = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
+    net = nn.ModuleList([trunk, nn.ModuleList(nn.Linear(1024, 1024) for _ in range(16))])
+    return Task(net, torch.randn(512, 1024, generator=_own()), loss)
+
+
 def _resnet18() -> Task:
     try:
         from torchvision.models import resnet18
@@ -116,6 +127,8 @@ WORKLOADS = {
     "tiny": Workload(lambda: _stack(500, 32, 8)),
     "rl": Workload(lambda: _stack(3, 64, 64)),
     "experts": Workload(_experts, has_unused_parameters=True),
+    "even": Workload(lambda: _stack(12, 1024, 512)),
+    "mixed": Workload(_mixed, has_unused_parameters=True),
     "resnet18": Workload(_resnet18),
     "distilgpt2": Workload(_distilgpt2),
     "lora": Workload(lambda: _distilgpt2(lora=True)),

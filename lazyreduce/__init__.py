@@ -5,6 +5,7 @@ from ._api.ddp.module import DistributedDataParallel
 from ._api.init import init
 from ._api.lockstep import lockstep
 from ._api.optim.wrap import wrap_optimizer
+from ._api.overlap import overlap
 from ._api.replicas import broadcast, check_replicas
 from ._api.sync import sync
 from ._errors import DriftWarning, MismatchError, PeerError
@@ -22,6 +23,7 @@ __all__ = [
     "check_replicas",
     "init",
     "lockstep",
+    "overlap",
     "sync",
     "wrap_optimizer",
 ]

@@ -79,6 +79,15 @@ def metadata_guard(strided: Sequence[Tensor]) -> Callable[..., bool] | None:
         return None
 
 
+_storage_users = _find("_C._storage_Use_Count", lambda _: 0)
+
+
+def has_own_memory(tensor: Tensor) -> bool:
+    """Whether no other tensor is a view of it. False if this torch does not tell."""
+    storage = tensor.untyped_storage()  # This object is the second user.
+    return bool(_storage_users(storage._cdata) == 2)
+
+
 def sparse_values(sparse: Tensor) -> Tensor:
     """Without coalescing."""
     return sparse.detach()._values() if sparse.is_sparse else sparse.detach().values()
@@ -286,6 +295,19 @@ def gloo_options(interfaces: list[str], address: str | None) -> Any:
     ]
     options._threads = 2 * len(options._devices)
     return options
+
+
+def gloo_options_like(backend: Any) -> Any:
+    options = type(backend)._Options()
+    options._devices, options._threads = backend.options._devices, backend.options._threads
+    return options
+
+
+def backend_maker(name: str) -> Callable[..., Any] | None:
+    """What makes a backend of this name from a store, a rank, a size and a timeout."""
+    if plugin := dist.Backend._plugins.get(name.upper()):
+        return None if plugin.extended_api else cast(Callable[..., Any], plugin.creator_fn)
+    return getattr(dist, "ProcessGroupNCCL", None) if name == "nccl" else None
 
 
 def set_gloo_timeout(options: Any, timeout: timedelta) -> None:

@@ -24,6 +24,7 @@ class Connections:
         self.subgroups: list[Subgroup] = []  # The private channel, from the bottom up.
         # The device types for which the group's own Gloo backend may have work of ours pending.
         self.borrowed_gloo: set[str] = set()
+        self.separate: list[tuple[Any, bool]] = []  # Backends for overlap, and whether it is Gloo.
         self.queued = queued.QueuedTransfers()
 
     @property
@@ -61,6 +62,16 @@ class Connections:
             subgroup.abort()
         for device_type in self.on_groups_gloo:
             gloo.abort(_torch.group_backend(self.group, device_type), self._peers)
+        for backend in [backend for backend, is_gloo in self.separate if is_gloo]:
+            gloo.abort(backend, self._peers)
+
+    def close_separate(self) -> None:
+        """Destroying an NCCL backend waits for the other ranks, so it is aborted."""
+        backends, self.separate = self.separate, []
+        for backend in [backend for backend, is_gloo in backends if not is_gloo]:
+            self.queued.drain()
+            queued.abort_backend(backend)
+            gloo.keep_forever(backend)
 
     def release_device(self, device: torch.device | None) -> bool:
         """Aborts a backend such as NCCL. Returns whether all queued work had finished before."""
@@ -74,3 +85,5 @@ class Connections:
         finally:
             if "mpi" not in self.backend_names.values():  # Its abort ends the whole job.
                 queued.abort(self.group, others[0])
+            for backend in [backend for backend, is_gloo in self.separate if not is_gloo]:
+                queued.abort_backend(backend)

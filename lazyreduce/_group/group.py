@@ -92,6 +92,11 @@ class Group:
         """Whether CPU data would take the same way as the messages."""
         return self.link is not None and self.link.carries_cpu_privately
 
+    @property
+    def may_have_private_channel(self) -> bool:
+        link = self.link
+        return link is not None and (not link.connected or bool(link.connections.subgroups))
+
     def close(self) -> None:
         if self.link:
             self.link.close()
@@ -99,7 +104,7 @@ class Group:
     def disown(self) -> None:
         """For a forked child, such as a data loader's worker."""
         if self.link:
-            gloo.keep_forever(self.link.connections.subgroups)
+            gloo.keep_forever([*self.link.connections.subgroups, *self.link.connections.separate])
 
     def _merge(self, message: Any, combine: Callable[[list[Any]], Any], recurring: bool) -> Any:
         if self.channel is None:

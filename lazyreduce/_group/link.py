@@ -56,11 +56,9 @@ class Link:
         self.lost_ranks: tuple[int, ...] = ()
         # Sibling groups may have been given the same store, but never the same members.
         members = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
-        self._store = dist.PrefixStore(f"lazyreduce/{members}", store)
+        self.store = dist.PrefixStore(f"lazyreduce/{members}", store)
         weak_group = weakref.ref(group)
-        self._heartbeat = Heartbeat(
-            self._store, self.rank, self.size, lambda: _exists(weak_group())
-        )
+        self._heartbeat = Heartbeat(self.store, self.rank, self.size, lambda: _exists(weak_group()))
         self._closed = threading.Event()
 
     @property
@@ -73,7 +71,7 @@ class Link:
         return self.private is not None and self.backend_names.get("cpu", "gloo") == "gloo"
 
     def connect(self) -> None:
-        handshake = Handshake(self._store, self.rank, self.size, self._closed)
+        handshake = Handshake(self.store, self.rank, self.size, self._closed)
         wanted, heartbeat = wants_private_channel(), self._heartbeat
 
         def meet() -> Any:
@@ -137,9 +135,10 @@ class Link:
     def close(self) -> None:
         self._closed.set()
         self._heartbeat.stop()
+        self.connections.close_separate()
         self.private, self.connections.subgroups = None, []
         # A traceback may outlive the group, and must not keep the store's port in use.
-        del self._store, self._heartbeat
+        del self.store, self._heartbeat
 
     def _wait_long(self, done: Callable[[], bool]) -> None:
         self._heartbeat.set_waiting(True)

@@ -4,6 +4,7 @@ The optimizer's step is queued behind them. If a peer is lost, the device stands
 communicator is aborted, and then runs that step on undefined gradients.
 """
 
+import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -19,10 +20,12 @@ DRAIN_SECONDS = 5.0
 _ABORT_SECONDS = 10.0
 
 
+def has_streams(device: torch.device) -> bool:
+    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
+
+
 def _current_stream(device: torch.device) -> Any:
-    """None for a device that has no streams."""
-    module = None if device.type == "cpu" else getattr(torch, device.type, None)
-    return torch.accelerator.current_stream(device) if hasattr(module, "Stream") else None
+    return torch.accelerator.current_stream(device) if has_streams(device) else None
 
 
 class QueuedTransfers:
@@ -86,3 +89,8 @@ def abort(group: Any, device_type: str) -> None:
         (group if hasattr(group, "abort") else _torch.group_backend(group, device_type)).abort()
 
     wait([in_background(run)], _ABORT_SECONDS)
+
+
+def abort_backend(backend: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread as they exit.
+        wait([in_background(lambda: backend.abort())], _ABORT_SECONDS)

@@ -3,6 +3,7 @@
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from .._transport.choice import Transports
 from .agree.verify import Replicas
 from .collect.manifest import Manifests
 from .drift.monitor import DriftMonitor
+from .early.forecast import Forecasts
 from .ledger.ledger import Ledger
 from .owners import assign_owners
 from .pack.inline import InlineGradients
@@ -37,7 +39,9 @@ class GroupState:
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
         self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
         self.inline = InlineGradients(group)
-        self.staging = Staging()
+        self.staging, self.early_staging = Staging(), Staging()
+        self.forecasts = Forecasts()
+        self.last_sender: Callable[[], Any] = lambda: None
 
     def end_with(self, error: BaseException) -> None:
         if self.group.end_with(error):
@@ -50,9 +54,9 @@ class GroupState:
 
     def disown(self) -> None:
         """For a forked child, such as a data loader's worker, which would hide a rank's death."""
+        self.group.disown()
         self.drift.close()
         self.transports.close()
-        self.group.disown()
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
 
 

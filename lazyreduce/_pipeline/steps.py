@@ -14,7 +14,9 @@ from .agree.records import Holders, joined
 from .agree.verify import Unverified
 from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
+from .collect.manifest import Manifest
 from .drift.watch import NO_READING, Reading
+from .early.sender import Sender
 from .ledger.entry import SyncRecord
 from .ledger.ledger import Facts, Occasion
 from .masks import indices_in, mask_of, union
@@ -36,6 +38,7 @@ class Notice(NamedTuple):
     usual: Annotated[int, union]  # Held in the format that the manifest gives.
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
     real: Annotated[int, union]  # Not just zeros that stand in for a shard.
+    early: Annotated[int, union]  # Taken by an overlap, as a mask of its own manifest.
     unverified: Unverified
     drift: Reading
     ledger: Facts
@@ -51,6 +54,7 @@ class Local:
     gradients: LocalGradients
     options: Options
     earlier_factor: float
+    sender: Sender | None
 
 
 class Outcome(NamedTuple):
@@ -58,8 +62,15 @@ class Outcome(NamedTuple):
     factor: float  # How many times this rank's gradient counted.
 
 
-def synchronize(state: GroupState, scope: Scope, options: Options, occasion: Occasion) -> Report:
-    return finish_sync(state, agree_on_sync(state, scope, options, occasion)).report
+def synchronize(
+    state: GroupState,
+    scope: Scope,
+    options: Options,
+    occasion: Occasion,
+    sender: Sender | None = None,
+) -> Report:
+    """`sender` has the gradients that an overlap has taken."""
+    return finish_sync(state, agree_on_sync(state, scope, options, occasion, sender)).report
 
 
 def agree_on_sync(
@@ -67,6 +78,7 @@ def agree_on_sync(
     scope: Scope,
     options: Options,
     occasion: Occasion,
+    sender: Sender | None = None,
     *,
     optional: bool = False,
     check: Callable[[Inventory], None] | None = None,
@@ -77,7 +89,7 @@ def agree_on_sync(
         inventory = collect(state.manifests, scope, options, ignored)
         if check:
             check(inventory)
-        return propose_sync(state, inventory, options, occasion, optional=optional)
+        return propose_sync(state, inventory, options, occasion, sender, optional=optional)
 
     while True:
         agreement = agree(state.group, "sync", propose)
@@ -93,22 +105,20 @@ def finish_sync(
     record: bool = True,
 ) -> Outcome:
     """With `owners`, only they get the dense results."""
-    notice, local = agreement.notice, agreement.local
+    notice, local, sender = agreement.notice, agreement.local, agreement.local.sender
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
 
     # Check.
     pending = manifest.all_parameters & ~notice.ledger.synced
     _refuse_to_count_twice(state, inventory, notice.ledger, pending, options)
-    try:
-        scaling = scaling_of(notice.weights, options, manifest.grad_dtypes)
-    except ValueError as error:
-        raise state.group.on_all_ranks(error) from None
+    scaling = agreed_scaling(state, notice.weights, options, manifest)
     held = notice.held.within(pending & notice.real)
-    unused = notice.idle & pending & ~held.anywhere
+    reduced = held.anywhere | (sender.in_terms_of(inventory, notice.early) if sender else 0)
+    unused = notice.idle & pending & ~reduced
     is_new = state.replicas.verify(state.group, inventory, notice.unverified, pending)
     if is_new and options.buffers is None:
         mention_running_statistics(inventory.scope)
-    report = Report(manifest, held.anywhere, unused, 0, notice.weights.total)
+    report = Report(manifest, reduced, unused, 0, notice.weights.total)
     if unused and options.unused == "error" and notice.weights.total:
         raise MismatchError(explain.unused_parameters(report.unused))
     is_inline = notice.inline.has_all_of(held.anywhere)
@@ -121,14 +131,17 @@ def finish_sync(
             report.payload_bytes = reduction.add_inline(notice.inline)
         else:
             report.payload_bytes = reduction.run(runner, notice.formats, notice.usual, owners)
-    zeros = notice.ledger.zeroed_shards & pending & ~held.anywhere
+    if sender:
+        sender.add_results(notice.early)
+        report.payload_bytes += sender.payload_bytes
+    zeros = notice.ledger.zeroed_shards & pending & ~reduced
     if notice.weights.total and (zeros := zeros | (unused if options.unused == "zeros" else 0)):
         zero_gradients(inventory, zeros)
     if inventory.buffers:
         sync_buffers(runner, inventory, options.buffers, *_buffer_weights(notice, local))
 
     # Keep the books.
-    return Outcome(report, _note(state, agreement, pending, scaling, is_new, record))
+    return Outcome(report, _note(state, agreement, pending, reduced, scaling, is_new, record))
 
 
 def propose_sync(
@@ -136,6 +149,7 @@ def propose_sync(
     inventory: Inventory,
     options: Options,
     occasion: Occasion,
+    sender: Sender | None = None,
     *,
     optional: bool = False,
     extra: Any = None,
@@ -163,6 +177,7 @@ def propose_sync(
         usual=held & ~gradients.unusual if gradients.unusual else held,
         formats=[tuple(found) for found in gradients.formats] if held else [],
         real=gradients.present & ~stand_ins if stand_ins else gradients.present,
+        early=sender.taken if sender else 0,
         unverified=unverified,
         drift=reading,
         ledger=facts,
@@ -171,8 +186,18 @@ def propose_sync(
         is_wanted=not optional,
         extra=extra,
     )
-    local = Local(inventory, gradients, options, factor)
-    return Proposal("sync", options.terms(), inventory, notice, local)
+    terms = {**options.terms(), "overlapped": True} if sender else options.terms()
+    local = Local(inventory, gradients, options, factor, sender)
+    return Proposal("sync", terms, inventory, notice, local)
+
+
+def agreed_scaling(
+    state: GroupState, weights: Weights, options: Options, manifest: Manifest
+) -> Scaling:
+    try:
+        return scaling_of(weights, options, manifest.grad_dtypes)
+    except ValueError as error:
+        raise state.group.on_all_ranks(error) from None
 
 
 class _Carried(NamedTuple):
@@ -203,6 +228,7 @@ def _note(
     state: GroupState,
     agreement: Agreement[Notice, Local],
     pending: int,
+    reduced: int,
     scaling: Scaling,
     is_new: bool,
     record: bool,
@@ -220,9 +246,7 @@ def _note(
     if state.group.size > 1 and inventory.parameters:
         unverified = state.replicas.notice(inventory) if is_new else notice.unverified
         if options.verify and not unverified.new:
-            state.drift.synced(
-                inventory, unverified.fingerprint, notice.drift, notice.held.anywhere
-            )
+            state.drift.synced(inventory, unverified.fingerprint, notice.drift, reduced)
         else:
             state.drift.note_gradients_seen(inventory)
     return factor

@@ -2,26 +2,49 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from .._errors import logger
 from .._group.group import Group
 from .._group.link import Link
 from .collective import CollectiveTransport
 from .route import Transport
+from .separate import open_separate
 from .shm import SharedMemoryTransport, SharedMemoryUnavailable
 from .tree import TreeTransport
+
+_NO_OVERLAP = (
+    "lazyreduce cannot overlap gradients on %s with backward, and syncs them after it. That needs "
+    "its private channel, and a backend such as Gloo or NCCL of which it can open a second."
+)
 
 
 class Transports:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._shared_memory: SharedMemoryTransport | str | None = None  # Or why there is none.
+        self._separate: dict[str, Transport | None] = {}
 
     def choose(self, device_types: Iterable[str], choice: str) -> dict[str, Transport]:
         """All ranks ask together, and get the same answer. A rank that is alone needs none."""
         link = self._group.link
         return {kind: self._choose(link, kind, choice) for kind in device_types} if link else {}
 
+    def separate(self, devices: Iterable[torch.device], choice: str) -> dict[str, Transport]:
+        """For a second thread. Shared memory has none: it keeps a core busy, and hides nothing."""
+        found: dict[str, Transport] = {}
+        for device in devices:
+            if isinstance(self.choose([device.type], choice)[device.type], CollectiveTransport):
+                if device.type not in self._separate:
+                    self._separate[device.type] = open_separate(self._group, device)
+                    if self._separate[device.type] is None:
+                        logger.warning(_NO_OVERLAP, device.type)
+                if transport := self._separate[device.type]:
+                    found[device.type] = transport
+        return found
+
     def close(self) -> None:
+        self._separate.clear()
         if isinstance(self._shared_memory, SharedMemoryTransport):
             self._shared_memory.close()
             self._shared_memory = "it was closed"

@@ -39,10 +39,7 @@ class CollectiveTransport:
         return add
 
     def _launch(self, flat: Tensor, route: Route) -> Callable[[], None]:
-        link, device_type = self._link, flat.device.type
-        private = device_type == "cpu" and link.carries_cpu_privately
-        backend = link.private if private else link.group
-
+        backend = self._backend(flat.device.type)
         options: Any
         if route.source is not None:
             launch, options = backend.broadcast, dist.BroadcastOptions()
@@ -53,12 +50,19 @@ class CollectiveTransport:
             options.rootRank = route.destination
         else:
             launch, options = backend.allreduce, dist.AllreduceOptions()
+        return self._run(launch, flat, options)
 
-        if not private and link.backend_names[device_type] != "gloo":
-            return self._queue(partial(launch, [flat], options), flat.device)
-        options.timeout = gloo.NEVER
-        if not private:
+    def _backend(self, device_type: str) -> Any:
+        link = self._link
+        return link.private if device_type == "cpu" and link.carries_cpu_privately else link.group
+
+    def _run(self, launch: Any, flat: Tensor, options: Any) -> Callable[[], None]:
+        link, device_type = self._link, flat.device.type
+        if self._backend(device_type) is not link.private:
+            if link.backend_names[device_type] != "gloo":
+                return self._queue(partial(launch, [flat], options), flat.device)
             link.connections.borrowed_gloo.add(device_type)
+        options.timeout = gloo.NEVER
         return partial(link.wait_for_gloo, launch([flat], options))
 
     def _queue(self, launch: Callable[[], Any], device: torch.device) -> Callable[[], None]:

@@ -6,7 +6,7 @@ gets there early waits, and joins the syncs of those still in backward.
 """
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
@@ -21,6 +21,8 @@ from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, che
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Scope, collect, scope_of
+from .._pipeline.early.overlap import Overlap, begin_overlap
+from .._pipeline.early.sender import Sender, restoring_on_error
 from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.masks import intersection, union
 from .._pipeline.scalars import average_loss, device_of, is_number
@@ -50,9 +52,12 @@ class Position(NamedTuple):
 class Coordinator:
     """One for each strategy or accelerator. It keeps no model alive."""
 
-    def __init__(self, options: Options, *, steps_after_clipping: bool = False) -> None:
+    def __init__(
+        self, options: Options, *, overlaps: bool = False, steps_after_clipping: bool = False
+    ) -> None:
         """`steps_after_clipping` says that the loop runs no backward between the two."""
         self._options, self.models = options, Models(options)
+        self._overlaps = overlaps
         self._steps_after_clipping = steps_after_clipping
         self._has_just_clipped = self._has_checked_globs = False
 
@@ -67,13 +72,34 @@ class Coordinator:
         """Inside, the gradients of `model` accumulate without a sync."""
         return self.models.deferring(model)
 
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Around the framework's backward."""
+        overlap = self._begin_overlap() if self._overlaps else None
+        try:
+            yield
+        finally:
+            if overlap is not None:
+                overlap.stop()
+        self.after_backward(overlap)
+
     @never_compiled
-    def after_backward(self) -> None:
+    def _begin_overlap(self) -> Overlap | None:
+        if not (models := self.models.among(~self.models.deferred())):
+            return None
+        with call("overlap", {}, self._options) as state:
+            options = self.models.options_for(models)
+            return begin_overlap(state, _scope_of(models), options, tentative=True)
+
+    @never_compiled
+    def after_backward(self, overlap: Overlap | None = None) -> None:
         self._has_just_clipped = False
-        due = self.models.with_gradients() & ~self.models.deferred()
-        if due or not self.models.is_deferring:
-            with call("sync", {}, self._options) as state:
-                if agreement := self._meet(state, "", due)[1]:
+        taken = overlap.has_taken() if overlap else ()
+        due = self.models.with_gradients(taken) & ~self.models.deferred()
+        sender = overlap.sender if overlap else None
+        if due or sender or not self.models.is_deferring:
+            with call("sync", {}, self._options) as state, restoring_on_error(sender):
+                if agreement := self._meet(state, "", due, sender=sender)[1]:
                     finish_sync(state, agreement)
         self.models.mark_gradients()
 
@@ -128,6 +154,7 @@ class Coordinator:
         due: int,
         has_joined: bool = False,
         has_loss: bool = False,
+        sender: Sender | None = None,
     ) -> tuple[Position, Agreement[Notice, Local] | None]:
         """No `action` stands for a backward that has just ended."""
         group, occasion = state.group, Occasion.STEP if action else Occasion.BACKWARD
@@ -137,7 +164,7 @@ class Coordinator:
             if models := self.models.among(due):
                 options = self.models.options_for(models)
                 inventory = collect(state.manifests, _scope_of(models), options)
-                sync = propose_sync(state, inventory, options, occasion)
+                sync = propose_sync(state, inventory, options, occasion, sender)
                 sync.terms["models"] = due
             mine = Position(
                 in_backward=not action,
@@ -165,7 +192,9 @@ class Coordinator:
             self._has_checked_globs = True
         agreement = sync and sync.accepted(group, position.sync)
         options = agreement.local.options if agreement else self.models.options_for(models)
-        return position, agreement or agree_on_sync(state, _scope_of(models), options, occasion)
+        return position, agreement or agree_on_sync(
+            state, _scope_of(models), options, occasion, sender
+        )
 
     def _copy_edits(self, state: GroupState, position: Position, has_joined: bool) -> None:
         """The script may have clipped since the sync, which a rank that only joined has missed."""

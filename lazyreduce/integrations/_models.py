@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -48,9 +48,13 @@ class Models:
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
 
-    def with_gradients(self) -> int:
-        found = ((n, parameters_in([model])) for n, model in self._living().items())
-        return mask_at(n for n, parameters in found if any(p.grad is not None for p in parameters))
+    def with_gradients(self, taken: Collection[int] = ()) -> int:
+        """`taken` has the ids of parameters whose gradients an overlap holds."""
+        return mask_at(
+            number
+            for number, model in self._living().items()
+            if any(p.grad is not None or id(p) in taken for p in parameters_in([model]))
+        )
 
     def parameters(self) -> list[Tensor]:
         return parameters_in(self._living().values())

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from .._errors import NO_COMM_HOOKS
-from .._options import Options, SyncOptions, parse
+from .._options import Options, SyncOptions, check_choice, parse
 
 # They work around limits of DDP's reducer, so a script may still pass them.
 _UNNEEDED = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
@@ -37,14 +37,26 @@ def conflict(rival: str, cure: str) -> ValueError:
     )
 
 
-def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
-    """Moves the options of `sync` out of a framework's keywords."""
-    return {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
+class Choices(NamedTuple):
+    options: Options
+    has_chosen_buffers: bool
+    overlaps: bool
+
+
+def take_choices(keywords: dict[str, Any]) -> Choices:
+    """Moves ours out of a framework's keywords."""
+    given = {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
+    overlaps = check_overlap(keywords.pop("overlap", False))
+    return Choices(check_options(given), "buffers" in given, overlaps)
 
 
 def check_options(given: Mapping[str, Any], broadcast_buffers: bool | None = None) -> Options:
     """As under DDP, buffers are broadcast unless the script says otherwise."""
     return parse({"buffers": None if broadcast_buffers is False else "broadcast", **given})
+
+
+def check_overlap(overlap: Any) -> bool:
+    return bool(check_choice("overlap", overlap, (True, False)))
 
 
 def check_strategy_options(given: Mapping[str, Any]) -> Options:

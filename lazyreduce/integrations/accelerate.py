@@ -9,9 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._options import Options
 from ._coordinator import Coordinator
-from ._setup import check_options, conflict, needing, no_comm_hooks, take_options
+from ._setup import Choices, conflict, needing, no_comm_hooks, take_choices
 
 with needing("accelerate"):
     from accelerate import Accelerator
@@ -27,20 +26,18 @@ _CURE = "Take it out of the arguments and of `accelerate config`, or train witho
 class LazyReduceAccelerator(Accelerator):
     """Takes the place of `Accelerator`. `prepare` returns each model without a DDP wrapper.
 
-    It takes `Accelerator`'s arguments, and the options of `lazyreduce.sync` as keywords.
+    It takes `Accelerator`'s arguments, and
+    as keywords `overlap` and the options of `lazyreduce.sync`.
     `buffers` defaults to "broadcast".
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = take_options(kwargs)
-        checked = check_options(options)
+        choices = take_choices(kwargs)
         _refuse_rivals(kwargs)
         super().__init__(*args, **kwargs)
-        self._take_over(checked, "buffers" in options)
+        self._take_over(choices)
 
-    def _take_over(
-        self, options: Options, has_chosen_buffers: bool, owns_loop: bool = False
-    ) -> None:
+    def _take_over(self, choices: Choices, owns_loop: bool = False) -> None:
         if self.distributed_type is DistributedType.XLA:
             raise conflict("XLA", "Train without lazyreduce.")
         if rival := _RIVALS.get(self.distributed_type.value.lower()):
@@ -51,9 +48,12 @@ class LazyReduceAccelerator(Accelerator):
         handler = self.ddp_handler
         if handler and handler.comm_hook != DDPCommunicationHookType.NO:
             raise no_comm_hooks()
-        if handler and handler.broadcast_buffers is False and not has_chosen_buffers:
+        options = choices.options
+        if handler and handler.broadcast_buffers is False and not choices.has_chosen_buffers:
             options = options.without_buffers()
-        self._coordinator = Coordinator(options, steps_after_clipping=owns_loop)
+        self._coordinator = Coordinator(
+            options, overlaps=choices.overlaps, steps_after_clipping=owns_loop
+        )
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare(*args, **kwargs)
@@ -93,8 +93,8 @@ class LazyReduceAccelerator(Accelerator):
             yield
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        super().backward(loss, **kwargs)
-        self._coordinator.after_backward()
+        with self._coordinator.backward():
+            super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         if max_norm != math.inf:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
-from ._setup import check_precision, check_strategy_options, group_timeout, needing
+from ._setup import check_overlap, check_precision, check_strategy_options, group_timeout, needing
 
 with needing("lightning"):
     from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
@@ -29,6 +29,7 @@ class LazyReduceStrategy(DDPStrategy):
     """Takes the place of `DDPStrategy`: `Fabric(strategy=LazyReduceStrategy())`.
 
     Args:
+        overlap: Whether to send gradients while backward goes on, as `lazyreduce.overlap` does.
         **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
             also becomes the process group's. The other arguments are `DDPStrategy`'s.
     """
@@ -43,6 +44,7 @@ class LazyReduceStrategy(DDPStrategy):
         process_group_backend: str | None = None,
         *,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        overlap: bool = False,
         **options: "Unpack[SyncOptions]",
     ) -> None:
         checked = check_strategy_options(options)
@@ -56,7 +58,7 @@ class LazyReduceStrategy(DDPStrategy):
             timeout=group_timeout(checked),
             start_method=start_method,
         )
-        self._coordinator = Coordinator(checked)
+        self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
         self._backward_sync_control = _Deferral(self._coordinator)
 
     def setup_environment(self) -> None:
@@ -71,8 +73,8 @@ class LazyReduceStrategy(DDPStrategy):
     # `autograd.grad`, if it sees that `backward` is overridden. It looks through `wraps`.
     @functools.wraps(DDPStrategy.backward)
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        super().backward(tensor, module, *args, **kwargs)
-        self._coordinator.after_backward()
+        with self._coordinator.backward():
+            super().backward(tensor, module, *args, **kwargs)
 
     def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
         self._wait_to("clip")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._api.optim.shards import needs_closure
 from .._pipeline.collect.inventory import parameters_of
 from ._coordinator import Coordinator
-from ._setup import check_precision, check_strategy_options, group_timeout, needing
+from ._setup import check_overlap, check_precision, check_strategy_options, group_timeout, needing
 
 with needing("lightning"):
     from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -31,6 +31,7 @@ class LazyReduceStrategy(DDPStrategy):
     """Takes the place of `DDPStrategy`: `Trainer(strategy=LazyReduceStrategy())`.
 
     Args:
+        overlap: Whether to send gradients while backward goes on, as `lazyreduce.overlap` does.
         **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
             also becomes the process group's. The other arguments are `DDPStrategy`'s.
     """
@@ -45,6 +46,7 @@ class LazyReduceStrategy(DDPStrategy):
         *,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        overlap: bool = False,
         **options: "Unpack[SyncOptions]",
     ) -> None:
         checked = check_strategy_options(options)
@@ -58,8 +60,8 @@ class LazyReduceStrategy(DDPStrategy):
             timeout=group_timeout(checked),
             start_method=start_method,
         )
-        self._options = checked
-        self._coordinator = Coordinator(checked)
+        self._options, self._overlaps = checked, overlap
+        self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
 
     def setup_environment(self) -> None:
         check_precision(self.precision_plugin)
@@ -67,7 +69,7 @@ class LazyReduceStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         assert self.model is not None
-        self._coordinator = Coordinator(self._options)
+        self._coordinator = Coordinator(self._options, overlaps=self._overlaps)
         self._coordinator.adopt(self.model)
 
     @contextlib.contextmanager
@@ -92,8 +94,8 @@ class LazyReduceStrategy(DDPStrategy):
         assert module is not None
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, module)
-        precision.backward(closure_loss, module, optimizer, *args, **kwargs)
-        self._coordinator.after_backward()
+        with self._coordinator.backward():
+            precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         closure_loss = precision.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss

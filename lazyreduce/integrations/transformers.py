@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._setup import check_options, conflict, needing, take_options
+from ._setup import conflict, needing, take_choices
 
 with needing("transformers", "accelerate"):
     import accelerate  # noqa: F401  Transformers would miss it only when a Trainer is made.
@@ -16,14 +16,13 @@ __all__ = ["LazyReduceTrainer"]
 class LazyReduceTrainer(Trainer):
     """Takes the place of `Trainer`. To a subclass of that, add it as the first base.
 
-    It takes `Trainer`'s arguments, and the options of `lazyreduce.sync` as keywords. `buffers`
-    defaults to "broadcast". Trainer weights the loss by token counts itself, and expects a plain
-    mean over the ranks: leave `weight`, `loss_reduction` and `divisor` alone for that.
+    It takes `Trainer`'s arguments, and as keywords `overlap` and the options of `lazyreduce.sync`.
+    `buffers` defaults to "broadcast". Trainer weights the loss by token counts itself, and expects
+    a plain mean over the ranks: leave `weight`, `loss_reduction` and `divisor` alone for that.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        options = take_options(kwargs)
-        self._sync_options = check_options(options), "buffers" in options
+        self._choices = take_choices(kwargs)
         super().__init__(*args, **kwargs)
         if getattr(self, "is_distributed_loading_by_transformers", False):
             raise conflict("a model that is sharded as it loads", "Load it whole on each rank.")
@@ -37,4 +36,4 @@ class LazyReduceTrainer(Trainer):
         # Trainer has no say in the accelerator's class. Changing it here, not `training_step`,
         # also covers the many subclasses that run backward in a `training_step` of their own.
         self.accelerator.__class__ = LazyReduceAccelerator
-        self.accelerator._take_over(*self._sync_options, owns_loop=True)
+        self.accelerator._take_over(self._choices, owns_loop=True)

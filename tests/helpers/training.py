@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ranks import from_all_ranks
 
 import lazyreduce
+from lazyreduce._pipeline.early.sender import Sender
 from lazyreduce._pipeline.pack.reduce import Reduction
 
 
@@ -16,6 +17,10 @@ def counting_reductions():
     """Every reduction, inline or in buckets, prepares the gradients once."""
     prepare = Reduction._make_writable
     return mock.patch.object(Reduction, "_make_writable", autospec=True, side_effect=prepare)
+
+
+def counting_early_gradients():
+    return mock.patch.object(Sender, "take", autospec=True, side_effect=Sender.take)
 
 
 def data(*key, shape=(5, 4)):

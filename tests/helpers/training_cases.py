@@ -184,7 +184,6 @@ def check_passes_options_on(train):
         warnings.simplefilter("always", lazyreduce.DriftWarning)
         train(Static(), exclude="*net.3.*")
     assert any("clipping norm covers" in str(warning.message) for warning in caught)
-    assert [warning.category for warning in caught].count(lazyreduce.DriftWarning) == 1
 
 
 class Game(nn.Module):

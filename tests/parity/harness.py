@@ -1,18 +1,27 @@
 """Runs a scenario through an entry point on real ranks, and compares it with one process."""
 
 import contextlib
+import dataclasses
 
 import torch
 import torch.distributed as dist
+from training import counting_early_gradients
 
 import lazyreduce
 from parity.reference import train_alone
-from parity.scenarios import Model, make_optimizer, snapshot
+from parity.scenarios import MOST_RANKS, Model, Step, make_optimizer, snapshot
 
 ENTRY_POINTS = ["sync", "ddp", "optimizer", "optimizer.sync", "shard", "shard.sync"]
 
 
-def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
+def train_with_overlap(scenario, device):
+    """Also returns how many gradients this rank sent early."""
+    with counting_early_gradients() as counter:
+        numbers = range(len(scenario.steps))
+        return train_on_rank(scenario, numbers, device, overlap=True), counter.call_count
+
+
+def train_on_rank(scenario, numbers, device="cpu", checkpoint=None, overlap=False):
     rank, entry_point = dist.get_rank(), scenario.entry_point
     model = Model(scenario, rank, device)
     forward, optimizer = model, make_optimizer(scenario, model.weights)
@@ -22,7 +31,7 @@ def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
     if entry_point == "sync":
         lazyreduce.broadcast(model)
     elif entry_point == "ddp":
-        forward = lazyreduce.DistributedDataParallel(model, **options)
+        forward = lazyreduce.DistributedDataParallel(model, overlap=overlap, **options)
     else:
         optimizer = lazyreduce.wrap_optimizer(
             optimizer,
@@ -44,14 +53,17 @@ def train_on_rank(scenario, numbers, device="cpu", checkpoint=None):
         optimizer.zero_grad(set_to_none=scenario.set_to_none)
         # The module wrapper needs a backward pass on every rank.
         batches = step.uses[rank] or ([()] if entry_point == "ddp" else [])
-        for batch, uses in enumerate(batches):
-            accumulates = entry_point == "ddp" and batch < len(batches) - 1
-            with forward.no_sync() if accumulates else contextlib.nullcontext():
-                loss = forward(uses, (number, rank, batch))
-                (loss if step.weights[rank] else loss * torch.nan).backward()
-        if entry_point == "sync":
-            lazyreduce.sync(model, weight=step.weights[rank], **options)
-        elif entry_point.endswith("sync"):
+        own_options = {**options, "weight": step.weights[rank]}
+        is_block = overlap and entry_point != "ddp"
+        with lazyreduce.overlap(model, **own_options) if is_block else contextlib.nullcontext():
+            for batch, uses in enumerate(batches):
+                accumulates = entry_point == "ddp" and batch < len(batches) - 1
+                with forward.no_sync() if accumulates else contextlib.nullcontext():
+                    loss = forward(uses, (number, rank, batch))
+                    (loss if step.weights[rank] else loss * torch.nan).backward()
+        if entry_point == "sync" and not is_block:
+            lazyreduce.sync(model, **own_options)
+        elif entry_point.endswith("sync") and not is_block:
             optimizer.sync(weight=step.weights[rank])
         _check_layouts(
             model if entry_point in ("sync", "ddp") or entry_point.endswith("sync") else None
@@ -74,6 +86,21 @@ def check_parity(scenario, ranks, device="cpu"):
     results = ranks.run(train_on_rank, scenario, range(count), device)
     expected, state = train_alone(scenario, [ranks.size] * count)
     _compare(scenario, results, expected, state)
+
+
+def check_overlap(scenario, ranks, device="cpu"):
+    """Steady for three steps, so that the next has an early plan; then as drawn.
+
+    Returns whether anything was sent early.
+    """
+    first = scenario.steps[0]
+    ways = {"dense": "plain", "embedding": "few_rows", "sparse": "product"}
+    everything = tuple((i, ways[param.kind]) for i, param in enumerate(scenario.params))
+    steady = Step(frozenset(), ((everything,),) * MOST_RANKS, first.weights)
+    scenario = dataclasses.replace(scenario, steps=(steady,) * 3 + scenario.steps[:2])
+    results, early = zip(*ranks.run(train_with_overlap, scenario, device))
+    _compare(scenario, results, *train_alone(scenario, [ranks.size] * len(scenario.steps)))
+    return any(early)
 
 
 def check_resuming(scenario, first, second):

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import shared_ranks
 
-from parity.harness import ENTRY_POINTS, check_parity, check_resuming
+from parity.harness import ENTRY_POINTS, check_overlap, check_parity, check_resuming
 from parity.scenarios import scenarios
 
 EXAMPLES = settings().max_examples
@@ -47,6 +47,29 @@ def test_a_group_of_one_trains_as_one_process(scenario):
 def test_sharded_state_resumes_on_another_number_of_ranks(scenario, sizes):
     scenario = dataclasses.replace(scenario, set_to_none=True)  # Checkpoints hold no gradients.
     check_resuming(scenario, shared_ranks(sizes[0]), shared_ranks(sizes[1]))
+
+
+@pytest.mark.parametrize(
+    ("size", "backend"), [(2, "gloo"), (3, "gloo"), (2, "strict"), (2, "simulated")]
+)
+def test_overlap_gives_the_result_of_sync_whatever_follows_steady_steps(size, backend):
+    ranks, on_cpu, sent_early = shared_ranks(size, backend), backend != "simulated", []
+    entry_points = ["sync", "ddp", "optimizer.sync", "shard.sync"]
+
+    @settings(max_examples=EXAMPLES // 3)
+    @given(scenario=scenarios(entry_points, ["collective"], sparse=on_cpu))
+    def check(scenario):
+        sent_early.append(check_overlap(scenario, ranks, "cpu" if on_cpu else "sim"))
+
+    check()
+    assert sum(sent_early) > len(sent_early) / 4
+
+
+@pytest.mark.gpu
+@given(scenario=scenarios(["sync", "ddp", "shard.sync"], ["auto"]))
+def test_overlap_on_gpus(scenario):
+    gpus = min(4, torch.cuda.device_count())
+    check_overlap(scenario, shared_ranks(gpus, "nccl") if gpus > 1 else shared_ranks(2), "cuda")
 
 
 @pytest.mark.gpu

@@ -24,6 +24,7 @@ class Request:
     is_over: bool = False
     is_due: bool = False
     is_optional: bool = True
+    overlap: Any = None  # It ends with the request.
     written: list[Tensor] = field(default_factory=list)
     stepped: list[Tensor] = field(default_factory=list)  # By any optimizer, during the pass.
 

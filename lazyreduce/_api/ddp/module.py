@@ -11,7 +11,7 @@ from torch import nn
 
 from ... import _torch
 from ..._errors import NO_COMM_HOOKS
-from ..._options import Options, SyncOptions, parse
+from ..._options import Options, SyncOptions, check_choice, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import scope_of
@@ -30,8 +30,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     ensure, call `lazyreduce.sync` yourself instead.
 
     It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
-    options of `sync`.
+    options of `sync`. With `overlap=True` it sends gradients while backward goes on, as
+    `lazyreduce.overlap` does.
     """
+
+    _overlaps = False  # In files of format 1.
 
     def __init__(
         self,
@@ -56,6 +59,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
         lazy_bucket_allocation: bool = False,
+        *,
+        overlap: bool = False,
         **options: "Unpack[SyncOptions]",
     ) -> None:
         nn.Module.__init__(self)  # Not DDP's, which would build its reducer.
@@ -73,6 +78,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                         "for the traffic."
                     )
                 self._options = parse(given)
+                self._overlaps = check_choice("overlap", overlap, (True, False))
                 self._input_device = _input_device(module, device_ids)
             self.module = module
             self.device_ids = None if self._input_device is None else [self._input_device.index]
@@ -131,7 +137,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @_torch.never_compiled
     def _after_forward(self, output: Any) -> None:
-        self._syncer.trigger.after_any_forward()
+        self._syncer.after_any_forward()
         if torch.is_grad_enabled():
             # As in torch, the forward decides whether its backward syncs.
             options, syncs = self._current_options(), self.require_backward_grad_sync
@@ -144,7 +150,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return Options(**{**vars(self._options), "buffers": buffers, "exclude": exclude})
 
     def _make_syncer(self) -> None:
-        self._syncer = Syncer()
+        self._syncer = Syncer(self._overlaps)
         weakref.finalize(self, self._syncer.trigger.disarm).atexit = False
 
     def __getstate__(self) -> dict[str, Any]:

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from torch import nn
 
+from ... import _torch
 from ..._errors import abridge
 from ..._options import Options
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
 from ..._pipeline.collect.names import named_tensors, parameters_in
+from ..._pipeline.early.overlap import Overlap, begin_overlap
+from ..._pipeline.early.sender import restoring_on_error
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import state_of
@@ -22,10 +25,12 @@ from .trigger import Trigger
 class Syncer:
     """It holds no module, since graphs hold it, and a model may keep its last output."""
 
-    def __init__(self) -> None:
-        self.trigger = Trigger(self._sync)
+    def __init__(self, overlaps: bool) -> None:
+        self._overlaps = overlaps
+        self.trigger = Trigger(self._begin, self._sync)
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
+        self._overlap: Callable[[], Overlap | None] = lambda: None
         self._keys: list[int] = []
         self._reader: Reader | None = None
 
@@ -54,11 +59,36 @@ class Syncer:
             if state.group.size > 1:
                 state.replicas.pin(collect(state.manifests, scope_of(module), options))
 
+    def after_any_forward(self) -> None:
+        if _torch.current_graph_task() != -1:
+            self.trigger.note_outer_pass()
+            return
+        # A backward that raised may have left these, if something still holds its graph.
+        self.trigger.forget_pass()
+        if (overlap := self._overlap()) is not None:
+            overlap.stop()
+            self._overlap = lambda: None
+
+    def _begin(self, request: Request) -> None:
+        request.overlap = self._overlap()  # An inner pass may have begun it.
+        if self._overlaps and request.overlap is None and (module := self._module()) is not None:
+            with call("overlap", {}, self._options) as state:
+                scope = scope_of(module)
+                request.overlap = begin_overlap(state, scope, self._options, tentative=True)
+            if request.overlap is not None:
+                self._overlap = weakref.ref(request.overlap)
+
     def _sync(self, request: Request) -> None:
+        overlap, sender = self._overlap(), None
+        request.overlap, self._overlap = None, lambda: None
+        if overlap is not None:
+            overlap.stop()
+            sender, taken = overlap.sender, overlap.has_taken()
+            request.written = [p for p in request.written if id(p) not in taken]
         module = self._module()
         if module is None:
             return
-        with call("sync", {}, self._options) as state:
+        with call("sync", {}, self._options) as state, restoring_on_error(sender):
 
             def check(inventory: Inventory) -> None:
                 if inventory.keys != self._keys:
@@ -69,7 +99,7 @@ class Syncer:
 
             scope, options, optional = scope_of(module), self._options, request.is_optional
             agreement = agree_on_sync(
-                state, scope, options, Occasion.BACKWARD, optional=optional, check=check
+                state, scope, options, Occasion.BACKWARD, sender, optional=optional, check=check
             )
             if not (optional and agreement.notice.is_wanted):
                 finish_sync(state, agreement)

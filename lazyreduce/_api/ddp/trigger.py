@@ -44,8 +44,9 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
 class Trigger:
     """Graphs hold it, and a model may hold its graph. So `sync` must not hold the model."""
 
-    def __init__(self, sync: Callable[[Request], None]) -> None:
-        self._sync, self._serial = sync, next(_serials)
+    def __init__(self, begin: Callable[[Request], None], sync: Callable[[Request], None]) -> None:
+        """`begin` is called once a pass is sure to end in `sync`."""
+        self._begin, self._sync, self._serial = begin, sync, next(_serials)
         self._hooks: dict[int, AccumulatorHook] = {}
         self._unhooked: list[Tensor] = []  # Frozen so far.
         self._returned_leaves: dict[Any, Any] = {}
@@ -67,13 +68,14 @@ class Trigger:
     def follows(self, parameter: Tensor) -> bool:
         return id(parameter) in self._hooks
 
-    def after_any_forward(self) -> None:
-        if _torch.current_graph_task() == -1:
-            self._request = lambda: None
-        else:
-            # A checkpoint recomputes it. Only here is the outer pass sure to be in sight: the
-            # inner one may end in another device's thread.
-            self._current_request()
+    def forget_pass(self) -> None:
+        self._request = lambda: None
+
+    def note_outer_pass(self) -> None:
+        """For a forward that a checkpoint recomputes: its pass may end in another device's thread,
+        from where the outer pass cannot be seen.
+        """
+        self._current_request()
 
     def arm(self, outputs: Any) -> None:
         self._is_armed, self._is_in_doubt = True, False
@@ -137,7 +139,10 @@ class Trigger:
 
     def _make_due(self, optional: bool) -> Request:
         request = self._current_request()
-        request.is_due, request.is_optional = True, request.is_optional and optional
+        request.is_due = True
+        if request.is_optional and not optional:
+            request.is_optional = False
+            self._begin(request)
         return request
 
     def _current_request(self) -> Request:
@@ -155,7 +160,9 @@ class Trigger:
         return request
 
     def _resubmit(self, inner: Request) -> None:
-        request = self._make_due(inner.is_optional)
+        request = self._current_request()
+        request.is_due, request.is_optional = True, request.is_optional and inner.is_optional
+        request.overlap, inner.overlap = request.overlap or inner.overlap, None
         request.written += inner.written
         request.stepped += inner.stepped
 

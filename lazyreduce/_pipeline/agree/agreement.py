@@ -1,5 +1,6 @@
 """The agreement: one message from each rank, before any data moves or anything changes."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -25,11 +26,12 @@ class Message(NamedTuple):
     strides_digest: Annotated[bytes, same] = b""
     matched_globs: Annotated[int, union] = 0
     notice: Any = None
+    is_tentative: Annotated[bool, any] = False  # The rank goes on without it, if need be.
 
     def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
         # Under another digest, the notice may be of another kind.
         if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
-            return tuple(Message(DIFFERENT))
+            return tuple(Message(DIFFERENT, is_tentative=any(row[-1] for row in rows)))
         return merge_fields(self, rows)
 
 
@@ -95,6 +97,19 @@ def agree(
         ignored |= computed
 
 
+def try_to_agree(
+    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Notice, Local]]
+) -> Agreement[Notice, Local] | None:
+    """None unless all ranks try the same. Those that have come for an `agree` wait on for it."""
+    proposal, message = None, Message(None)
+    with contextlib.suppress(Exception), profiled("collect"):  # That `agree` will meet it again.
+        proposal = propose(frozenset())
+        message = proposal.message()
+    with profiled("agree"):
+        merged = _merge(group, message._replace(is_tentative=True))
+    return None if proposal is None else proposal.accepted(group, merged)
+
+
 def agree_on(group: Group, operation: str, terms: dict[str, Any], notice: Notice) -> Notice:
     """An agreement that is about no tensors."""
     return agree(group, operation, lambda _: Proposal(operation, terms, None, notice, None)).notice
@@ -139,7 +154,11 @@ def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
 def _merge(group: Group, message: Message) -> Message:
     if group.size == 1:
         return message
-    return from_the_wire(message, group.merge(on_the_wire(message), partial(merge, message)))
+    plain, combine = on_the_wire(message), partial(merge, message)
+    while True:
+        merged = from_the_wire(message, group.merge(plain, combine))
+        if message.is_tentative or not merged.is_tentative:
+            return merged
 
 
 def _exchange_views(

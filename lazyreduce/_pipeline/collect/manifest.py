@@ -77,6 +77,14 @@ class Manifest:
         return next((spec.device for spec in self.specs if spec.device.type != "cpu"), None)
 
     @cached_property
+    def main_devices(self) -> list[torch.device]:
+        """The CPU and the first accelerator, as far as they hold tensors."""
+        wanted = (torch.device("cpu"), self.accelerator)
+        return [
+            device for device in dict.fromkeys(s.device for s in self.specs) if device in wanted
+        ]
+
+    @cached_property
     def is_plain_cpu(self) -> bool:
         """Whether all gradients are on the CPU, and of one full precision."""
         dtypes = set(self.grad_dtypes)

@@ -1,7 +1,7 @@
 """Carries out transfers: packs, hands to a transport, unpacks. A few are in flight at a time."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +36,7 @@ class BucketRunner:
 
     def move(
         self,
-        transfers: Sequence[Transfer],
+        transfers: Iterable[Transfer],
         tensors: Sequence[Any],
         before: float = 1.0,
         after: float = 1.0,
