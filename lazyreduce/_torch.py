@@ -201,18 +201,28 @@ def outside_transforms(tensor: Tensor) -> Tensor:
 
 
 def accumulator_of(leaf: Tensor) -> Node:
-    """The node that writes its `.grad`. A frozen leaf keeps it for when it is unfrozen."""
+    """The node that writes its `.grad`. It lives only while something holds it."""
     with torch.inference_mode(False), torch.enable_grad():
-        was_trainable = leaf.requires_grad
-        try:
-            leaf.requires_grad = True
-            # A sparse tensor has no views.
-            graph = (leaf.view_as(leaf) if leaf.layout is torch.strided else leaf.clone()).grad_fn
-        finally:
-            leaf.requires_grad = was_trainable
-    while not hasattr(graph, "variable"):  # A subclass may have put nodes between.
-        graph = graph.next_functions[0][0]  # type: ignore[union-attr]
-    return cast(Node, graph)
+        # A sparse tensor has no views.
+        node: Any = (leaf.view_as(leaf) if leaf.layout is torch.strided else leaf.clone()).grad_fn
+    while not hasattr(node, "variable"):  # A subclass may have put nodes between.
+        node = node.next_functions[0][0]
+    return cast(Node, node)
+
+
+def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
+    """Returns the handle. A frozen leaf keeps the hook for when it is unfrozen."""
+    was_trainable, leaf.requires_grad = leaf.requires_grad, True
+    try:
+        handle = (
+            leaf.register_post_accumulate_grad_hook(hook) if after else leaf.register_hook(hook)
+        )
+    finally:
+        leaf.requires_grad = was_trainable
+    # `swap_tensors` leaves a tensor its hooks, but cuts autograd off from them.
+    name = "_post_accumulate_grad_hooks" if after else "_backward_hooks"
+    setattr(leaf, name, getattr(leaf, name))
+    return handle
 
 
 def queue_callback(callback: Callable[[], None]) -> None:
@@ -220,12 +230,12 @@ def queue_callback(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def accumulates_gradients(accumulators: Iterable[Node]) -> bool:
+def accumulates_gradients(leaves: Callable[[], Iterable[Tensor]]) -> bool:
     """Whether the running pass is a `backward` that may write `.grad`, not `autograd.grad`."""
     if torch.autograd._is_checkpoint_valid():
         return True
     try:
-        return any(map(torch._C._will_engine_execute_node, accumulators))
+        return any(map(torch._C._will_engine_execute_node, map(accumulator_of, leaves())))
     except RuntimeError:  # Raised for a leaf whose gradient autograd.grad captures.
         return False
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch.distributed as dist
-from faulty import TRANSPORTS, join, launched_ranks, peer_error, step, strike
+from faulty import TRANSPORTS, join, launched_ranks, overlapped_step, peer_error, step, strike
 
 from . import progress, require
 
@@ -19,7 +19,7 @@ _AT_ONCE = 4
 class Trial(NamedTuple):
     size: int
     victim: int  # Rank 0 hosts the store.
-    transport: str
+    transport: str  # Or "overlap".
     warm: bool  # Otherwise the kill may fall in the first call, while the ranks connect.
     delay: float
 
@@ -42,7 +42,7 @@ def run(kills: int, seed: int) -> str:
 
 def _draw(generator: random.Random) -> Trial:
     size = generator.randint(2, 4)
-    victim, transport = generator.randrange(size), generator.choice(TRANSPORTS)
+    victim, transport = generator.randrange(size), generator.choice([*TRANSPORTS, "overlap"])
     return Trial(size, victim, transport, generator.random() < 0.7, generator.uniform(0, 0.15))
 
 
@@ -53,7 +53,7 @@ def _silence() -> None:
 
 def _step_forever(transport: str) -> None:
     while True:
-        step(transport=transport)
+        overlapped_step() if transport == "overlap" else step(transport=transport)
 
 
 def _kill(trial: Trial) -> float:

@@ -11,7 +11,7 @@ import lazyreduce
 
 from .models import FEATURES, LAST, Model, role_of
 
-STEPS = 3
+STEPS = 5  # An overlap sends early from its third step on.
 _MAX_NORM = 0.2
 
 
@@ -66,6 +66,13 @@ def _in_lockstep(model: Model, share: Share) -> None:
         lazyreduce.sync(model, weight=share.weight * active)
 
 
+def _with_overlap(model: Model, share: Share) -> None:
+    lazyreduce.broadcast(model)
+    for step in _steps(model, _optimizer(model)):
+        with lazyreduce.overlap(model, weight=share.weight, transport="collective"):
+            share.backward(model, step)
+
+
 def _with_class(model: Model, share: Share) -> None:
     wrapper = lazyreduce.DistributedDataParallel(model, weight=share.weight)
     for step in _steps(model, _optimizer(model)):
@@ -90,6 +97,7 @@ class EntryPoint(NamedTuple):
 ENTRY_POINTS = (
     EntryPoint("sync", _with_sync),
     EntryPoint("lockstep", _in_lockstep, last_rank_runs_out=True),
+    EntryPoint("overlap", _with_overlap),
     EntryPoint("class", _with_class),
     EntryPoint("optimizer", _with_optimizer, clips=True),
     EntryPoint("sharded", partial(_with_optimizer, shard=True), clips=True),

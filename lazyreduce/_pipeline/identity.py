@@ -5,6 +5,7 @@ weak reference. And the `id` of a freed tensor soon returns. So a tensor is know
 `__dict__`: no other can get that object while we hold it.
 """
 
+import gc
 import sys
 import weakref
 from collections.abc import Iterable
@@ -29,6 +30,7 @@ class TensorTable(dict[int, Value]):
     def __init__(self) -> None:
         self._anchors: dict[int, Any] = {}
         self._sweep_at = self.changes = 0
+        _tables[id(self)] = self
 
     def put(self, tensor: Tensor, value: Value) -> None:
         if len(self) >= self._sweep_at:
@@ -43,14 +45,26 @@ class TensorTable(dict[int, Value]):
         self.changes += 1
 
     def _sweep(self) -> None:
-        self._anchors[0] = {}  # Shows how many references are our own.
-        held = list(self._anchors.items())
-        counts = {key: sys.getrefcount(anchor) for key, anchor in held if type(anchor) is dict}
+        anchors = self._anchors.copy()
+        anchors[0] = self._anchors[0] = {}  # Shows how many references are our own.
+        counts = {key: sys.getrefcount(held) for key, held in anchors.items() if type(held) is dict}
         for key in [key for key, count in counts.items() if count <= counts[0]]:
             self._forget(key)
         self._sweep_at = 2 * len(self) + 64
 
     def _forget(self, key: int, _: object = None) -> None:
-        self.changes += 1
-        self.pop(key, None)
+        self.changes += self.pop(key, None) is not None
         self._anchors.pop(key, None)
+
+
+_tables: "weakref.WeakValueDictionary[int, TensorTable[Any]]" = weakref.WeakValueDictionary()
+
+
+def _sweep_all(phase: str, details: dict[str, int]) -> None:
+    """A tensor may have been given a large attribute since it was put in a table."""
+    if phase == "stop" and details["generation"] == 2:
+        for table in list(_tables.values()):
+            table._sweep()
+
+
+gc.callbacks.append(_sweep_all)

@@ -43,8 +43,6 @@ class Notice(NamedTuple):
     drift: Reading
     ledger: Facts
     inline: Inline
-    is_optional: Annotated[bool, any]  # This rank syncs only if all do so optionally.
-    is_wanted: Annotated[bool, any]
     extra: Any  # The entry point's own record.
 
 
@@ -79,22 +77,15 @@ def agree_on_sync(
     options: Options,
     occasion: Occasion,
     sender: Sender | None = None,
-    *,
-    optional: bool = False,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[Notice, Local]:
-    """An `optional` sync is off if the result `is_wanted`: a rank has come for a later one."""
-
     def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
         inventory = collect(state.manifests, scope, options, ignored)
         if check:
             check(inventory)
-        return propose_sync(state, inventory, options, occasion, sender, optional=optional)
+        return propose_sync(state, inventory, options, occasion, sender)
 
-    while True:
-        agreement = agree(state.group, "sync", propose)
-        if optional or not agreement.notice.is_optional:
-            return agreement
+    return agree(state.group, "sync", propose)
 
 
 def finish_sync(
@@ -151,11 +142,11 @@ def propose_sync(
     occasion: Occasion,
     sender: Sender | None = None,
     *,
-    optional: bool = False,
     extra: Any = None,
 ) -> Proposal[Notice, Local]:
     """Changes nothing, so a proposal that the others do not share can be dropped."""
     manifest, parameters, rank = inventory.manifest, inventory.parameters, state.group.rank
+    # `torch.accelerator` cannot tell this in torch 2.6.
     if "cuda" in manifest.device_types and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
@@ -182,8 +173,6 @@ def propose_sync(
         drift=reading,
         ledger=facts,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
-        is_optional=optional,
-        is_wanted=not optional,
         extra=extra,
     )
     terms = {**options.terms(), "overlapped": True} if sender else options.terms()

@@ -20,7 +20,7 @@ from .._options import Options
 from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, check_globs
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty
 from .._pipeline.call import call
-from .._pipeline.collect.inventory import Scope, collect, scope_of
+from .._pipeline.collect.inventory import Scope, collect, parameters_of, scope_of
 from .._pipeline.early.overlap import Overlap, begin_overlap
 from .._pipeline.early.sender import Sender, restoring_on_error
 from .._pipeline.ledger.ledger import Occasion
@@ -104,7 +104,9 @@ class Coordinator:
         self.models.mark_gradients()
 
     @never_compiled
-    def before(self, action: str, scaler: Any = None, loss: Any = None) -> Any:
+    def before(
+        self, action: str, scaler: Any = None, loss: Any = None, optimizer: Any = None
+    ) -> Any:
         """Returns once all ranks are about to do `action`, and hold the same gradients.
 
         `loss` comes back averaged as the gradients were.
@@ -113,6 +115,8 @@ class Coordinator:
             is_ready = self._has_just_clipped and action == "step" and loss is None
             if not is_ready or state.ledger.with_local_gradients(self.models.shared_parameters()):
                 loss = self._wait_for_all(state, action, loss)
+            if optimizer is not None:
+                state.ledger.used(parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
         if scaler is not None:

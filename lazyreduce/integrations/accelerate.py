@@ -123,7 +123,7 @@ class _SettlingOptimizer(AcceleratedOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if self._coordinator is not None and self.gradient_state.sync_gradients:
             if closure is None:
-                self._coordinator.before("step", self.scaler)
+                self._coordinator.before("step", self.scaler, optimizer=self.optimizer)
             else:
                 closure = self._coordinator.averaging(closure)
         return super().step(closure)

@@ -87,13 +87,13 @@ class LazyReduceStrategy(DDPStrategy):
 
     def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:  # type: ignore[override]
         if kwargs.get("closure") is None:
-            self._wait_to("step")
+            self._wait_to("step", optimizer)
         else:
             kwargs["closure"] = self._coordinator.averaging(kwargs["closure"])
         return super().optimizer_step(optimizer, **kwargs)
 
-    def _wait_to(self, action: str) -> None:
-        self._coordinator.before(action, getattr(self.precision, "scaler", None))
+    def _wait_to(self, action: str, optimizer: Optimizer | None = None) -> None:
+        self._coordinator.before(action, getattr(self.precision, "scaler", None), None, optimizer)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

@@ -118,7 +118,7 @@ class LazyReduceStrategy(DDPStrategy):
             # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
             if needs_closure(optimizer):
                 return self._coordinator.before("step", scaler, loss)
-            self._coordinator.before("step", scaler)
+            self._coordinator.before("step", scaler, optimizer=optimizer)
             if scaler is not None and all(p.grad is None for p in parameters_of(optimizer)):
                 return None  # Tells Lightning to skip the scaler, which fails without gradients.
             return loss

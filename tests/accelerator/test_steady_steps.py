@@ -50,11 +50,12 @@ def test_sync_in_lockstep():
     check_steady_training(set_up)
 
 
+@pytest.mark.parametrize("overlap", [False, True], ids=["after backward", "overlap"])
 @pytest.mark.parametrize("device_ids", [None, [0]], ids=["plain", "device_ids"])
 @on_two_ranks
-def test_the_class(device_ids):
+def test_the_class(device_ids, overlap):
     def set_up(model):
-        wrapper = lazyreduce.DistributedDataParallel(model, device_ids)
+        wrapper = lazyreduce.DistributedDataParallel(model, device_ids, overlap=overlap)
         return stepping(wrapper, adamw(model.parameters()))
 
     check_steady_training(set_up)

@@ -88,13 +88,26 @@ def train(ours, loop, repeats):
     return history, any(warning.category is lazyreduce.DriftWarning for warning in said)
 
 
+def accumulates_while_armed(loop):
+    """Here torch syncs inside `no_sync`. We do not, since that forward may be one rank's alone."""
+    is_armed = has_deferred = False
+    for action in [action for actions in loop * 2 for action in actions]:
+        if isinstance(action, Forward):
+            is_armed, has_deferred = is_armed or not action.no_sync, action.no_sync
+        elif is_armed and has_deferred and action.no_sync:
+            return True
+        else:
+            is_armed = False
+    return False
+
+
 def test_ours_gives_torchs_gradients_or_equal_ones_or_says_so():
     ranks, outcomes = shared_ranks(2), []
 
     @given(loop=st.lists(steps(), min_size=1, max_size=2))
     def check(loop):
         (theirs, _), (other, _) = ranks.run(train, False, loop, 2)
-        if theirs == other:
+        if theirs == other and not accumulates_while_armed(loop):
             (ours, warned), (other, _) = ranks.run(train, True, loop, 2)
             assert ours == other and not warned
             torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6)

@@ -107,6 +107,22 @@ def test_a_parameter_that_is_unfrozen_or_converted_later_can_start_a_sync():
         assert_equal_on_all_ranks(model.body[0].weight.grad)
 
 
+@pytest.mark.parametrize("loss_from", ["inputs=", "stored"])
+@on_ranks(2)
+def test_a_new_parameter_can_start_a_sync_by_itself(loss_from):
+    model = Model()
+    net = DDP(model)
+    net(data(0)).backward()
+    model.body[2] = head = nn.Linear(8, 4)
+    lazyreduce.broadcast(head)
+    if loss_from == "inputs=":
+        net(data(dist.get_rank())).backward(inputs=list(head.parameters()))
+    else:
+        with head.register_forward_pre_hook(lambda _, inputs: inputs[0].detach()):
+            LOSSES["stored"](net, data(dist.get_rank())).backward()
+    assert_equal_on_all_ranks(head.weight.grad)
+
+
 @pytest.mark.parametrize("order", ["penalty first", "penalty last"])
 @on_ranks(2)
 def test_a_penalty_is_synced_whenever_its_backward_comes(order):
@@ -125,21 +141,26 @@ def test_a_penalty_is_synced_whenever_its_backward_comes(order):
 
 
 @pytest.mark.parametrize("accumulates", [False, True])
-@pytest.mark.parametrize("work", ["forward", "forward without gradients", "backward of .module"])
+@pytest.mark.parametrize(
+    "work", ["forward", "forward without gradients", "backward of .module", "both"]
+)
 @on_ranks(2)
 def test_one_rank_may_work_alone_between_steps(work, accumulates):
     def alone(step):
-        if dist.get_rank() == 0 and work == "backward of .module":
-            model(data(step)).backward()
-        elif dist.get_rank() == 0:
-            with torch.set_grad_enabled(work == "forward"):
+        if dist.get_rank() == 0 and work != "backward of .module":
+            with torch.set_grad_enabled(work != "forward without gradients"):
                 net(data(step))
-        dist.barrier()
+        if dist.get_rank() == 0 and work in ("backward of .module", "both"):
+            model(data(step)).backward()
+        if work != "both":  # Then rank 0 waits to learn whether the others sync too.
+            dist.barrier()
 
     def loss(net, inputs, step):
         if accumulates and isinstance(net, DDP):
             with net.no_sync():
                 net(-inputs).backward()
+            if work != "both":
+                dist.all_reduce(torch.ones(1))  # As for logging.
         return net(inputs) + (net(-inputs) if accumulates and net is twin else 0)
 
     model = Model()
@@ -164,7 +185,8 @@ def test_weights_may_differ_on_purpose_within_a_step(start):
             with net.no_sync():
                 net(data(dist.get_rank(), step)).backward()
             optimizer.first_step()
-            net(data(dist.get_rank(), step)).backward()
+            for micro_batch in range(5):
+                net(data(dist.get_rank(), step, micro_batch)).backward()
             optimizer.second_step()
         return leaves(net)
 
@@ -218,7 +240,9 @@ def test_compiled_autograd_is_refused_and_works_with_sync():
 
 
 @pytest.mark.parametrize("options", [{}, {"divisor": 1}], ids=["mean", "divisor"])
-@pytest.mark.parametrize("last", ["step", "forward that keeps its loss", "backward that raised"])
+@pytest.mark.parametrize(
+    "last", ["step", "own hook", "forward that keeps its loss", "backward that raised"]
+)
 @on_ranks(2)
 def test_a_deleted_model_is_freed(last, options):
     model = Model()
@@ -227,6 +251,8 @@ def test_a_deleted_model_is_freed(last, options):
     net.zero_grad()
     if last == "forward that keeps its loss":
         net(inputs, "stored")
+    elif last == "own hook":
+        model.body[0].bias.register_hook(lambda _, cycle=net: None)
     elif last == "backward that raised":
         inputs.register_hook(lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):

@@ -108,6 +108,15 @@ def step(**options):
         torch.testing.assert_close(parameter.grad, mean)
 
 
+def overlapped_step(**options):
+    """Like `step`. From the third on, its transfers run beside backward."""
+    model().zero_grad()
+    with lazyreduce.overlap(model(), bucket_mb=0.125, transport="collective", **options):
+        sum(dist.get_rank() * parameter.sum() for parameter in model().parameters()).backward()
+    mean = (dist.get_world_size() - 1) / 2
+    torch.testing.assert_close(model().weight.grad, torch.full_like(model().weight, mean))
+
+
 def raised(function, *args, **kwargs):
     try:
         function(*args, **kwargs)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ranks import from_all_ranks, on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from training import counting_reductions
+from training import counting_early_gradients, counting_reductions
 
 import lazyreduce
 
@@ -156,6 +156,14 @@ def check_matches_one_process(train, **reference):
     with counting_reductions() as spy:
         train(model)
     assert spy.call_count == STEPS
+    assert_same(model, in_one_process(**reference))
+
+
+def check_overlaps(train, **reference):
+    model = Dynamic()
+    with counting_early_gradients() as early:
+        train(model, overlap=True, transport="collective")
+    assert early.called
     assert_same(model, in_one_process(**reference))
 
 

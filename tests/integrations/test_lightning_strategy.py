@@ -81,6 +81,11 @@ def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
     cases.check_matches_one_process(train)
 
 
+@on_two_ranks
+def test_overlap_sends_early_and_trains_as_in_one_process():
+    cases.check_overlaps(train)
+
+
 @pytest.mark.parametrize("written_by_ddp", [False, True])
 @on_two_ranks
 def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):

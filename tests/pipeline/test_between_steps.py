@@ -16,6 +16,7 @@ from hypothesis.stateful import (
 )
 from ranks import shared_ranks
 from torch import nn
+from training import counting_early_gradients
 
 import lazyreduce
 from lazyreduce._options import parse
@@ -89,11 +90,12 @@ class OnRank(Loop):
         super().__init__(scaled)
         self.entry_point, self.accumulates = entry_point, False
         options = self.options = REDUCTIONS[reduction][0](dist.get_rank())
-        options["bucket_mb"] = bucket_mb
+        options["bucket_mb"], overlaps = bucket_mb, "overlap" in entry_point
+        options["transport"] = "collective" if overlaps else "auto"
         if "class" in entry_point:
-            self.net = lazyreduce.DistributedDataParallel(self.model, **options)
-        if entry_point == "adapter":
-            self.coordinator = Coordinator(parse(options))
+            self.net = lazyreduce.DistributedDataParallel(self.model, overlap=overlaps, **options)
+        if "adapter" in entry_point:
+            self.coordinator = Coordinator(parse(options), overlaps=overlaps)
             self.coordinator.adopt(self.model)
         if "optimizer" in entry_point:
             shard = "sharded" in entry_point
@@ -103,15 +105,16 @@ class OnRank(Loop):
         context = contextlib.nullcontext()
         if accumulates and self.net is not self.model:
             context = self.net.no_sync()
-        elif accumulates and self.entry_point == "adapter":
+        elif accumulates and "adapter" in self.entry_point:
             context = self.coordinator.deferring(self.model)
-        with context:
+        elif not accumulates and "block" in self.entry_point:
+            context = lazyreduce.overlap(self.model, **self.options)
+        is_adapter = "adapter" in self.entry_point
+        with context, self.coordinator.backward() if is_adapter else contextlib.nullcontext():
             super().backward(uses[dist.get_rank()])
-            if self.entry_point == "adapter":
-                self.coordinator.after_backward()
 
     def sync(self):
-        if self.entry_point == "adapter":
+        if "adapter" in self.entry_point:
             self.coordinator.before("clip")
         elif self.entry_point in ("optimizer", "sharded optimizer"):
             self.optimizer.sync()
@@ -119,7 +122,7 @@ class OnRank(Loop):
             lazyreduce.sync(self.model, **self.options)
 
     def step(self):
-        if self.entry_point == "adapter":
+        if "adapter" in self.entry_point:
             self.coordinator.before("step")
         self.take_step() if "optimizer" in self.entry_point else super().step()
 
@@ -128,7 +131,12 @@ class OnRank(Loop):
             torch.ones(1, requires_grad=True).sum().backward()
 
 
-loops = []  # Each rank's own.
+loops, early = [], []  # Each rank's own.
+
+
+def sent_early():
+    total, early[:] = sum(early), []
+    return total
 
 
 def start(*arguments):
@@ -137,7 +145,9 @@ def start(*arguments):
 
 def do(action, *arguments):
     try:
-        getattr(loops[0], action)(*arguments)
+        with counting_early_gradients() as counter:
+            getattr(loops[0], action)(*arguments)
+        early.append(counter.call_count)
     except RuntimeError as error:
         if "would be counted again" not in str(error):
             raise
@@ -181,17 +191,21 @@ class BetweenSteps(RuleBasedStateMachine):
 
     @rule(uses=st.tuples(*[USES] * SIZE), accumulates=st.booleans())
     def backward(self, uses, accumulates):
+        if "block" in self.entry_point and self.reduced and not self.is_mean:
+            self.zero("None")  # Like `lazyreduce.sync`, it does as it is told.
         for own, factor in zip(uses, self.factors):
             if factor:
                 self.alone.backward(own, factor)
-        syncs = ("class" in self.entry_point or self.entry_point == "adapter") and not accumulates
+        syncs = not accumulates and any(
+            w in self.entry_point for w in ("class", "adapter", "block")
+        )
         if self.run("backward", uses, accumulates):
             self.local, self.reduced = not syncs, self.reduced or syncs
 
     @rule()
     def sync(self):
         # `lazyreduce.sync` does as it is told, and would add a sum up again.
-        is_told = self.entry_point not in ("adapter", "optimizer", "sharded optimizer")
+        is_told = not self.entry_point.startswith(("adapter", "optimizer", "sharded"))
         if is_told and self.reduced and not self.is_mean:
             self.zero("None")
         if self.run("sync"):
@@ -226,11 +240,18 @@ class BetweenSteps(RuleBasedStateMachine):
 
     @rule()
     def step(self):
-        if self.local and self.entry_point in ("sync", "class"):
+        if self.local and self.entry_point in ("sync", "class", "class with overlap"):
             self.sync()
         if self.run("step"):
             BetweenSteps.steps += 1
             self.local, self.reduced, self.shards = False, True, self.is_sharded
+
+    @precondition(lambda self: "overlap" in self.entry_point)
+    @rule()
+    def steady_steps(self):
+        for _ in range(2):
+            self.zero("None")
+            self.backward_and_step(([1, 2, 3], [3, 1, 1]))
 
     @rule(uses=st.tuples(*[USES] * SIZE))
     def backward_and_step(self, uses):
@@ -248,12 +269,16 @@ ENTRY_POINTS = [
     "sync, sharded optimizer",
     "class, optimizer",
     "class, sharded optimizer",
+    "class with overlap",
+    "adapter with overlap",
+    "overlap block, sharded optimizer",
 ]
 
 
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_each_sequence_is_right_or_raises_on_all_ranks(entry_point):
     BetweenSteps.steps = BetweenSteps.refusals = 0
-    chosen = settings(max_examples=settings().max_examples // 3, stateful_step_count=25)
+    chosen = settings(max_examples=settings().max_examples // 4, stateful_step_count=25)
     run_state_machine_as_test(lambda: BetweenSteps(entry_point), settings=chosen)
     assert BetweenSteps.steps > max(20, BetweenSteps.refusals)
+    assert any(shared_ranks(SIZE).run(sent_early)) == ("overlap" in entry_point)

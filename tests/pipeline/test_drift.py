@@ -161,7 +161,8 @@ def test_training_on_gradients_that_no_sync_has_seen_is_noticed(bypass):
             lazyreduce.sync(model[0] if bypass == "half synced" else model)
         optimizer.step()
 
-    (message,) = run(step, 40)
+    (message,) = run(step, 15)
+    assert not run(lambda number: step(15 + number), 20)
     assert "no sync has seen" in message and "2.weight" in message
     assert ("0.weight" in message) == (bypass != "half synced")
 
@@ -186,13 +187,14 @@ def test_no_alarm_for_excluded_parameters_swapped_averages_or_work_on_a_copy(ent
     assert not run(step_and_validate, 20)
 
 
-@pytest.mark.parametrize("kind", ["ZeRO", "sent after the step", "subgroup"])
+@pytest.mark.parametrize("kind", ["ZeRO", "sent after the step", "subgroup", "torch's DDP"])
 @on_ranks(2)
 def test_no_alarm_for_other_ways_of_stepping(kind):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model, rank = mlp(4, 4), dist.get_rank()
     lazyreduce.broadcast(model)
+    net = nn.parallel.DistributedDataParallel(model) if kind == "torch's DDP" else model
     group = dist.new_group([0, 1]) if kind == "subgroup" else None
     optimizer = adamw(model.parameters())
     if kind == "ZeRO":
@@ -202,8 +204,9 @@ def test_no_alarm_for_other_ways_of_stepping(kind):
 
     def step(number):
         model.zero_grad()
-        model(data(rank, number)).sum().backward()
-        lazyreduce.sync(model, group=group)
+        net(data(rank, number)).sum().backward()
+        if net is model:
+            lazyreduce.sync(model, group=group)
         optimizer.step()
         for owner, parameter in enumerate(model.parameters() if "sent" in kind else ()):
             dist.broadcast(parameter.data, owner)
@@ -220,7 +223,7 @@ def test_what_was_just_broadcast_is_not_read_in_full_again():
     assert [call.args[1] for call in spy.call_args_list] == [1024, 1024]
 
 
-@pytest.mark.parametrize("how", ["load_state_dict", ".data", "one value"])
+@pytest.mark.parametrize("how", ["load_state_dict", ".data", "last row", "one value"])
 @pytest.mark.parametrize("entry_point", ["sync", "class", "optimizer", "adapter"])
 @on_ranks(2)
 def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_raises(entry_point, how):
@@ -230,6 +233,8 @@ def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_raises(entry_poin
         model.load_state_dict(mlp(4, 1024).state_dict())
     elif dist.get_rank() and how == ".data":
         model[0].weight.data.normal_()
+    elif dist.get_rank() and how == "last row":
+        model[0].weight.data[-1] = 9
     elif dist.get_rank():
         model[0].weight.detach()[1, 1] = 9
     with pytest.raises(lazyreduce.MismatchError, match=r"0\.weight  differs"):

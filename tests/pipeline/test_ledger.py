@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from training import counting_reductions, with_grad
 
 import lazyreduce
+from lazyreduce._options import parse
+from lazyreduce.integrations._coordinator import Coordinator
 
 ZEROINGS = {
     "to None": lambda p, optimizer: setattr(p, "grad", None),
@@ -183,3 +185,55 @@ def test_conversions_that_swap_tensors_work_between_steps(entry_point):
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert model.weight == -9
+
+
+@pytest.mark.parametrize("entry_point", ["class", "optimizer.sync", "sharded"])
+@on_ranks(2)
+def test_a_parameter_may_be_resized_between_steps(entry_point):
+    model = nn.Linear(1, 1, bias=False)
+    net, optimizer = model, torch.optim.SGD(model.parameters(), 1)
+    if entry_point == "class":
+        net = lazyreduce.DistributedDataParallel(model)
+    else:
+        optimizer = lazyreduce.wrap_optimizer(optimizer, shard=entry_point == "sharded")
+    for rows in (1, 2, 3):
+        model.weight.data, model.weight.grad = torch.zeros(rows, 1), None
+        net(torch.ones(1) + 2 * dist.get_rank()).sum().backward()
+        if entry_point == "optimizer.sync":
+            optimizer.sync()
+        optimizer.step()
+        assert model.weight.tolist() == [[-2]] * rows
+
+
+@on_ranks(2)
+def test_what_autograd_grad_gives_may_be_added_by_hand_after_a_sync():
+    parameter, optimizer = wrapped()
+    backward(parameter, (1, 3))
+    optimizer.sync()
+    parameter.grad.data += torch.autograd.grad(dist.get_rank() * parameter.sum(), parameter)[0]
+    optimizer.step()
+    assert parameter == -2.5
+
+
+@pytest.mark.parametrize("options", [{}, {"divisor": 1}], ids=["mean", "divisor"])
+@on_ranks(2)
+def test_an_adapter_syncs_gradients_that_are_assigned_in_each_step(options):
+    model = nn.ParameterList([with_grad(None, (1,))])
+    coordinator, optimizer = Coordinator(parse(options)), torch.optim.SGD(model, 1)
+    coordinator.adopt(model)
+    for _ in range(3):
+        model[0].grad = torch.tensor([2.0 * dist.get_rank()])
+        coordinator.before("step", optimizer=optimizer)
+        optimizer.step()
+    assert model[0] == (-6 if options else -3)
+
+
+@on_ranks(2)
+def test_an_attribute_that_a_parameter_gets_after_a_sync_is_freed_with_it():
+    parameter = with_grad(1.0)
+    lazyreduce.sync(parameter)
+    parameter.main_grad = torch.zeros(3)
+    watcher = weakref.ref(parameter.main_grad)
+    del parameter
+    gc.collect()
+    assert watcher() is None

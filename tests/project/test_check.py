@@ -33,7 +33,7 @@ def run_check(arguments, fault=contextlib.nullcontext):
 
 
 def assert_passed(report, **facts):
-    assert report.endswith("\nPASSED\n") and len(re.findall(r" ok\b", report)) == 30, report
+    assert report.endswith("\nPASSED\n") and len(re.findall(r" ok\b", report)) == 36, report
     assert f"lazyreduce {lazyreduce.__version__}, torch {torch.__version__}" in report
     for topic, fact in facts.items():
         assert re.search(rf"^  {topic} +{fact}", report, re.MULTILINE), report

@@ -83,16 +83,22 @@ def test_a_callback_can_tell_that_it_ends_an_inner_pass():
     assert nested == [True, False]
 
 
-def test_a_leaf_shows_the_node_that_backward_will_run_even_while_frozen():
+def test_a_pass_tells_whether_it_writes_a_leaf_which_can_be_hooked_while_frozen():
     parameter, calls = with_grad(None).requires_grad_(False), []
-    node = _torch.accumulator_of(parameter)
-    node.register_prehook(lambda _: calls.append(_torch.accumulates_gradients([node])))
+    _torch.hook_leaf(parameter, lambda _: calls.append("written"), after=True)
     assert not parameter.requires_grad
     loss = parameter.requires_grad_().sum()
-    loss.register_hook(lambda _: calls.append(_torch.accumulates_gradients([node])))
+    loss.register_hook(lambda _: calls.append(_torch.accumulates_gradients(lambda: [parameter])))
     torch.autograd.grad(loss, parameter, retain_graph=True)
     loss.backward(inputs=[parameter])
-    assert calls == [False, True, True]
+    assert calls == [False, True, "written"]
+
+
+def test_a_tensor_tells_whether_it_has_its_memory_to_itself():
+    tensor = torch.zeros(2)
+    assert _torch.has_own_memory(tensor)
+    view = tensor[:1]
+    assert not _torch.has_own_memory(tensor) and view is not None
 
 
 def test_the_tensor_under_a_transform_can_be_reached():

@@ -23,7 +23,7 @@ class Request:
     resubmit: Callable[["Request"], None]
     is_over: bool = False
     is_due: bool = False
-    is_optional: bool = True
+    is_optional: bool = True  # It syncs only if all ranks have come as far.
     overlap: Any = None  # It ends with the request.
     written: list[Tensor] = field(default_factory=list)
     stepped: list[Tensor] = field(default_factory=list)  # By any optimizer, during the pass.
@@ -56,7 +56,7 @@ _passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary
 
 def submit(request: Request) -> None:
     """Inside a backward pass."""
-    _follow_optimizers()
+    _note_steps_in_backward()
     task = _torch.current_graph_task()
     if (running := _passes.get(task)) is None:
         running = _passes[task] = _Pass(task)
@@ -74,7 +74,7 @@ def _resubmit_at_any_of(nodes: list[Any], request: Request) -> None:
 
 
 @cache
-def _follow_optimizers() -> None:
+def _note_steps_in_backward() -> None:
     @_torch.never_compiled
     def after_step(optimizer: Optimizer, *_: Any) -> None:
         running = _passes.get(_torch.current_graph_task())

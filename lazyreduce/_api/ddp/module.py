@@ -1,6 +1,5 @@
 """The entry point for code that does not own its loop: a stand-in for torch's DDP."""
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -97,7 +96,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             )
             if "buffers" in options:
                 self.forward_sync_buffers = options["buffers"] is not None
-            self._make_syncer()
+            self._syncer = Syncer(self, self._overlaps)
             self._syncer.trigger.follow(parameters_in([module]))
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
@@ -139,19 +138,17 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _after_forward(self, output: Any) -> None:
         self._syncer.after_any_forward()
         if torch.is_grad_enabled():
-            # As in torch, the forward decides whether its backward syncs.
-            options, syncs = self._current_options(), self.require_backward_grad_sync
             with _torch.without_transforms():
-                self._syncer.after_forward(self.module, options, output, syncs)
+                self._syncer.after_forward(self.module, self._current_options(), output)
 
     def _current_options(self) -> Options:
         buffers = (self._options.buffers or "broadcast") if self.forward_sync_buffers else None
         exclude = self._options.exclude + ignored_by_ddp(self.module, self.parameters_to_ignore)
         return Options(**{**vars(self._options), "buffers": buffers, "exclude": exclude})
 
-    def _make_syncer(self) -> None:
-        self._syncer = Syncer(self._overlaps)
-        weakref.finalize(self, self._syncer.trigger.disarm).atexit = False
+    def __del__(self) -> None:
+        if syncer := vars(self).get("_syncer"):
+            syncer.trigger.disarm()
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_syncer": None}
@@ -164,7 +161,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def __setstate__(self, state: dict[str, Any]) -> None:
         format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
-        self._make_syncer()
+        self._syncer = Syncer(self, self._overlaps)
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
         return nn.Module.train(self, mode)

@@ -4,14 +4,15 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from ... import _torch
 from ..._errors import abridge
 from ..._options import Options
+from ..._pipeline.agree.agreement import all_have_come
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
-from ..._pipeline.collect.names import named_tensors, parameters_in
+from ..._pipeline.collect.names import named_tensors, parameters_in, walk
 from ..._pipeline.early.overlap import Overlap, begin_overlap
 from ..._pipeline.early.sender import restoring_on_error
 from ..._pipeline.ledger.ledger import Occasion
@@ -25,35 +26,34 @@ from .trigger import Trigger
 class Syncer:
     """It holds no module, since graphs hold it, and a model may keep its last output."""
 
-    def __init__(self, overlaps: bool) -> None:
-        self._overlaps = overlaps
-        self.trigger = Trigger(self._begin, self._sync)
+    def __init__(self, wrapper: nn.Module, overlaps: bool) -> None:
+        self._wrapper, self._overlaps = weakref.ref(wrapper), overlaps
+        self.trigger = Trigger(self)
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
-        self._keys: list[int] = []
         self._reader: Reader | None = None
 
-    def after_forward(
-        self, module: nn.Module, options: Options, output: object, syncs: bool
-    ) -> None:
+    def trainable(self) -> list[Tensor]:
+        module = self._module()
+        return [] if module is None else [p for p in parameters_in([module]) if p.requires_grad]
+
+    def is_in_no_sync(self) -> bool:
+        return not getattr(self._wrapper(), "require_backward_grad_sync", True)
+
+    def after_forward(self, module: nn.Module, options: Options, output: object) -> None:
         """For a forward with gradients enabled."""
-        in_use = (
-            p for p in module.parameters() if p.requires_grad or (p.is_leaf and p.grad is not None)
-        )
-        if (first := next(in_use, None)) is None:
+        parameters = walk([("", module)], buffers=False)[1]
+        if not any(p.requires_grad or (p.is_leaf and p.grad is not None) for p in parameters):
             return  # A frozen teacher, though gradients may pass through it.
         self._module, self._options = weakref.ref(module), _without_modules(options)
         if self._reader is None and not options.takes_mean:
             self._reader = Reader.of_module(module, may_sum=True)
-        # A walk in each forward would show on a deep model. The sync brings new parameters,
-        # and other tensors are `functional_call`'s stand-ins.
-        is_known = self.trigger.follows(first) or not isinstance(first, nn.Parameter)
-        self.trigger.follow(None if is_known else parameters_in([module]))
-        if syncs:
-            self.trigger.arm(output)
+        self.trigger.follow(parameters)
+        if self.is_in_no_sync():  # As in torch, the forward decides whether its backward syncs.
+            self.trigger.defer()
         else:
-            self.trigger.doubt()
+            self.trigger.arm(output, parameters, module.training)
         if options.verify and not self.trigger.has_seen_backward:
             state = state_of(options.group)
             if state.group.size > 1:
@@ -69,7 +69,7 @@ class Syncer:
             overlap.stop()
             self._overlap = lambda: None
 
-    def _begin(self, request: Request) -> None:
+    def begin(self, request: Request) -> None:
         request.overlap = self._overlap()  # An inner pass may have begun it.
         if self._overlaps and request.overlap is None and (module := self._module()) is not None:
             with call("overlap", {}, self._options) as state:
@@ -78,7 +78,7 @@ class Syncer:
             if request.overlap is not None:
                 self._overlap = weakref.ref(request.overlap)
 
-    def _sync(self, request: Request) -> None:
+    def sync(self, request: Request) -> None:
         overlap, sender = self._overlap(), None
         request.overlap, self._overlap = None, lambda: None
         if overlap is not None:
@@ -91,17 +91,12 @@ class Syncer:
         with call("sync", {}, self._options) as state, restoring_on_error(sender):
 
             def check(inventory: Inventory) -> None:
-                if inventory.keys != self._keys:
-                    self._keys = inventory.keys
-                    self.trigger.follow(parameters_in([module]))
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 
-            scope, options, optional = scope_of(module), self._options, request.is_optional
-            agreement = agree_on_sync(
-                state, scope, options, Occasion.BACKWARD, sender, optional=optional, check=check
-            )
-            if not (optional and agreement.notice.is_wanted):
+            if not request.is_optional or all_have_come(state.group, "optional sync"):
+                scope, options = scope_of(module), self._options
+                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
                 finish_sync(state, agreement)
 
 

@@ -10,13 +10,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ... import _torch
-from ..._pipeline.accumulators import AccumulatorHook
+from ..._pipeline.hooks import ParameterHook
+from ..._pipeline.identity import keys_of
 from .end_of_backward import Request, submit
 
 _serials = itertools.count()
@@ -41,32 +42,38 @@ def tensors_in(value: Any, seen: set[int] | None = None) -> Iterator[Tensor]:
             yield from tensors_in(child, seen)
 
 
-class Trigger:
-    """Graphs hold it, and a model may hold its graph. So `sync` must not hold the model."""
+class Model(Protocol):
+    """Graphs hold a trigger, and a module may hold its graph. So this must not hold the module."""
 
-    def __init__(self, begin: Callable[[Request], None], sync: Callable[[Request], None]) -> None:
-        """`begin` is called once a pass is sure to end in `sync`."""
-        self._begin, self._sync, self._serial = begin, sync, next(_serials)
-        self._hooks: dict[int, AccumulatorHook] = {}
-        self._unhooked: list[Tensor] = []  # Frozen so far.
+    def trainable(self) -> list[Tensor]: ...
+
+    def is_in_no_sync(self) -> bool: ...
+
+    def begin(self, request: Request) -> None:
+        """Called once a pass is sure to end in a sync."""
+
+    def sync(self, request: Request) -> None: ...
+
+
+class Trigger:
+    def __init__(self, model: Model) -> None:
+        self._model, self._serial = model, next(_serials)
+        self._hooks: dict[int, ParameterHook] = {}
         self._returned_leaves: dict[Any, Any] = {}
         self._request: Callable[[], Request | None] = lambda: None
-        self._is_armed = self._is_in_doubt = self.has_seen_backward = False
+        self._awaits_backward: Callable[[], object] = lambda: (
+            False
+        )  # Else it looks like validation.
+        self._is_armed = self._has_deferred = self.has_seen_backward = False
 
-    def follow(self, parameters: list[Tensor] | None = None) -> None:
-        """By default the same parameters, which may have been unfrozen or converted since."""
-        hooks = self._hooks
-        if parameters is not None:
-            self._hooks = hooks = {i: hooks[i] for i in map(id, parameters) if i in hooks}
-            self._unhooked = [parameter for parameter in parameters if id(parameter) not in hooks]
-        due = [hook.parameter for hook in hooks.values() if not hook.is_current]
-        if thawed := [parameter for parameter in self._unhooked if _is_trainable(parameter)]:
-            self._unhooked = [p for p in self._unhooked if not _is_trainable(p)]
-        for parameter in due + thawed:
-            hooks[id(parameter)] = AccumulatorHook(parameter, self._before_write)
-
-    def follows(self, parameter: Tensor) -> bool:
-        return id(parameter) in self._hooks
+    def follow(self, parameters: list[Tensor]) -> None:
+        """Earlier hooks last as long as their parameters, which `functional_call` swaps out."""
+        keys = keys_of(parameters)
+        for key, parameter in zip(keys, parameters):
+            if key not in self._hooks and _is_trainable(parameter):
+                self._hooks[key] = ParameterHook(parameter, self._written, after=True)
+        if len(self._hooks) > len(keys):
+            self._hooks = {key: hook for key, hook in self._hooks.items() if hook.is_live}
 
     def forget_pass(self) -> None:
         self._request = lambda: None
@@ -77,20 +84,22 @@ class Trigger:
         """
         self._current_request()
 
-    def arm(self, outputs: Any) -> None:
-        self._is_armed, self._is_in_doubt = True, False
+    def arm(self, outputs: Any, parameters: list[Tensor], is_training: bool) -> None:
+        self._is_armed, self._has_deferred = True, False
+        first = next(filter(_is_trainable, parameters), None) if is_training else None
+        self._awaits_backward = (lambda: False) if first is None else _while_in_a_graph(first)
         for tensor in map(_torch.outside_transforms, tensors_in(outputs)):
             # Changing a view in place takes its own node out of the graph, but not its base's.
             base = _torch.view_base(tensor)
             for node in (tensor.grad_fn, None if base is None else base.grad_fn):
                 if node is not None:
                     node.register_prehook(self._reached)
-            if tensor.is_leaf and tensor.requires_grad and id(tensor) not in self._hooks:
+            if tensor.is_leaf and tensor.requires_grad and id(vars(tensor)) not in self._hooks:
                 self._watch_leaf(tensor)
 
-    def doubt(self) -> None:
-        """After a forward inside `no_sync`, torch stays armed. But only this rank may be."""
-        self._is_in_doubt = True
+    def defer(self) -> None:
+        """After a forward inside `no_sync`."""
+        self._has_deferred = True
 
     def disarm(self) -> None:
         self._is_armed = False
@@ -106,15 +115,16 @@ class Trigger:
     def _leaf_reached(self, node_id: int) -> None:
         for node in [node for node in self._returned_leaves if id(node) == node_id]:
             self._returned_leaves.pop(node).remove()
-        self._make_due(optional=self._is_in_doubt and self._is_armed)
+        if not (self._has_deferred and self._model.is_in_no_sync()):
+            self._make_due(optional=False)
 
     @_torch.never_compiled
     def _reached(self, gradients: Any) -> Any:
-        if _torch.accumulates_gradients(hook.node for hook in self._hooks.values()):
+        if _torch.accumulates_gradients(self._model.trainable):
             self._make_due(optional=False)
         elif torch.is_grad_enabled():
             # This pass makes a graph, as for a gradient penalty, which may avoid the outputs.
-            self._is_armed, self._is_in_doubt = True, False
+            self._is_armed, self._has_deferred, self._awaits_backward = True, False, lambda: True
             return tuple(None if grad is None else self._marked(grad) for grad in gradients)
         return None
 
@@ -127,22 +137,23 @@ class Trigger:
     def _mark_reached(self, _: Tensor) -> None:
         self._make_due(optional=False)
 
-    def _before_write(self, parameter: Tensor, gradient: Tensor | None) -> None:
+    def _written(self, parameter: Tensor) -> None:
         self.has_seen_backward = True
         request = self._request()
         if request is None or not request.is_due or request.is_over:
-            if not self._is_armed:
+            # The forward that armed it may have been a validation on this rank alone. So
+            # accumulating inside `no_sync` waits for nobody, and other doubts are put to the ranks.
+            if not self._is_armed or (self._has_deferred and self._model.is_in_no_sync()):
                 return
-            request = self._make_due(optional=self._is_in_doubt)
-        if gradient is not None:
-            request.written.append(parameter)
+            request = self._make_due(optional=self._has_deferred or not self._awaits_backward())
+        request.written.append(parameter)
 
     def _make_due(self, optional: bool) -> Request:
         request = self._current_request()
         request.is_due = True
         if request.is_optional and not optional:
             request.is_optional = False
-            self._begin(request)
+            self._model.begin(request)
         return request
 
     def _current_request(self) -> Request:
@@ -168,11 +179,21 @@ class Trigger:
 
     def _run(self, request: Request) -> None:
         self.disarm()
-        self._sync(request)
+        self._model.sync(request)
+
+
+def _while_in_a_graph(parameter: Tensor) -> Callable[[], object]:
+    """True until no graph that has been made so far uses the parameter."""
+    token = _torch.accumulator_of(parameter).metadata["lazyreduce"] = _Token()  # type: ignore[index]
+    return weakref.ref(token)
+
+
+class _Token:
+    pass
 
 
 def _is_trainable(parameter: Tensor) -> bool:
-    return parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    return parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter)
 
 
 def _weakly(method: Any, argument: Any) -> Callable[[Any], None]:

@@ -110,6 +110,12 @@ def try_to_agree(
     return None if proposal is None else proposal.accepted(group, merged)
 
 
+def all_have_come(group: Group, operation: str) -> bool:
+    """False if some rank has come for an `agree` instead, which it goes on waiting for."""
+    proposal = Proposal(operation, {}, None, None, None)
+    return try_to_agree(group, operation, lambda _: proposal) is not None
+
+
 def agree_on(group: Group, operation: str, terms: dict[str, Any], notice: Notice) -> Notice:
     """An agreement that is about no tensors."""
     return agree(group, operation, lambda _: Proposal(operation, terms, None, notice, None)).notice

@@ -27,7 +27,7 @@ def checksum(tensor: Tensor, most: int | None = None) -> bytes:
     """
     digest = hashlib.sha256()
     for part in dense_parts(tensor):
-        for chunk in _chunks(part if most is None else thinned(part, most)):
+        for chunk in _chunks(part) if most is None else sampled(part, most):
             chunk = as_real(chunk)
             if chunk.dtype in _HAS_ARITHMETIC:
                 chunk = (chunk + 0.0).nan_to_num_(math.nan, math.inf, -math.inf)
@@ -47,13 +47,22 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def thinned(tensor: Tensor, most: int, turn: int = 0) -> Tensor:
-    """A view of about `most` values from all over the tensor. Each turn has other rows."""
+def sampled(tensor: Tensor, most: int, turn: int = 0) -> list[Tensor]:
+    """Views of about `most` values from all over the tensor. Each turn has other rows.
+
+    The last row is always among them, since that is where a table grows.
+    """
+    if tensor.numel() <= most:
+        return [tensor]
+    return [_thinned(tensor, most, turn), _thinned(tensor[-1], most, turn)]
+
+
+def _thinned(tensor: Tensor, most: int, turn: int) -> Tensor:
     if tensor.numel() <= most:
         return tensor
     step = -(-tensor.numel() // most)
     if step > len(tensor):
-        return thinned(tensor[turn % len(tensor)], most, turn // len(tensor))
+        return _thinned(tensor[turn % len(tensor)], most, turn // len(tensor))
     return tensor[turn % step :: step]
 
 

@@ -11,7 +11,7 @@ from ..._torch import profiled, version
 from ..collect.inventory import Inventory
 from ..identity import TensorTable, keys_of
 from ..masks import indices_in, mask_at, mask_of, union
-from .checksums import checksum, require_equal
+from .checksums import checksum, differences, require_equal
 from .records import DIFFERENT, same
 
 # Of a parameter that was broadcast, and that torch has seen no write to since. A write through
@@ -100,18 +100,23 @@ class Replicas:
             return False
         indices, in_full = indices_in(new), set(indices_in(edited))
         parameters = [inventory.parameters[i] for i in indices]
-        checksums = []
+        names = [inventory.manifest.specs[i].name for i in indices]
+        replicas = self._find(parameters)
+
+        def checksum_of(i: int, parameter: Tensor, replica: Replica | None) -> bytes:
+            _, spot, full = (replica and replica.pinned) or (None, None, None)
+            if i in in_full:
+                return full or checksum(parameter)
+            return spot or checksum(parameter, _SPOT_CHECK)
+
         with profiled("verify"):
-            for i, parameter, replica in zip(indices, parameters, self._find(parameters)):
-                _, spot, full = (replica and replica.pinned) or (None, None, None)
-                if i in in_full:
-                    checksums.append(full or checksum(parameter))
-                else:
-                    checksums.append(spot or checksum(parameter, _SPOT_CHECK))
-                if replica:
-                    replica.pinned = None
-            names = [inventory.manifest.specs[i].name for i in indices]
-            require_equal(group, names, checksums, cure)
+            mine = list(map(checksum_of, indices, parameters, replicas))
+            for replica in filter(None, replicas):
+                replica.pinned = None
+            # What differed when it was pinned may have been made equal since.
+            if differing := differences(group, names, mine)[0]:
+                now = [checksum(parameters[position]) for position in differing]
+                require_equal(group, [names[position] for position in differing], now, cure)
         for name, parameter in zip(names, parameters):
             self._count += 1
             self.table.put(parameter, Replica(name, parameter.shape, self._count))

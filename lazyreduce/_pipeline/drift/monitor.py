@@ -1,5 +1,6 @@
 """A group's drift watches; and the local notice for weights whose gradients no sync sees."""
 
+import gc
 import math
 import time
 import weakref
@@ -7,6 +8,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -19,7 +21,7 @@ from ..identity import keys_of
 from .watch import NO_READING, Reading, Watch
 
 _MOST_WATCHES = 256
-_UNSYNCED_STEPS = 8
+_UNSYNCED_STEPS = 5
 
 # Optimizers belong to no group, so this and `_Looks` are the process's.
 _monitors: list["DriftMonitor"] = []
@@ -71,9 +73,8 @@ class DriftMonitor:
 
     def copied(self, inventory: Inventory) -> None:
         self.replicas.copied(inventory)
-        keys = set(inventory.keys)
         for watch in self.watches.values():
-            if not keys.isdisjoint(watch.keys):
+            if not watch.key_set.isdisjoint(inventory.keys):
                 watch.restart()
 
 
@@ -107,9 +108,13 @@ def _notice_unsynced(optimizer: Optimizer, since: float) -> None:
                 seen.add(position)
             elif replica is not None and _has_gradient(parameters[position]):
                 unseen[position] = replica
-    if names := [replica.name for position, replica in unseen.items() if position not in seen]:
-        for replica in unseen.values():
-            replica.synced_at = math.inf  # One warning is enough.
+    unseen = {position: replica for position, replica in unseen.items() if position not in seen}
+    if not unseen:
+        return
+    for replica in unseen.values():
+        replica.synced_at = math.inf  # One warning is enough.
+    others = _synced_by_torch()
+    if names := [r.name for position, r in unseen.items() if keys[position] not in others]:
         warn_and_log(
             f"{type(optimizer).__name__} has taken {_UNSYNCED_STEPS} steps on gradients that no "
             f"sync has seen, so the replicas drift apart: {', '.join(abridge(names))}.\nCall "
@@ -121,3 +126,9 @@ def _notice_unsynced(optimizer: Optimizer, since: float) -> None:
 
 def _has_gradient(parameter: Tensor) -> bool:
     return parameter.is_leaf and parameter.grad is not None
+
+
+def _synced_by_torch() -> set[int]:
+    """A program may use `broadcast` beside torch's own DDP. This search is slow, and rare."""
+    found = [item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel)]
+    return set(keys_of(p for item in found if "reducer" in vars(item) for p in item.parameters()))

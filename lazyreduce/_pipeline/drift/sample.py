@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._group.channel import to_bytes
-from ..agree.checksums import as_real, dense_parts, thinned
+from ..agree.checksums import as_real, dense_parts, sampled
 
 _MOST_VALUES = 1 << 16  # Of one tensor. Each sample of a larger one has other rows.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -24,7 +24,8 @@ class Sample:
     def take(self, position: int, weight: Tensor) -> None:
         is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
         parts = [weight] if is_plain else dense_parts(weight)
-        self.taken[position] = [_checksum(thinned(p, _MOST_VALUES, self._turn)) for p in parts]
+        views = [view for part in parts for view in sampled(part, _MOST_VALUES, self._turn)]
+        self.taken[position] = list(map(_checksum, views))
 
     def send_to_host(self) -> None:
         alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}

@@ -18,7 +18,8 @@ from ..masks import indices_in
 from .sample import Sample
 
 _ROUND = 6
-_SYNCS_TO_WAIT_FOR_A_STEP = 3
+# How many syncs a round waits for a step: at first, if none has come, and once one has.
+_PATIENCE_AT_FIRST, _PATIENCE_WITHOUT_STEPS, _PATIENCE_WITH_STEPS = 7, 3, 32
 _ROUNDS_FOR_ALL = 15
 _MOST_TENSORS = 72
 
@@ -42,10 +43,11 @@ class Watch:
     """It moves on only after an agreement, so it is at the same point on all ranks."""
 
     def __init__(self, inventory: Inventory) -> None:
-        self.keys = inventory.keys
+        self.keys, self.key_set = inventory.keys, frozenset(inventory.keys)
+        self._has_seen_step = False  # In this round.
         self.awaits_step = self._has_warned = False
         self.noted_at = 0.0  # When the local notice last heard of this target.
-        self._trusts_steps = True
+        self._trusts_steps, self._patience = True, _PATIENCE_AT_FIRST
         self._syncs = self._rounds = 0
         self._round_began = -_ROUND
         self._chosen: dict[int, int] = {}  # Positions in the manifest, by key.
@@ -59,6 +61,7 @@ class Watch:
     def stepped(self, weights: dict[int, Tensor]) -> None:
         """Of nested optimizers, such as a sharded one and its inner one, the outer comes last."""
         assert self._sample is not None
+        self._has_seen_step |= not self.key_set.isdisjoint(weights)
         for key in self._chosen.keys() & weights.keys():
             self._sample.take(self._chosen[key], weights[key])
 
@@ -81,7 +84,10 @@ class Watch:
         if sample is None:
             if age >= _ROUND and not self._has_warned:
                 self._choose(trained)
-        elif not sample.is_sent and (sample.taken or age >= _SYNCS_TO_WAIT_FOR_A_STEP):
+        elif not sample.is_sent and (self._has_seen_step or age >= self._patience):
+            self._patience = (
+                _PATIENCE_WITH_STEPS if self._has_seen_step else _PATIENCE_WITHOUT_STEPS
+            )
             for position in set(self._chosen.values()) - sample.taken.keys():
                 sample.take(position, inventory.parameters[position])
             sample.send_to_host()
@@ -101,7 +107,7 @@ class Watch:
             positions.append(indices_in(trained)[turn % trained.bit_count()])
         self._chosen = {self.keys[position]: position for position in positions}
         self._sample, self.awaits_step = Sample(turn * count // total), self._trusts_steps
-        self._rounds, self._round_began = turn + 1, self._syncs
+        self._rounds, self._round_began, self._has_seen_step = turn + 1, self._syncs, False
 
     def _confirm(self, group: Group, inventory: Inventory) -> str | None:
         def compare(positions: list[int]) -> tuple[list[int], list[str]]:
@@ -109,7 +115,8 @@ class Watch:
             return differences(group, names, [checksum(inventory.parameters[i]) for i in positions])
 
         if not compare(list(self._chosen.values()))[0]:
-            self._trusts_steps = False  # The program makes them equal only after the step.
+            # The program makes them equal only after the step.
+            self._trusts_steps, self._patience = False, _PATIENCE_WITHOUT_STEPS
             return None
         differing, table = compare(list(range(len(self.keys))))
         since = max(self._equal_at[position] for position in differing)

@@ -55,6 +55,11 @@ class Ledger:
             for _, entry in entries:
                 entry.record = None
 
+    def used(self, parameters: list[Tensor]) -> None:
+        """By a framework's optimizer, after which another may step on the same sync."""
+        for _, entry in self._find(parameters):
+            entry.is_used = True
+
     def zeroed(self, parameters: list[Tensor], stand_ins: list[Tensor]) -> None:
         """By our own `zero_grad`, so that nobody has to look at the values."""
         for _, entry in self._find(parameters):
@@ -84,6 +89,8 @@ class Ledger:
                 factor = record.factor
             # Any mean leaves a part that is equal on all ranks as it is, but a shard is not that.
             elif record.sharded or (not takes_mean and occasion is not Occasion.TOLD):
+                if occasion is Occasion.ASKED and entry.is_replaced:
+                    continue
                 if entry.carries_result:
                     (spoiled if record.sharded and can_wait else carried).append(i)
                 elif entry.holds_stand_in:
@@ -102,7 +109,7 @@ class Ledger:
 
     def with_local_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         """Those with a gradient that no sync has seen, or that backward has added to since."""
-        known = {i for i, e in self._find(parameters) if not (e.starts_afresh or e.written)}
+        known = {i for i, e in self._find(parameters) if not (e.starts_afresh or e.is_added_to)}
         return [p for i, p in enumerate(parameters) if i not in known and p.grad is not None]
 
     def _find(self, parameters: list[Tensor]) -> list[tuple[int, Entry]]:

@@ -1,0 +1,263 @@
+"""What only overlap has. The parity suite and the state machine cover its results."""
+
+import contextlib
+import copy
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from faulty import (
+    eventually,
+    fail_in_transfer,
+    new_ranks,
+    on,
+    overlapped_step,
+    peer_error,
+)
+from ranks import on_ranks
+from together import together
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.utils.checkpoint import checkpoint
+from training import (
+    assert_equal_on_all_ranks,
+    counting_early_gradients,
+    counting_reductions,
+    data,
+    mean_over_ranks,
+    mlp,
+)
+
+import lazyreduce
+
+OPTIONS = {"transport": "collective", "bucket_mb": 1e-4}
+WAYS = pytest.mark.parametrize("way", ["block", "class"])
+
+
+def plain(net, rank):
+    return net(data(rank)).square().mean()
+
+
+class Run:
+    """Has taken enough steps with `loss` for the next to send early."""
+
+    def __init__(self, way="block", loss=plain, model=None, **options):
+        self.model = self.net = model or mlp(4, 8, 8, 4)
+        self.options, self.block = {**OPTIONS, **options}, None
+        if way == "class":
+            self.net = lazyreduce.DistributedDataParallel(self.model, overlap=True, **self.options)
+        for _ in range(3):
+            self.backward(loss)
+
+    def backward(self, loss=plain):
+        """Returns how many gradients were sent early."""
+        self.model.zero_grad()
+        if self.net is self.model:
+            self.block = lazyreduce.overlap(self.model, **self.options)
+        with counting_early_gradients() as early, self.block or contextlib.nullcontext():
+            loss(self.net, dist.get_rank()).backward()
+        return early.call_count
+
+    def check(self, loss=plain):
+        twin = copy.deepcopy(self.model)
+        mean_over_ranks(lambda rank: loss(twin, rank)).backward()
+        grads = [parameter.grad for parameter in self.model.parameters()]
+        torch.testing.assert_close(grads, [parameter.grad for parameter in twin.parameters()])
+        assert_equal_on_all_ranks(grads)
+
+
+def test_in_one_process_it_is_sync_and_its_report_comes_at_the_end():
+    model = mlp(4, 4)
+    with lazyreduce.overlap(model, unused="error") as block:
+        plain(model, 0).backward()
+        with pytest.raises(RuntimeError, match="after the with block"):
+            print(block.report)
+    assert block.report.reduced == ("0.weight", "0.bias")
+
+
+@on_ranks(2)
+def test_the_report_counts_early_gradients_and_what_none_had_stays_none():
+    run = Run()
+    assert run.backward(lambda net, rank: plain(net[:2], rank)) == 2
+    assert run.block.report.reduced == ("0.weight", "0.bias")
+    assert len(run.block.report.unused) == 4
+    run.check(lambda net, rank: plain(net[:2], rank))
+
+
+@WAYS
+@on_ranks(2)
+def test_gradients_travel_before_backward_ends_and_where_they_lie(way):
+    run, addresses = Run(way), []
+    last = run.model[4].weight
+    last.register_post_accumulate_grad_hook(lambda p: addresses.append(p.grad))
+
+    def wait_for_the_last_layer(_):
+        early = addresses[0]
+        addresses[0] = early.data_ptr()
+        eventually(lambda: torch.allclose(early, wanted))
+
+    wanted = last.grad.clone()
+    run.model[0].weight.register_hook(wait_for_the_last_layer)
+    assert run.backward() == 6
+    assert last.grad.data_ptr() == addresses[0]
+
+
+@WAYS
+@on_ranks(2)
+def test_a_block_that_is_used_twice_under_checkpointing_is_sent_once(way):
+    def loss(net, rank):
+        hidden = data(rank).requires_grad_()
+        for _ in range(2):
+            hidden = checkpoint(net, hidden, use_reentrant=True)
+        return hidden.square().mean()
+
+    run = Run(way, loss)
+    assert run.backward(loss) == 6
+    run.check(loss)
+    assert way == "class" or run.block.report.payload_bytes == 4 * 148
+
+
+@on_ranks(2)
+def test_gradients_on_the_same_memory_do_not_spoil_each_other():
+    def loss(pair, rank):
+        return ((pair[0].view(-1) + pair[1].view(-1)) * (1 + rank)).square().sum()
+
+    run = Run(loss=loss, model=nn.ParameterList(torch.ones(8, 8) for _ in range(2)))
+    assert run.backward(loss) == 2
+    run.check(loss)
+
+
+@WAYS
+@on_ranks(2)
+def test_a_collective_in_backward_is_not_paired_with_ours_wherever_the_ranks_reach_it(way):
+    class Model(nn.Sequential):
+        def forward(self, inputs):
+            for place, layer in enumerate(self):
+                inputs = layer(inputs)
+                if place == (0, 3)[dist.get_rank()]:
+                    inputs.register_hook(add_up)
+            return inputs
+
+    def add_up(_):
+        sums.append(torch.ones(8))
+        dist.all_reduce(sums[-1])
+
+    sums = []
+    run = Run(way, model=Model(*mlp(4, 8, 8, 4)))
+    assert run.backward() == 6
+    assert [total.tolist() for total in sums] == [[2] * 8] * 4
+    assert_equal_on_all_ranks([parameter.grad for parameter in run.model.parameters()])
+
+
+@on_ranks(2)
+def test_two_classes_may_be_reached_in_different_orders():
+    models = [nn.Linear(4, 1 + i, bias=False) for i in range(2)]
+    nets = [lazyreduce.DistributedDataParallel(m, overlap=True, **OPTIONS) for m in models]
+    for step in range(6):
+        order = [1, 0] if dist.get_rank() and step > 3 else [0, 1]
+        sum(nets[i](torch.ones(4) + dist.get_rank()).sum() for i in order).backward()
+        assert [model.weight.grad.unique().item() for model in models] == [1.5 * (step + 1)] * 2
+
+
+@pytest.mark.parametrize("failing", [[1], [0, 1]], ids=["one rank", "all ranks"])
+@on_ranks(2)
+def test_an_exception_leaves_nobody_waiting_and_no_hook_behind(failing):
+    def loss(net, rank):
+        hidden = net[:2](data(rank))
+        hidden.register_hook(lambda grad: 1 / 0 if rank in failing else grad)
+        return net[2:](hidden).sum()
+
+    run, hooks = Run(), len(_global_optimizer_pre_hooks)
+    kind = ZeroDivisionError if dist.get_rank() in failing else lazyreduce.MismatchError
+    with pytest.raises(kind, match="division by zero"):
+        run.backward(loss)
+    run.model.zero_grad()
+    plain(run.model, 0).backward()
+    assert all(parameter.grad is not None for parameter in run.model.parameters())
+    assert len(_global_optimizer_pre_hooks) == hooks
+    assert run.backward() > 0
+    run.check()
+
+
+@on_ranks(2)
+def test_the_class_goes_on_after_a_backward_that_raised():
+    def loss(net, rank):
+        inputs = data(rank).requires_grad_()
+        inputs.register_hook(lambda _: 1 / 0)
+        return net(inputs).sum()
+
+    run = Run("class")
+    with pytest.raises(ZeroDivisionError):
+        run.backward(loss)
+    run.backward()
+    run.check()
+
+
+@on_ranks(2)
+def test_a_mismatch_raises_on_entry_with_nothing_changed():
+    run = Run()
+    before = [parameter.grad.clone() for parameter in run.model.parameters()]
+    with (
+        pytest.raises(lazyreduce.MismatchError, match="different options"),
+        lazyreduce.overlap(run.model, tag=dist.get_rank()),
+    ):
+        pytest.fail("the block ran")
+    torch.testing.assert_close([parameter.grad for parameter in run.model.parameters()], before)
+
+
+@on_ranks(2)
+def test_an_error_at_the_end_gives_the_gradients_back_and_says_that_they_are_reduced():
+    run = Run(unused="error")
+    with pytest.raises(lazyreduce.MismatchError, match=r"(?s)4\.bias.*already reduced"):
+        run.backward(lambda net, rank: plain(net[:4], rank))
+    assert run.model[0].weight.grad.any()
+
+
+@on_ranks(2)
+def test_a_step_inside_the_block_is_refused():
+    run = Run()
+    optimizer = torch.optim.SGD(run.model.parameters(), 1)
+    with (
+        pytest.raises(RuntimeError, match=r"outside lazyreduce\.overlap"),
+        lazyreduce.overlap(run.model, **OPTIONS),
+    ):
+        plain(run.model, 0).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize("shard", [False, True], ids=["whole", "sharded"])
+@on_ranks(2)
+def test_a_wrapped_optimizer_does_not_send_again(shard):
+    run = Run()
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(run.model.parameters(), 1), shard=shard)
+    assert run.backward() == 6
+    with counting_reductions() as counter:
+        optimizer.step()
+    assert not counter.called
+
+
+@WAYS
+@on_ranks(2)
+def test_it_keeps_no_model_alive_and_no_thread(way):
+    Run(way)
+    threads, run = threading.active_count(), Run(way)
+    watchers = [weakref.ref(item) for item in (run.model[0].weight, run.model[0].weight.grad)]
+    del run
+    eventually(lambda: gc.collect() >= 0 and all(watcher() is None for watcher in watchers))
+    eventually(lambda: threading.active_count() <= threads)
+
+
+@pytest.mark.parametrize("fault", ["killed", "stopped"])
+@together
+def test_a_rank_that_is_lost_in_an_early_transfer_is_named(fault):
+    with new_ranks(3) as ranks:
+        for _ in range(3):
+            ranks.run(overlapped_step)
+        on(ranks, [1], fail_in_transfer, fault)
+        ranks.start(overlapped_step, only=[1])
+        timeout = 3 if fault == "stopped" else None
+        for message in on(ranks, [0, 2], peer_error, overlapped_step, timeout=timeout):
+            assert "rank 1" in message
