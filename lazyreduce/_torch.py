@@ -309,7 +309,8 @@ def gloo_options(interfaces: list[str], address: str | None) -> Any:
 
 def gloo_options_like(backend: Any) -> Any:
     options = type(backend)._Options()
-    options._devices, options._threads = backend.options._devices, backend.options._threads
+    options._devices = backend.options._devices
+    options._threads = 4  # With two, the link idles between the phases of an all-reduce.
     return options
 
 

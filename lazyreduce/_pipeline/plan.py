@@ -60,7 +60,7 @@ def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.d
 
 def early_bucket_mb(manifest: Manifest) -> float | None:
     """Nothing travels before the first bucket is full, and the last is hidden behind nothing."""
-    return 4 if manifest.accelerator is None else None
+    return 2 if manifest.accelerator is None else None
 
 
 def _sizes(key: BucketKey) -> _Sizes:

@@ -33,6 +33,8 @@ class BucketRunner:
         self.transports = state.transports.choose(device_types, options.transport)
         is_cpu = all(kind == "cpu" for kind in device_types)
         self._in_flight = _IN_FLIGHT_ON_CPU if is_cpu else _IN_FLIGHT_ON_ACCELERATOR
+        self._pending: deque[Callable[[], None]] = deque()
+        self._started = 0
 
     def move(
         self,
@@ -41,19 +43,21 @@ class BucketRunner:
         before: float = 1.0,
         after: float = 1.0,
         layout: Any = None,
+        finish: bool = True,
     ) -> None:
-        """`before` scales what this rank sends, and `after` what it receives."""
+        """`before` scales what this rank sends, and `after` what it receives.
+
+        Unless told to `finish`, it leaves the last transfers in flight beside those of the next.
+        """
         self.staging.expect(len(tensors))
-        run = _Run(self, tensors, before, after, layout)
-        pending: deque[Callable[[], None]] = deque()
-        started = 0
+        run, pending = _Run(self, tensors, before, after, layout), self._pending
         for transfer in transfers:
             if len(pending) == self._in_flight:
                 pending.popleft()()
-            if finish := run.start(transfer, slot=started % self._in_flight):
-                pending.append(finish)
-                started += 1
-        while pending:
+            if rest := run.start(transfer, slot=self._started % self._in_flight):
+                pending.append(rest)
+                self._started += 1
+        while pending and finish:
             pending.popleft()()
 
 

@@ -65,7 +65,7 @@ class Reduction:
         # A rank without weight sends zeros, which need no scaling.
         before = self._scaling.before(options.weight) if options.weight else 1.0
         after = self._scaling.after
-        runner.move(plan.transfers, grads, before, after, layout=manifest)
+        runner.move(plan.transfers, grads, before, after, layout=manifest, finish=not sparse_sums)
         if before * after != 1 and (kept := plan.kept.get(group.rank)):
             multiply_each([grads[i] for i in kept], before * after)
         if sparse_sums:
