@@ -1,7 +1,7 @@
 """Times lazyreduce beside DDP and hand-written reducers.
 
 python -m benchmarks                       all suites, on this machine
-torchrun <your cluster> -m benchmarks      all but the hosts and memory suites, there
+torchrun <your cluster> -m benchmarks      the reducers, optimizers, watch and growth there
 """
 
 import argparse
@@ -28,6 +28,7 @@ _CASES = {
     "hosts": ["gpt", "even", "mixed", "experts"],
     "optimizers": ["wide", "gpt", "experts"],
     "watch": ["tiny", "rl", "gpt"],
+    "caches": [],
     "growth": [],
     "memory": [
         "512/DDP",
@@ -62,7 +63,7 @@ def measure_in_group(arguments: argparse.Namespace) -> dict[str, Any] | None:
     machine = {"ranks": dist.get_world_size(), "device": name, "torch": torch.__version__}
     results: dict[str, Any] = {"machine": {**machine, "backend": dist.get_backend()}}
     for suite in arguments.suites or _IN_ANY_GROUP:
-        if suite == "hosts":
+        if suite == "hosts" and not arguments.json_only:
             raise SystemExit("The hosts suite starts its own ranks. Run it without torchrun.")
         results[suite] = getattr(suites, suite)(
             cases_of(suite, arguments.only), device, arguments.seconds
@@ -82,7 +83,7 @@ def launch(suite: str, cases: list[str], arguments: argparse.Namespace) -> dict[
             "--seconds",
             str(arguments.seconds),
         ]
-        command += ["--suites", "reducers" if suite == "hosts" else suite]
+        command += ["--suites", suite]
         command += ["--only", *cases] if cases else []
         environment = {"OMP_NUM_THREADS": "1", **os.environ}
         if suite == "hosts":
@@ -96,8 +97,6 @@ def launch(suite: str, cases: list[str], arguments: argparse.Namespace) -> dict[
         if failed:
             raise SystemExit(f"The {suite} suite failed; see above.")
         results = json.loads((Path(folder) / "results.json").read_text())
-    if suite == "hosts":
-        results["hosts"] = results.pop("reducers")
     return results
 
 

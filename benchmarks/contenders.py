@@ -98,7 +98,7 @@ def _by_hand(reducer: Callable[[list[nn.Parameter]], None], model: nn.Module) ->
 
 
 @cache
-def _as_between_hosts() -> dict[str, Any]:
+def as_between_hosts() -> dict[str, Any]:
     """On a group of its own: once a group has opened shared memory, its agreements go there."""
     return {"transport": "collective", "group": dist.new_group()}
 
@@ -113,12 +113,12 @@ def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
 
 
 def _block(model: nn.Module, **options: Any) -> Step:
-    options = _options(model, **_as_between_hosts(), **options)
+    options = _options(model, **as_between_hosts(), **options)
     return _Loop(model, around_backward=partial(lazyreduce.overlap, model, **options))
 
 
 def _class(model: nn.Module) -> Step:
-    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=True, **_as_between_hosts()))
+    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=True, **as_between_hosts()))
 
 
 def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
@@ -129,7 +129,7 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
         "per tensor": partial(_by_hand, _reduce_each),
         "flat buffer": partial(_by_hand, _reduce_flat),
         "lazyreduce": _lazy,
-        "collective": partial(_lazy, **_as_between_hosts()),
+        "collective": partial(_lazy, **as_between_hosts()),
         "lazyreduce bf16": partial(_lazy, comm_dtype=torch.bfloat16),
         "overlap": _block,
         "overlap class": _class,
@@ -180,5 +180,5 @@ def optimizers(workload: Workload, fused: bool) -> dict[str, Contender]:
             contenders[f"DDP+ZeRO: {name}"] = partial(with_ddp, zero=True, **flags)
     contenders["lazyreduce"] = wrapped
     contenders["sharded"] = partial(wrapped, shard=True)
-    contenders["sharded collective"] = partial(wrapped, shard=True, **_as_between_hosts())
+    contenders["sharded collective"] = partial(wrapped, shard=True, **as_between_hosts())
     return contenders

@@ -8,6 +8,7 @@ TITLES = {
     "hosts": "The same between two hosts on a 1 Gbit/s link",
     "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",
     "watch": "Six whole steps with SGD, with and without the drift watch",
+    "caches": "Sync alone, with and without each cache or fast path",
     "growth": "Sync alone in ms, by tensors x elements",
     "memory": "Peak memory beyond the gradients in MiB, by their size",
 }
@@ -34,6 +35,8 @@ def shares(row: dict[str, Any]) -> tuple[float | None, dict[str, float]]:
 def _cells(suite: str, row: dict[str, Any]) -> dict[str, str]:
     if suite == "memory":
         return {name: f"{result['mib']:.0f}" for name, result in row.items()}
+    if suite == "caches":
+        return {f"{name}, ms": f"{result['ms']:.3g}" for name, result in row.items()}
     if suite == "watch":
         on, off = row["watched"]["ms"], row["unwatched"]["ms"]
         return {
@@ -68,37 +71,39 @@ def tables(results: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+_PANELS = {
+    "reducers": ("One host", {"lazyreduce": "sync", "collective": "sync, collectives only"}),
+    "hosts": ("1 Gbit/s link", {"lazyreduce": "sync", "overlap": "overlap"}),
+}
+_COLOURS = {"lazyreduce": "#1f5fa8", "collective": "#9cc0e6", "overlap": "#e69f00"}
+
+
 def plot(results: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = {name: shares(row) for name, row in results["reducers"].items()}
-    rows = {name: relative for name, (baseline, relative) in rows.items() if baseline}
-    figure = Figure(figsize=(8, 3.2), dpi=120, layout="constrained")
-    axes = figure.subplots()
-    series = [
-        ("lazyreduce", "default transport", "#1f5fa8"),
-        ("collective", "collectives only", "#9cc0e6"),
-    ]
-    for offset, (family, label, colour) in zip((-0.2, 0.2), series):
-        positions = [index + offset for index in range(len(rows))]
-        bars = axes.bar(
-            positions, [row[family] for row in rows.values()], 0.4, color=colour, label=label
-        )
-        axes.bar_label(
-            bars,
-            fmt="%.2f",
-            fontsize=8,
-            label_type="center",
-            color="white" if offset < 0 else "black",
-        )
-    axes.axhline(1, color="black", linewidth=1, linestyle="--", label="DDP's best configuration")
-    axes.set_xticks(range(len(rows)), list(rows))
-    axes.set_ylabel("step time / DDP's")
-    machine = results["machine"]
-    axes.set_title(
-        "Lower is better ({ranks} ranks, {device}, torch {torch})".format(**machine),
-        fontsize=10,
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    panels = {}
+    for suite in [suite for suite in _PANELS if results.get(suite)]:
+        rows = {name: shares(row) for name, row in results[suite].items()}
+        panels[suite] = {name: relative for name, (baseline, relative) in rows.items() if baseline}
+    figure = Figure(figsize=(11, 3.4), dpi=110, layout="constrained")
+    widths = [max(1, len(rows)) for rows in panels.values()]
+    all_axes = figure.subplots(1, len(panels), sharey=True, width_ratios=widths, squeeze=False)[0]
+    legend = {}
+    for axes, (suite, rows) in zip(all_axes, panels.items()):
+        title, series = _PANELS[suite]
+        for offset, (family, label) in zip((-0.2, 0.2), series.items()):
+            positions = [index + offset for index in range(len(rows))]
+            heights = [row[family] for row in rows.values()]
+            legend[label] = bars = axes.bar(positions, heights, 0.4, color=_COLOURS[family])
+            colour = "white" if family == "lazyreduce" else "black"
+            axes.bar_label(bars, fmt="%.2f", fontsize=7, label_type="center", color=colour)
+        line = axes.axhline(1, color="black", linewidth=1, linestyle="--")
+        axes.set_xticks(range(len(rows)), list(rows), fontsize=9)
+        axes.set_title(title, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend["DDP's best configuration"] = line
+    all_axes[0].set_ylabel("step time / DDP's")
+    caption = "Lower is better ({ranks} ranks, {device}, torch {torch})"
+    figure.suptitle(caption.format(**results["machine"]), fontsize=10)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(path)

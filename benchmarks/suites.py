@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import lazyreduce
 
 from . import contenders
+from .caches import measure as measure_caches
 from .timing import progress, time_in_turns
 from .workloads import WORKLOADS, Task
 
@@ -54,15 +55,23 @@ def _check_gradients(models: dict[str, Task], steps: dict[str, Any], step: int) 
             raise RuntimeError(f"{name} and lazyreduce differ in their gradients, by {error:.1e}")
 
 
-def reducers(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+def reducers(workloads: list[str], device: torch.device, seconds: float, skip: str = "^$") -> Rows:
     rows = {}
     for name in workloads:
         task, makers = _build(name, device), contenders.reducers(WORKLOADS[name], device)
+        makers = {label: make for label, make in makers.items() if not re.search(skip, label)}
         models = {label: _twin(task) for label in makers}
         steps = {label: make(models[label]) for label, make in makers.items()}
         rows[name] = time_in_turns(steps, device, seconds)
         _check_gradients(models, steps, step=0)
     return rows
+
+
+def hosts(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    """Here the default is the collectives, and a round is slow, so there are fewer contenders."""
+    return reducers(
+        workloads, device, seconds, "^(collective|per tensor|flat|no sync:|lazyreduce:)"
+    )
 
 
 def optimizers(workloads: list[str], device: torch.device, seconds: float) -> Rows:
@@ -102,6 +111,10 @@ def watch(workloads: list[str], device: torch.device, seconds: float) -> Rows:
     return rows
 
 
+def caches(_: list[str], device: torch.device, seconds: float) -> Rows:
+    return measure_caches(device, seconds)
+
+
 def _most(value: float, device: torch.device) -> float:
     tensor = torch.tensor(value, device=device)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
@@ -132,16 +145,16 @@ def growth(_: list[str], device: torch.device, seconds: float) -> Rows:
         model = _with_gradients([size] * count, device)
         entries = [(parameter, parameter.grad) for parameter in model]
 
-        def step(number: int, transport: Any, model: Any, entries: Any, share: float) -> None:
+        def step(number: int, options: Any, model: Any, entries: Any, share: float) -> None:
             if share < 1:
                 used = random.Random(number * 4096 + dist.get_rank())
                 for parameter, grad in entries:
                     parameter.grad = grad if used.random() < share else None
-            lazyreduce.sync(model, transport=transport)
+            lazyreduce.sync(model, **options)
 
         steps = {
-            name: partial(step, transport=transport, model=model, entries=entries, share=share)
-            for name, transport in (("lazyreduce", "auto"), ("collective", "collective"))
+            name: partial(step, options=options, model=model, entries=entries, share=share)
+            for name, options in (("lazyreduce", {}), ("collective", contenders.as_between_hosts()))
         }
         rows[label] = time_in_turns(steps, device, seconds / 8)
     return rows

@@ -25,7 +25,10 @@ def _slowest(seconds: list[float], device: torch.device) -> list[float]:
 
 
 def time_in_turns(
-    steps: Mapping[str, Callable[[int], None]], device: torch.device, seconds: float
+    steps: Mapping[str, Callable[[int], None]],
+    device: torch.device,
+    seconds: float,
+    prepare: Callable[[str], None] = lambda name: None,
 ) -> dict[str, dict[str, float]]:
     """The median and quartiles, in ms, of each step's time on the slowest rank."""
     samples: dict[str, list[float]] = {name: [] for name in steps}
@@ -38,6 +41,7 @@ def time_in_turns(
     def run_round(number: int) -> float:
         started = time.perf_counter()
         for name in random.Random(number).sample(list(steps), len(steps)):
+            prepare(name)
             dist.barrier()
             before = settle()
             steps[name](number)

@@ -56,7 +56,7 @@ class overlap:
                 if self._given is not None:  # Either may be a generator, and this a second use.
                     self._scope, self._options = scope_of(self._given[0]), parse(self._given[1])
             self._given = self._report = None
-            self._overlap = begin_overlap(state, self._scope, self._options, tentative=False)
+            self._overlap = begin_overlap(state, self._scope, self._options)
         return self
 
     @never_compiled

@@ -39,10 +39,6 @@ class ParameterHook:
         """Not after `swap_tensors`."""
         return vars(parameter) is self._attributes
 
-    @property
-    def is_live(self) -> bool:
-        return self._handle.hooks_dict_ref() is not None
-
     def __del__(self) -> None:
         if handle := vars(self).get("_handle"):
             handle.remove()

@@ -89,7 +89,7 @@ class Coordinator:
             return None
         with call("overlap", {}, self._options) as state:
             options = self.models.options_for(models)
-            return begin_overlap(state, _scope_of(models), options, tentative=True)
+            return begin_overlap(state, _scope_of(models), options, tentative="backward")
 
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:

@@ -107,6 +107,22 @@ def test_a_parameter_that_is_unfrozen_or_converted_later_can_start_a_sync():
         assert_equal_on_all_ranks(model.body[0].weight.grad)
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+@on_ranks(2)
+def test_a_stored_loss_is_synced_whichever_expert_a_rank_uses(overlap):
+    class Experts(nn.ModuleList):
+        def forward(self, inputs):
+            self.stored = self[-1](self[dist.get_rank()](inputs)).sum()
+
+    model = Experts(nn.Linear(4, 4) for _ in range(3))
+    net = DDP(model, overlap=overlap, transport="collective")
+    for step in range(4):
+        model.zero_grad()
+        net(data(dist.get_rank(), step))
+        model.stored.backward()
+        assert_equal_on_all_ranks([parameter.grad for parameter in model.parameters()])
+
+
 @pytest.mark.parametrize("loss_from", ["inputs=", "stored"])
 @on_ranks(2)
 def test_a_new_parameter_can_start_a_sync_by_itself(loss_from):

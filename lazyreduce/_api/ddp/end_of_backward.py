@@ -23,7 +23,8 @@ class Request:
     resubmit: Callable[["Request"], None]
     is_over: bool = False
     is_due: bool = False
-    is_optional: bool = True  # It syncs only if all ranks have come as far.
+    reached_outputs: bool = False
+    is_doubtful: bool = True  # It may be the work of this rank alone.
     overlap: Any = None  # It ends with the request.
     written: list[Tensor] = field(default_factory=list)
     stepped: list[Tensor] = field(default_factory=list)  # By any optimizer, during the pass.

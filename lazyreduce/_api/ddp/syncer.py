@@ -74,7 +74,8 @@ class Syncer:
         if self._overlaps and request.overlap is None and (module := self._module()) is not None:
             with call("overlap", {}, self._options) as state:
                 scope = scope_of(module)
-                request.overlap = begin_overlap(state, scope, self._options, tentative=True)
+                kind = "outputs" if request.reached_outputs else "hidden loss"
+                request.overlap = begin_overlap(state, scope, self._options, tentative=kind)
             if request.overlap is not None:
                 self._overlap = weakref.ref(request.overlap)
 
@@ -94,7 +95,9 @@ class Syncer:
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 
-            if not request.is_optional or all_have_come(state.group, "optional sync"):
+            # A doubtful pass was a rank's own work if the others come with a pass through outputs.
+            are_alike = request.reached_outputs or all_have_come(state.group, "hidden loss")
+            if are_alike or overlap is not None or not request.is_doubtful:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
                 finish_sync(state, agreement)

@@ -50,7 +50,7 @@ class Model(Protocol):
     def is_in_no_sync(self) -> bool: ...
 
     def begin(self, request: Request) -> None:
-        """Called once a pass is sure to end in a sync."""
+        """Called when a pass first asks for a sync."""
 
     def sync(self, request: Request) -> None: ...
 
@@ -61,19 +61,17 @@ class Trigger:
         self._hooks: dict[int, ParameterHook] = {}
         self._returned_leaves: dict[Any, Any] = {}
         self._request: Callable[[], Request | None] = lambda: None
-        self._awaits_backward: Callable[[], object] = lambda: (
-            False
-        )  # Else it looks like validation.
+        self._awaits_backward: Callable[[], object] = _never
         self._is_armed = self._has_deferred = self.has_seen_backward = False
 
     def follow(self, parameters: list[Tensor]) -> None:
-        """Earlier hooks last as long as their parameters, which `functional_call` swaps out."""
-        keys = keys_of(parameters)
+        keys, hooks = keys_of(parameters), self._hooks
         for key, parameter in zip(keys, parameters):
-            if key not in self._hooks and _is_trainable(parameter):
-                self._hooks[key] = ParameterHook(parameter, self._written, after=True)
-        if len(self._hooks) > len(keys):
-            self._hooks = {key: hook for key, hook in self._hooks.items() if hook.is_live}
+            if key not in hooks and _is_trainable(parameter):
+                hooks[key] = ParameterHook(parameter, self._written, after=True)
+        # `functional_call` swaps other tensors in for a time, which the hooks must outlast.
+        if hooks.keys() - keys and all(isinstance(p, nn.Parameter) for p in parameters):
+            self._hooks = {key: hooks[key] for key in keys if key in hooks}
 
     def forget_pass(self) -> None:
         self._request = lambda: None
@@ -86,8 +84,9 @@ class Trigger:
 
     def arm(self, outputs: Any, parameters: list[Tensor], is_training: bool) -> None:
         self._is_armed, self._has_deferred = True, False
+        # A forward in eval mode, or one whose graph is gone by the backward, looks like validation.
         first = next(filter(_is_trainable, parameters), None) if is_training else None
-        self._awaits_backward = (lambda: False) if first is None else _while_in_a_graph(first)
+        self._awaits_backward = _never if first is None else _while_in_a_graph(first)
         for tensor in map(_torch.outside_transforms, tensors_in(outputs)):
             # Changing a view in place takes its own node out of the graph, but not its base's.
             base = _torch.view_base(tensor)
@@ -116,12 +115,12 @@ class Trigger:
         for node in [node for node in self._returned_leaves if id(node) == node_id]:
             self._returned_leaves.pop(node).remove()
         if not (self._has_deferred and self._model.is_in_no_sync()):
-            self._make_due(optional=False)
+            self._make_due(reached_outputs=True)
 
     @_torch.never_compiled
     def _reached(self, gradients: Any) -> Any:
         if _torch.accumulates_gradients(self._model.trainable):
-            self._make_due(optional=False)
+            self._make_due(reached_outputs=True)
         elif torch.is_grad_enabled():
             # This pass makes a graph, as for a gradient penalty, which may avoid the outputs.
             self._is_armed, self._has_deferred, self._awaits_backward = True, False, lambda: True
@@ -135,7 +134,7 @@ class Trigger:
         return gradient * one
 
     def _mark_reached(self, _: Tensor) -> None:
-        self._make_due(optional=False)
+        self._make_due(reached_outputs=True)
 
     def _written(self, parameter: Tensor) -> None:
         self.has_seen_backward = True
@@ -145,14 +144,15 @@ class Trigger:
             # accumulating inside `no_sync` waits for nobody, and other doubts are put to the ranks.
             if not self._is_armed or (self._has_deferred and self._model.is_in_no_sync()):
                 return
-            request = self._make_due(optional=self._has_deferred or not self._awaits_backward())
+            request = self._make_due(is_doubtful=self._has_deferred or not self._awaits_backward())
         request.written.append(parameter)
 
-    def _make_due(self, optional: bool) -> Request:
+    def _make_due(self, reached_outputs: bool = False, is_doubtful: bool = False) -> Request:
         request = self._current_request()
-        request.is_due = True
-        if request.is_optional and not optional:
-            request.is_optional = False
+        request.reached_outputs |= reached_outputs
+        request.is_doubtful &= is_doubtful
+        if not request.is_due:
+            request.is_due = True
             self._model.begin(request)
         return request
 
@@ -172,7 +172,9 @@ class Trigger:
 
     def _resubmit(self, inner: Request) -> None:
         request = self._current_request()
-        request.is_due, request.is_optional = True, request.is_optional and inner.is_optional
+        request.is_due = True
+        request.reached_outputs |= inner.reached_outputs
+        request.is_doubtful &= inner.is_doubtful
         request.overlap, inner.overlap = request.overlap or inner.overlap, None
         request.written += inner.written
         request.stepped += inner.stepped
@@ -180,6 +182,10 @@ class Trigger:
     def _run(self, request: Request) -> None:
         self.disarm()
         self._model.sync(request)
+
+
+def _never() -> bool:
+    return False
 
 
 def _while_in_a_graph(parameter: Tensor) -> Callable[[], object]:

@@ -37,9 +37,9 @@ class _Notice(NamedTuple):
 
 
 def begin_overlap(
-    state: GroupState, scope: Scope, options: Options, *, tentative: bool
+    state: GroupState, scope: Scope, options: Options, *, tentative: str | None = None
 ) -> "Overlap | None":
-    """A `tentative` one is dropped, and no error, if another rank has come for something else."""
+    """A `tentative` one is dropped, and no error, unless all ranks come for one of that name."""
     group = state.group
     if group.link is None or (tentative and not group.may_have_private_channel):
         return None
@@ -57,7 +57,9 @@ def begin_overlap(
             forecast.order if options.weight else [],
             state.replicas.notice(inventory) if options.verify else Unverified(),
         )
-        return Proposal("overlap", options.terms(), inventory, notice, inventory)
+        return Proposal(
+            f"overlap {tentative or 'block'}", options.terms(), inventory, notice, inventory
+        )
 
     agreement = (try_to_agree if tentative else agree)(group, "overlap", propose)
     if agreement is None:

@@ -1,0 +1,99 @@
+"""What each cache and fast path gains: a sync with it, and with it switched off."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import lazyreduce
+from lazyreduce._pipeline.state import state_of
+
+from .timing import progress, time_in_turns
+
+Switch = Callable[[Any], contextlib.AbstractContextManager[Any]]
+
+
+class _Forgetful(dict[Any, Any]):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+
+def _uncached(owner: Any, name: str) -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(owner, name, getattr(owner, name).__wrapped__)
+
+
+@contextlib.contextmanager
+def _without_guards(state: Any) -> Any:
+    with (
+        mock.patch.object(state.manifests, "recognise", lambda _: None),
+        mock.patch("lazyreduce._pipeline.collect.manifest.metadata_guard", lambda _: None),
+        mock.patch("lazyreduce._pipeline.collect.gradients.metadata_guard", lambda _: None),
+        _uncached(state.manifests, "gradient_guard"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _without_manifests(state: Any) -> Any:
+    with _without_guards(state), _uncached(state.manifests, "_build"):
+        yield
+
+
+_ON_MANY_TENSORS: dict[str, Switch] = {
+    "metadata guards": _without_guards,
+    "guards and manifests": _without_manifests,
+    "plans": lambda state: _uncached(state, "plan_gradients"),
+    "bucket views": lambda state: mock.patch.object(state.staging, "_buckets", _Forgetful()),
+    "verified parameters": lambda state: mock.patch.object(state.replicas, "_last", (None, None)),
+}
+_ON_A_SMALL_MODEL: dict[str, Switch] = {
+    "inline gradients": lambda state: mock.patch.object(state.inline, "_table", lambda *_: None),
+    "the inline table": lambda state: _uncached(state.inline, "_table"),
+}
+_WHEN_SHARDED: dict[str, Switch] = {"owners": lambda state: _uncached(state, "assign_owners")}
+
+
+def measure(device: torch.device, seconds: float) -> dict[str, Any]:
+    rows = {}
+    for label, layers, width, transport, switches in (
+        ("tiny", 500, 32, "auto", _ON_MANY_TENSORS),
+        ("rl", 3, 64, "auto", _ON_A_SMALL_MODEL),
+        ("rl, collective", 3, 64, "collective", _ON_A_SMALL_MODEL),
+        ("tiny, sharded step", 500, 32, "auto", _WHEN_SHARDED),
+    ):
+        progress(f"  {label}")
+        torch.manual_seed(0)
+        model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))).to(device)
+        options: Any = {"group": dist.new_group(), "transport": transport}
+        work = partial(lazyreduce.sync, model, **options)
+        if "sharded" in label:
+            plain = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
+            work = lazyreduce.wrap_optimizer(plain, shard=True, **options).step
+        state = state_of(options["group"])
+        for name, switch in switches.items():
+            rows[f"{name}, on {label}"] = _with_and_without(
+                model, work, partial(switch, state), device, seconds / 8
+            )
+    return rows
+
+
+def _with_and_without(
+    model: nn.Module, work: Any, switch: Any, device: torch.device, seconds: float
+) -> Any:
+    active = contextlib.ExitStack()
+
+    def prepare(name: str) -> None:
+        active.close()
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        if name == "without":
+            active.enter_context(switch())
+
+    with active:
+        steps = dict.fromkeys(("with", "without"), lambda _: work())
+        return time_in_turns(steps, device, seconds, prepare)
