@@ -252,6 +252,14 @@ def never_compiled(function: Function) -> Function:
     return cast(Function, _disable_dynamo(function))
 
 
+def is_another_thread_compiling() -> bool:
+    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    if lock is None or not lock.acquire(blocking=False):
+        return lock is not None
+    lock.release()
+    return False
+
+
 def is_in_compiled_autograd() -> bool:
     compiler = sys.modules.get("torch._dynamo.compiled_autograd")
     return bool(getattr(compiler, "in_compiled_autograd_region", False))

@@ -29,7 +29,8 @@ class Cost(NamedTuple):
 def run(most: int) -> str:
     costs = {}
     for tensors in (most // 100, most // 10, most):
-        with new_ranks(2) as ranks:
+        # The private channel would send messages through shared memory, which counts no bytes.
+        with new_ranks(2, LAZYREDUCE_CHANNEL="group") as ranks:
             costs[tensors] = ranks.run(_measure, tensors, deadline=300)[0]
         cells = [f"{k} {c.seconds * 1e3:.1f} ms, {c.sent:,} B" for k, c in costs[tensors].items()]
         progress(f"{tensors:>7,} tensors: {'; '.join(cells)}")

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from .. import _torch
 from .background import in_background
 from .failure import Failure
 from .handshake import peek
@@ -44,6 +45,8 @@ def _current_frames() -> dict[int, Any]:
 
 def _blocking_call() -> str | None:
     """Describes the call to torch.distributed in which the main thread is, if there is one."""
+    if _torch.is_another_thread_compiling():  # A look at its frames fails torch 2.6's tracing.
+        return None
     frame: Any = _current_frames().get(threading.main_thread().ident or 0)
     call = None
     while frame is not None and frame.f_code.co_filename.startswith(_DISTRIBUTED):

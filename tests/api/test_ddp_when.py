@@ -193,7 +193,8 @@ def test_one_rank_may_work_alone_between_steps(work, accumulates):
 def test_weights_may_differ_on_purpose_within_a_step(start):
     def run(wrap):
         torch.manual_seed(0)
-        net = wrap(Model(), **({"init_sync": False} if start == "no init_sync" else {}))
+        skips = start == "no init_sync" and wrap is DDP  # torch 2.6 lacks the argument.
+        net = wrap(Model(), **({"init_sync": False} if skips else {}))
         if start == "checkpoint":
             net.module.load_state_dict(Model().state_dict())
         optimizer = Sharpness(net.parameters())

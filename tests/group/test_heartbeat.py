@@ -2,10 +2,14 @@
 
 import gc
 import sys
+import threading
+from unittest import mock
 
-from ranks import Ranks
+import torch
+from ranks import DEADLINE, Ranks
 
 from lazyreduce._group import heartbeat
+from lazyreduce._group.background import in_background
 
 
 def look_at_the_main_thread_during_collections():
@@ -23,3 +27,21 @@ def look_at_the_main_thread_during_collections():
 def test_a_garbage_collection_does_not_freeze_the_heartbeat():
     with Ranks(1, None) as ranks:
         ranks.run(look_at_the_main_thread_during_collections)
+
+
+def test_the_heartbeat_leaves_a_thread_that_compiles_alone():
+    looks = []
+
+    def look():
+        looks.append(threading.current_thread().name)
+        return {}
+
+    def backend(graph, inputs):
+        in_background(heartbeat._blocking_call).result(DEADLINE)
+        return graph
+
+    with mock.patch.object(heartbeat, "_current_frames", look):
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+        assert "lazyreduce-store" not in looks
+        in_background(heartbeat._blocking_call).result(DEADLINE)
+        assert "lazyreduce-store" in looks
