@@ -140,6 +140,7 @@ def live_once(how):
     for transport in TRANSPORTS:
         step(transport=transport)
     dist.destroy_process_group()
+    gc.collect()  # The next group needs the port.
 
 
 def holds_no_more_than(threads, descriptors):
