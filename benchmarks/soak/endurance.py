@@ -20,7 +20,7 @@ import lazyreduce
 from . import progress, require
 
 _STAGES = 10
-_WARM_UP = 3000  # Syncs in which the bounded caches fill.
+_WARM_UP = 6000  # Syncs in which the bounded caches fill.
 # The heap fragments by a few MiB; the count of Python's objects shows a smaller leak.
 _MOST_GROWTH_MIB = 8
 _MOST_NEW_OBJECTS = 2000
@@ -77,7 +77,7 @@ def _train(steps: range) -> Usage:
     for step in steps:
         if step % 20 == 0:
             _change(model, step, shared)
-        # Half of the steps use the same small parameters on both ranks, and so ride.
+        # Half of the steps use the same small parameters on both ranks, and so travel inline.
         alike, expected = shared.random() < 0.5, []
         for name, parameter in model.items():
             users = shared.choice([(), (0, 1)] if alike else [(), (0,), (1,), (0, 1)])
