@@ -9,20 +9,20 @@ import torch.distributed as dist
 from torch import nn
 
 from ... import _torch
-from ..._errors import NO_COMM_HOOKS
 from ..._options import Options, SyncOptions, check_choice, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import scope_of
 from ..._pipeline.collect.names import ignored_by_ddp, parameters_in
 from ..replicas import copy_replica
+from .comm_hooks import CommHooks
 from .syncer import Syncer
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
     """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
 
     Every rank must run equally many backward passes through this module. Where that is hard to
@@ -187,9 +187,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         moved_inputs, moved_kwargs = _torch.inputs_to_device(inputs, kwargs, device)
         return (moved_inputs,), (moved_kwargs,)
 
-    def register_comm_hook(self, state: object, hook: Any) -> NoReturn:
-        raise NotImplementedError(NO_COMM_HOOKS)
-
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
             "lazyreduce has no join. For uneven data, iterate with lazyreduce.lockstep(loader) "
@@ -213,9 +210,6 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         return {}
-
-    def _register_builtin_comm_hook(self, comm_hook_type: Any) -> NoReturn:
-        self.register_comm_hook(None, None)
 
     def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("lazyreduce steps after backward. Use wrap_optimizer.")
