@@ -5,7 +5,7 @@ None is needed to import this module, and those that serve only speed have a fal
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import reduce
 from typing import Any, NoReturn, TypeVar, cast
@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -167,7 +168,7 @@ def walk_module(
     children = module._modules
     if not len(children) or any(module is ancestor for ancestor in ancestors):
         return
-    wrapped = "module" if isinstance(module, nn.parallel.DistributedDataParallel) else None
+    wrapped = "module" if isinstance(module, TorchDDP) else None
     ancestors += (module,)
     for name, child in children.items():
         if child is not None:
@@ -177,6 +178,16 @@ def walk_module(
 
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def run_buffer_hook(registered: Any, buffers: dict[str, Tensor]) -> Any:
+    """Returns its futures, or None. A graph that has saved a buffer stays valid."""
+    preserved = torch.autograd._unsafe_preserve_version_counter
+    with torch.no_grad(), ExitStack() as stack:
+        for buffer in buffers.values():  # torch 2.6 takes one at a time.
+            if not buffer.is_inference():
+                stack.enter_context(preserved(buffer))
+        return registered.buffer_comm_hook(registered.buffer_comm_hook_state, buffers)
 
 
 def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:

@@ -1,9 +1,10 @@
 """Making the ranks' models equal, and checking that they are."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import torch.distributed as dist
+from torch import nn
 
 from .._errors import name_ranks
 from .._options import Excluded, Options, check_choice, parse
@@ -12,7 +13,9 @@ from .._pipeline.agree.checksums import checksum, require_equal
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Inventory, Scope, Target, collect, scope_of
 from .._pipeline.pack.buckets import BucketRunner
+from .._pipeline.pack.buffers import sync_buffers
 from .._pipeline.pack.values import copy_values
+from .._pipeline.scaling import Weights
 from .._pipeline.state import GroupState
 from .._torch import never_compiled
 
@@ -54,6 +57,32 @@ def copy_replica(
         copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
     if options.verify and state.group.size > 1:
         state.drift.copied(inventory)
+
+
+class _Sources(NamedTuple):
+    weights: Weights
+    last_rank: Annotated[int, max]  # Of those with a weight above 0.
+
+
+def share_buffers(
+    state: GroupState, module: nn.Module, options: Options, from_last: bool = False
+) -> None:
+    """What a sync does to the buffers, without the gradients. Any mode but "mean" broadcasts."""
+    rank, weight, mode = state.group.rank, options.weight, options.buffers
+    sources = _Sources(Weights.of(rank, weight), rank if weight else -1)
+    options, scope = replace(options, buffers="broadcast"), Scope((), module)
+    terms = {"buffers": mode, "transport": options.transport, "bucket_mb": options.bucket_mb}
+    terms["after a join"] = from_last
+
+    def propose(ignored: frozenset[str]) -> Proposal[_Sources, Inventory]:
+        inventory = collect(state.manifests, scope, options, ignored)
+        return Proposal("a broadcast of buffers", terms, inventory, sources, inventory)
+
+    agreement = agree(state.group, "a broadcast of buffers", propose)
+    inventory, (weights, last_rank) = agreement.local, agreement.notice
+    runner = BucketRunner(state, inventory.manifest.device_types, options, agreement.same_strides)
+    weights = weights._replace(first_rank=last_rank) if from_last else weights
+    sync_buffers(runner, inventory, mode, weights, weight)
 
 
 @never_compiled

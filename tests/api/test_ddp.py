@@ -294,7 +294,8 @@ def test_every_argument_and_public_method_of_torch_ddp_is_accounted_for():
         assert ours[: len(theirs)] == theirs
     with pytest.raises(TypeError, match="Pass process_group by keyword"):
         DDP(mlp(4, 4), None, None, 0, True, object())  # Its place in torch 2.6.
-    inherited = {name for name in vars(TorchDDP).keys() - vars(DDP).keys() if name[0] != "_"}
+    public = [name for name in vars(TorchDDP) if name[0] != "_"]
+    inherited = {name for name in public if getattr(DDP, name) is getattr(TorchDDP, name)}
     assert inherited == {"no_sync", "scatter", "gather"}  # These touch no reducer.
 
 

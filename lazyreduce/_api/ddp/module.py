@@ -13,8 +13,9 @@ from ..._options import Options, SyncOptions, check_choice, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import scope_of
-from ..._pipeline.collect.names import ignored_by_ddp, parameters_in
+from ..._pipeline.collect.names import parameters_in
 from ..replicas import copy_replica
+from .buffers import Buffers
 from .comm_hooks import CommHooks
 from .syncer import Syncer
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(CommHooks, Buffers):
     """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
 
     Every rank must run equally many backward passes through this module. Where that is hard to
@@ -30,7 +31,8 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
 
     It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
     options of `sync`. With `overlap=True` it sends gradients while backward goes on, as
-    `lazyreduce.overlap` does.
+    `lazyreduce.overlap` does. Buffers are broadcast after backward; with `buffers="forward"`,
+    before a forward, exactly when torch's class does it.
     """
 
     _overlaps = False  # In files of format 1.
@@ -62,7 +64,7 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
         overlap: bool = False,
         **options: "Unpack[SyncOptions]",
     ) -> None:
-        nn.Module.__init__(self)  # Not DDP's, which would build its reducer.
+        super().__init__()
         group = _choose_group(process_group, options.get("group"), device_mesh)
         given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
         with call("DistributedDataParallel", given) as state:
@@ -76,7 +78,7 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
                         "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
                         "for the traffic."
                     )
-                self._options = parse(given)
+                self._options = _parse(given)
                 self._overlaps = check_choice("overlap", overlap, (True, False))
                 self._input_device = _input_device(module, device_ids)
             self.module = module
@@ -94,29 +96,14 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
                 if forward_sync_buffers is None
                 else forward_sync_buffers
             )
-            if "buffers" in options:
+            if "buffers" in options and self._options.buffers != "forward":
                 self.forward_sync_buffers = options["buffers"] is not None
+            self._assign_modules_buffers()
             self._syncer = Syncer(self, self._overlaps)
             self._syncer.trigger.follow(parameters_in([module]))
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
                 copy_replica(state, scope_of(module), self._current_options(), 0, with_buffers)
-
-    @property
-    def process_group(self) -> Any:
-        return self._options.group or dist.group.WORLD
-
-    @process_group.setter
-    def process_group(self, group: Any) -> None:
-        self._options = replace(self._options, group=group)
-
-    @property
-    def broadcast_buffers(self) -> bool:
-        return bool(self.forward_sync_buffers)
-
-    @broadcast_buffers.setter
-    def broadcast_buffers(self, value: bool) -> None:
-        self.forward_sync_buffers = value
 
     @property
     def device(self) -> torch.device:
@@ -127,24 +114,42 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
         return self.device.type
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if self._input_device is not None:
-            inputs, kwargs = _torch.inputs_to_device(inputs, kwargs, self._input_device)
-        output = self.module(*inputs, **kwargs)
-        if torch.is_grad_enabled() or not torch.compiler.is_compiling():
+        inputs, kwargs = self._pre_forward(*inputs, **kwargs)
+        return self._post_forward(self._run_ddp_forward(*inputs, **kwargs))
+
+    # torch's steps of a forward, which subclasses call or override.
+
+    def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self._check_sync_bufs_pre_fwd():
+            self._sync_buffers()
+        if self._input_device is None:
+            return inputs, kwargs
+        return _torch.inputs_to_device(inputs, kwargs, self._input_device)
+
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        return self.module(*inputs, **kwargs)
+
+    def _post_forward(self, output: Any) -> Any:
+        # Compiled inference needs no break in its graph.
+        if (
+            torch.is_grad_enabled()
+            or not torch.compiler.is_compiling()
+            or self._has_torchs_timing()
+        ):
             self._after_forward(output)
         return output
 
     @_torch.never_compiled
     def _after_forward(self, output: Any) -> None:
+        if self._check_sync_bufs_post_fwd():
+            self._sync_buffers()
+        will_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self.require_forward_param_sync != will_sync:  # A module is slow to set an attribute.
+            self.require_forward_param_sync = will_sync
         self._syncer.after_any_forward()
         if torch.is_grad_enabled():
             with _torch.without_transforms():
                 self._syncer.after_forward(self.module, self._current_options(), output)
-
-    def _current_options(self) -> Options:
-        buffers = (self._options.buffers or "broadcast") if self.forward_sync_buffers else None
-        exclude = self._options.exclude + ignored_by_ddp(self.module, self.parameters_to_ignore)
-        return Options(**{**vars(self._options), "buffers": buffers, "exclude": exclude})
 
     def __del__(self) -> None:
         if syncer := vars(self).get("_syncer"):
@@ -161,13 +166,11 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
     def __setstate__(self, state: dict[str, Any]) -> None:
         format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
+        self._assign_modules_buffers()
         self._syncer = Syncer(self, self._overlaps)
 
     def train(self, mode: bool = True) -> "DistributedDataParallel":
         return nn.Module.train(self, mode)
-
-    def will_sync_module_buffers(self) -> bool:
-        return self.broadcast_buffers and next(self.module.buffers(), None) is not None
 
     require_manual_backward_finalization = False
 
@@ -213,6 +216,13 @@ class DistributedDataParallel(CommHooks, nn.parallel.DistributedDataParallel):
 
     def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("lazyreduce steps after backward. Use wrap_optimizer.")
+
+
+def _parse(given: dict[str, Any]) -> Options:
+    """Only the class knows when a forward runs."""
+    modes = (None, "broadcast", "mean", "forward")
+    buffers = check_choice("buffers", given.get("buffers", "broadcast"), modes)
+    return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 
 def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:

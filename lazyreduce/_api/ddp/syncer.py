@@ -1,8 +1,9 @@
 """The class's sync at the end of a backward pass."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -33,6 +34,7 @@ class Syncer:
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self._reader: Reader | None = None
+        self._futures: list[Any] = []
 
     def trainable(self) -> list[Tensor]:
         module = self._module()
@@ -69,6 +71,19 @@ class Syncer:
             overlap.stop()
             self._overlap = lambda: None
 
+    def await_after_backward(self, futures: Iterable[Any] | None) -> None:
+        """A frozen module has no backward, so those that are done do not wait for one."""
+        earlier, self._futures = self._futures, list(futures or ())
+        for future in earlier:
+            if future.done():
+                future.wait()
+            else:
+                self._futures.append(future)
+
+    def await_futures(self) -> None:
+        while self._futures:
+            self._futures.pop().wait()
+
     def begin(self, request: Request) -> None:
         request.overlap = self._overlap()  # An inner pass may have begun it.
         if self._overlaps and request.overlap is None and (module := self._module()) is not None:
@@ -101,6 +116,7 @@ class Syncer:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
                 finish_sync(state, agreement)
+        self.await_futures()
 
 
 def _without_modules(options: Options) -> Options:
