@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 import torch
 import torch.distributed as dist
@@ -135,6 +135,15 @@ def _exclude(name: str, value: Any) -> tuple[Any, ...]:
     return items
 
 
+def _buffers(name: str, value: Any) -> str | None:
+    if isinstance(value, str) and value == "forward":
+        raise ValueError(
+            f"{name}='forward' needs a wrapper around forward: lazyreduce.DistributedDataParallel "
+            "or lazyreduce.patch. Here, pass 'broadcast', which does it after backward."
+        )
+    return cast(str | None, check_choice(name, value, (None, "broadcast", "mean")))
+
+
 def _one_of(*choices: Any) -> Any:
     return partial(check_choice, choices=choices)
 
@@ -146,7 +155,7 @@ _CHECKS: dict[str, Any] = {
     "divisor": _optional_number,
     "unused": _one_of("skip", "zeros", "error"),
     "exclude": _exclude,
-    "buffers": _one_of(None, "broadcast", "mean"),
+    "buffers": _buffers,
     "tag": _tag,
     "verify": _one_of(True, False),
     "bucket_mb": _optional_number,

@@ -73,7 +73,7 @@ def collect(
     manifests: Manifests, scope: Scope, options: Options, ignored: Collection[str] = ()
 ) -> Inventory:
     """`ignored` names are computed on another rank, and left out here unless that loses data."""
-    exclude, with_buffers = options.exclude, options.buffers is not None
+    exclude, with_buffers = options.exclude, options.buffers in ("broadcast", "mean")
     patterns = globs_in(exclude)
     names, tensors = _named_parameters(scope)
     buffer_names, buffers = walk(scope.modules, True) if with_buffers or patterns else ([], [])
