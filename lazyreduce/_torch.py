@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -15,9 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
+Caller = TypeVar("Caller")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -32,6 +35,15 @@ def _find(path: str, fallback: Any = None) -> Any:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
         return fallback or missing
+
+
+def _caller(kind: type[Caller], method: str) -> Caller | None:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
+            return cast(Caller, frame.f_locals["self"])
+        frame = frame.f_back
+    return None
 
 
 # Tensors
@@ -195,6 +207,48 @@ def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any,
 
     moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, False)
     return (moved_args[0], moved_kwargs[0]) if moved_args else (args, kwargs)
+
+
+# Join
+
+
+def calling_join() -> Join | None:
+    """The one that is being made. It tells its joinables neither of itself nor of each other."""
+    return _caller(Join, "__init__")
+
+
+def joinables_of(join: Join) -> list[Any]:
+    return join._joinables
+
+
+def join_settings(join: Join) -> tuple[list[Any], bool, bool]:
+    """Its hooks, `enable` and `throw_on_early_termination`."""
+    return join._join_hooks, join._enable, join._throw_on_early_termination
+
+
+def optimizer_of_join_hook(hook: Any) -> Optimizer | None:
+    """The ZeroRedundancyOptimizer, if this is the hook of one that steps after backward."""
+    is_zeros = type(hook).__name__ == "_ZeROJoinHook" and not hook.zero._overlap_with_ddp
+    return hook.zero if is_zeros else None
+
+
+def has_been_in_join(joinable: Any) -> bool:
+    """From the making of an enabled Join until that of the next."""
+    return bool(joinable._join_config.enable)
+
+
+def keep_from_notifying(joinable: Any) -> None:
+    """`Join.notify_join_context` then does nothing for it."""
+    joinable._join_config = joinable._join_config._replace(is_first_joinable=False)
+
+
+def notify_join(joinable: Any, is_first: bool) -> None:
+    stand_in: Any = SimpleNamespace(
+        _join_config=joinable._join_config._replace(is_first_joinable=is_first),
+        join_device=joinable.join_device,
+        join_process_group=joinable.join_process_group,
+    )
+    Join.notify_join_context(stand_in)
 
 
 # Autograd
@@ -361,12 +415,7 @@ SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
 def calling_scaler() -> GradScaler | None:
     """The scaler whose `step` is on the stack. Only a deprecated protocol hands it over."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler):
-            return cast(GradScaler, frame.f_locals["self"])
-        frame = frame.f_back
-    return None
+    return _caller(GradScaler, "step")
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:

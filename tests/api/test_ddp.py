@@ -270,9 +270,6 @@ def test_a_copy_of_the_wrapper_and_one_on_a_mesh_sync_their_own_module(how):
 def test_what_cannot_be_honoured_raises_and_names_the_alternative():
     model = DDP(mlp(4, 4))
     for attempt, alternative in [
-        (model.join, "lockstep"),
-        (model.join_hook, "lockstep"),
-        (lambda: dist.algorithms.Join([model]), "lockstep"),
         (lambda: model.register_comm_hook(None, print), "comm_dtype"),
         (lambda: DDP(model.module, mixed_precision=object()), "autocast"),
     ]:
@@ -296,7 +293,7 @@ def test_every_argument_and_public_method_of_torch_ddp_is_accounted_for():
         DDP(mlp(4, 4), None, None, 0, True, object())  # Its place in torch 2.6.
     public = [name for name in vars(TorchDDP) if name[0] != "_"]
     inherited = {name for name in public if getattr(DDP, name) is getattr(TorchDDP, name)}
-    assert inherited == {"no_sync", "scatter", "gather"}  # These touch no reducer.
+    assert inherited == {"no_sync", "scatter", "gather", "join_device", "join_process_group"}
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.join import Joinable
 
 from ... import _torch
 from ..._options import Options
@@ -20,6 +21,7 @@ class Base(_torch.TorchDDP):
     def __init__(self) -> None:
         """Not DDP's, which would build its reducer. A subclass that skips ours lands here too."""
         nn.Module.__init__(self)
+        Joinable.__init__(self)
 
     @property
     def process_group(self) -> Any:

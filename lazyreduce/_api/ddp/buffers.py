@@ -1,5 +1,6 @@
 """Buffers at torch's timing, which is that of the forward; and the hooks that take their place."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -52,11 +53,16 @@ class Buffers(Base):
 
     @_torch.never_compiled
     def _sync_buffers(self) -> None:
-        options = self._current_options()
+        options, join = self._current_options(), self._syncer.join
         with _torch.without_transforms():
+            if join and join.announcer.has_joined:
+                options = replace(options, weight=0.0)
+            elif join:
+                join.announce("buffers")
             if self._has_buffer_hook:
                 buffers = self._shared_buffers()
                 self._syncer.await_after_backward(_torch.run_buffer_hook(self.buffer_hook, buffers))
                 return
             with call("buffers", {}, options) as state:
-                share_buffers(state, self.module, options)
+                # Rank 0 may have joined. torch keeps to the last rank after the join, too.
+                share_buffers(state, self.module, options, _torch.has_been_in_join(self))

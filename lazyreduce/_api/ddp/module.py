@@ -1,6 +1,7 @@
 """The entry point for code that does not own its loop: a stand-in for torch's DDP."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -17,6 +18,8 @@ from ..._pipeline.collect.names import parameters_in
 from ..replicas import copy_replica
 from .buffers import Buffers
 from .comm_hooks import CommHooks
+from .join.context import adopt_calling_join
+from .join.model import ModelHook
 from .syncer import Syncer
 
 if TYPE_CHECKING:
@@ -120,6 +123,8 @@ class DistributedDataParallel(CommHooks, Buffers):
     # torch's steps of a forward, which subclasses call or override.
 
     def _pre_forward(self, *inputs: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if self._syncer.join is not None:
+            self._syncer.join.before_forward()
         if self._check_sync_bufs_pre_fwd():
             self._sync_buffers()
         if self._input_device is None:
@@ -130,12 +135,9 @@ class DistributedDataParallel(CommHooks, Buffers):
         return self.module(*inputs, **kwargs)
 
     def _post_forward(self, output: Any) -> Any:
-        # Compiled inference needs no break in its graph.
-        if (
-            torch.is_grad_enabled()
-            or not torch.compiler.is_compiling()
-            or self._has_torchs_timing()
-        ):
+        is_compiled_inference = not torch.is_grad_enabled() and torch.compiler.is_compiling()
+        # That needs no break in its graph, unless another rank depends on it.
+        if not is_compiled_inference or self._has_torchs_timing() or self._syncer.join is not None:
             self._after_forward(output)
         return output
 
@@ -150,6 +152,8 @@ class DistributedDataParallel(CommHooks, Buffers):
         if torch.is_grad_enabled():
             with _torch.without_transforms():
                 self._syncer.after_forward(self.module, self._current_options(), output)
+        if join := self._syncer.join:
+            join.after_forward(self._syncer.trigger.is_armed)
 
     def __del__(self) -> None:
         if syncer := vars(self).get("_syncer"):
@@ -157,6 +161,7 @@ class DistributedDataParallel(CommHooks, Buffers):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_syncer": None}
+        del state["_join_config"]
         if self._options.group is dist.group.WORLD:
             state["_options"] = replace(self._options, group=None)
         elif self._options.group is not None:
@@ -165,6 +170,7 @@ class DistributedDataParallel(CommHooks, Buffers):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
+        super().__init__()
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
         self._assign_modules_buffers()
         self._syncer = Syncer(self, self._overlaps)
@@ -190,21 +196,14 @@ class DistributedDataParallel(CommHooks, Buffers):
         moved_inputs, moved_kwargs = _torch.inputs_to_device(inputs, kwargs, device)
         return (moved_inputs,), (moved_kwargs,)
 
-    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(
-            "lazyreduce has no join. For uneven data, iterate with lazyreduce.lockstep(loader) "
-            "and call lazyreduce.sync(model, weight=active)."
-        )
+    def join(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes torch's arguments. Ranks that leave the block early go on serving the others."""
+        return super().join(*args, **kwargs) if dist.is_initialized() else nullcontext()
 
-    join_hook = join
-
-    @property
-    def join_device(self) -> NoReturn:
-        self.join()
-
-    @property
-    def join_process_group(self) -> NoReturn:
-        self.join()
+    def join_hook(self, **kwargs: Any) -> ModelHook:
+        adopt_calling_join()
+        self._divide_by_initial_world_size = kwargs.get("divide_by_initial_world_size", True)
+        return ModelHook(self, self._divide_by_initial_world_size)
 
     # Private in torch, but scripts and frameworks call them.
 

@@ -21,6 +21,7 @@ from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import state_of
 from ..._pipeline.steps import agree_on_sync, finish_sync
 from .end_of_backward import Request
+from .join.model import ModelHook
 from .trigger import Trigger
 
 
@@ -33,7 +34,8 @@ class Syncer:
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
-        self._reader: Reader | None = None
+        self.reader: Reader | None = None
+        self.join: ModelHook | None = None  # Inside one.
         self._futures: list[Any] = []
 
     def trainable(self) -> list[Tensor]:
@@ -49,8 +51,8 @@ class Syncer:
         if not any(p.requires_grad or (p.is_leaf and p.grad is not None) for p in parameters):
             return  # A frozen teacher, though gradients may pass through it.
         self._module, self._options = weakref.ref(module), _without_modules(options)
-        if self._reader is None and not options.takes_mean:
-            self._reader = Reader.of_module(module, may_sum=True)
+        if self.reader is None and not options.takes_mean:
+            self.reader = Reader.of_module(module, may_sum=True)
         self.trigger.follow(parameters)
         if self.is_in_no_sync():  # As in torch, the forward decides whether its backward syncs.
             self.trigger.defer()
@@ -85,6 +87,8 @@ class Syncer:
             self._futures.pop().wait()
 
     def begin(self, request: Request) -> None:
+        if self.join:
+            self.join.announcer.before_backward()
         request.overlap = self._overlap()  # An inner pass may have begun it.
         if self._overlaps and request.overlap is None and (module := self._module()) is not None:
             with call("overlap", {}, self._options) as state:
@@ -111,8 +115,17 @@ class Syncer:
                     _refuse_steps_in_backward(request, inventory)
 
             # A doubtful pass was a rank's own work if the others come with a pass through outputs.
-            are_alike = request.reached_outputs or all_have_come(state.group, "hidden loss")
-            if are_alike or overlap is not None or not request.is_doubtful:
+            is_doubtful, reached = request.is_doubtful and overlap is None, request.reached_outputs
+            if self.join is None:
+                if not (reached or all_have_come(state.group, "hidden loss")) and is_doubtful:
+                    return
+            else:
+                news = self.join.announce("sync", is_doubtful=is_doubtful, reached_outputs=reached)
+                if news is None:
+                    return
+            if self.join and news and news.some_have_joined:
+                self.join.sync(state, self._options, check)
+            else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
                 finish_sync(state, agreement)

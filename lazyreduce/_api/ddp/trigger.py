@@ -62,7 +62,7 @@ class Trigger:
         self._returned_leaves: dict[Any, Any] = {}
         self._request: Callable[[], Request | None] = lambda: None
         self._awaits_backward: Callable[[], object] = _never
-        self._is_armed = self._has_deferred = self.has_seen_backward = False
+        self.is_armed = self._has_deferred = self.has_seen_backward = False
 
     def follow(self, parameters: list[Tensor]) -> None:
         keys, hooks = keys_of(parameters), self._hooks
@@ -83,7 +83,7 @@ class Trigger:
         self._current_request()
 
     def arm(self, outputs: Any, parameters: list[Tensor], is_training: bool) -> None:
-        self._is_armed, self._has_deferred = True, False
+        self.is_armed, self._has_deferred = True, False
         # A forward in eval mode, or one whose graph is gone by the backward, looks like validation.
         first = next(filter(_is_trainable, parameters), None) if is_training else None
         self._awaits_backward = _never if first is None else _while_in_a_graph(first)
@@ -101,7 +101,7 @@ class Trigger:
         self._has_deferred = True
 
     def disarm(self) -> None:
-        self._is_armed = False
+        self.is_armed = False
 
     def _watch_leaf(self, leaf: Tensor) -> None:
         """Such as a zero for an empty batch. It may outlive this step, so it counts only once."""
@@ -123,7 +123,7 @@ class Trigger:
             self._make_due(reached_outputs=True)
         elif torch.is_grad_enabled():
             # This pass makes a graph, as for a gradient penalty, which may avoid the outputs.
-            self._is_armed, self._has_deferred, self._awaits_backward = True, False, lambda: True
+            self.is_armed, self._has_deferred, self._awaits_backward = True, False, lambda: True
             return tuple(None if grad is None else self._marked(grad) for grad in gradients)
         return None
 
@@ -142,7 +142,7 @@ class Trigger:
         if request is None or not request.is_due or request.is_over:
             # The forward that armed it may have been a validation on this rank alone. So
             # accumulating inside `no_sync` waits for nobody, and other doubts are put to the ranks.
-            if not self._is_armed or (self._has_deferred and self._model.is_in_no_sync()):
+            if not self.is_armed or (self._has_deferred and self._model.is_in_no_sync()):
                 return
             request = self._make_due(is_doubtful=self._has_deferred or not self._awaits_backward())
         request.written.append(parameter)

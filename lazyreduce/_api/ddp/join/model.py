@@ -1,0 +1,133 @@
+"""A model's part in a join, on the active ranks and on the joined ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+from torch.distributed.algorithms.join import JoinHook
+
+from ...._options import Options
+from ...._pipeline.agree.agreement import Proposal, agree, agree_on
+from ...._pipeline.call import call
+from ...._pipeline.collect.inventory import Inventory, collect, scope_of
+from ...._pipeline.collect.names import parameters_in
+from ...._pipeline.ledger.ledger import Occasion
+from ...._pipeline.ledger.reader import Reader
+from ...._pipeline.masks import union
+from ...._pipeline.state import GroupState
+from ...._pipeline.steps import Local, Notice, finish_sync, propose_sync
+from ...._torch import never_compiled
+from ...replicas import copy_replica, share_buffers
+from .announcer import Announcer, News, RoundAnnouncer
+
+
+class _Kept(NamedTuple):
+    mask: Annotated[int, union]
+
+
+class _LastJoiner(NamedTuple):
+    # Its progress, its rank, and whether its next forward broadcasts buffers.
+    greatest: Annotated[tuple[Any, int, bool], max]
+
+
+class ModelHook(JoinHook):
+    announcer: Announcer
+    position: int
+
+    def __init__(self, wrapper: Any, counts_joined_ranks: bool) -> None:
+        self.wrapper, self._counts_joined_ranks = wrapper, counts_joined_ranks
+        self._own_gradients: list[tuple[Any, Any]] = []
+
+    @contextmanager
+    def attached(self, announcer: Announcer) -> Iterator[None]:
+        self.announcer, self.position = announcer, len(announcer.followers)
+        announcer.followers.append(self._follow)
+        # The ledger then knows which gradients still hold the result of an earlier sync.
+        reader, syncer = Reader.of_module(self.wrapper.module, may_sum=True), self.wrapper._syncer
+        outer, syncer.join = syncer.join, self
+        try:
+            yield
+        finally:
+            syncer.join = outer
+            del reader, announcer.followers[:]
+            while self._own_gradients:  # Or the next epoch might add to the others' last result.
+                parameter, grad = self._own_gradients.pop()
+                parameter.grad = grad
+
+    @never_compiled
+    def before_forward(self) -> None:
+        self.announcer.before_forward(self.position)
+
+    def after_forward(self, awaits_backward: bool) -> None:
+        self.announcer.after_forward(self.position, awaits_backward)
+
+    def announce(self, kind: str, **facts: bool) -> News | None:
+        return self.announcer.announce(kind, self.position, **facts)
+
+    def main_hook(self) -> None:
+        assert isinstance(self.announcer, RoundAnnouncer)
+        self.announcer.follow_round()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """All ranks take the model of the last to join; of several, the highest rank's."""
+        wrapper, options = self.wrapper, self.wrapper._current_options()
+        with call("join", {}, options) as state:
+            flag = bool(wrapper.require_forward_param_sync)
+            mine = _LastJoiner((self.announcer.progress, state.group.rank, flag))
+            _, source, flag = agree_on(state.group, "the end of join", {}, mine).greatest
+            scope = scope_of(wrapper.module)
+            copy_replica(state, scope, options, source, wrapper.broadcast_buffers)
+        wrapper.require_forward_param_sync, wrapper._authoritative_rank = flag, source
+        wrapper._syncer.await_futures()
+
+    def sync(
+        self, state: GroupState, given: Options, check: Callable[[Inventory], None] | None = None
+    ) -> None:
+        """On all ranks, once some have joined. Their weights and buffers are out of date."""
+        module, has_joined = self.wrapper.module, self.announcer.has_joined
+        scope, with_buffers = scope_of(module), given.buffers in ("broadcast", "mean")
+        options = replace(given, verify=False, buffers="forward" if with_buffers else given.buffers)
+        if has_joined and not self._counts_joined_ranks:
+            options = replace(options, weight=0.0)
+        self._keep_what_the_others_have_kept(state, options)
+
+        def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
+            inventory = collect(state.manifests, scope, options, ignored)
+            if check:
+                check(inventory)
+            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD)
+            if has_joined:  # It does not know what the others have frozen since.
+                proposal.notice = proposal.notice._replace(idle=0)
+            return proposal
+
+        finish_sync(state, agree(state.group, "sync", propose))
+        if with_buffers:
+            share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
+
+    def _keep_what_the_others_have_kept(self, state: GroupState, options: Options) -> None:
+        """An earlier result that is synced again stays as it is only if all ranks bring it."""
+        scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
+
+        def propose(ignored: frozenset[str]) -> Proposal[_Kept, Inventory]:
+            inventory = collect(state.manifests, scope, options, ignored)
+            among = 0 if has_joined else inventory.manifest.all_parameters
+            kept = _Kept(state.ledger.carried(inventory.parameters, among))
+            return Proposal("sync inside join", {}, inventory, kept, inventory)
+
+        agreement = agree(state.group, "sync inside join", propose)
+        for i, parameter in enumerate(agreement.local.parameters if has_joined else ()):
+            if not agreement.notice.mask >> i & 1:
+                parameter.grad = None
+
+    def _follow(self, kind: str, _: News) -> None:
+        wrapper = self.wrapper
+        if not self._own_gradients:
+            self._own_gradients = [(p, p.grad) for p in parameters_in([wrapper.module])]
+        if kind == "buffers":
+            wrapper._sync_buffers()
+        elif kind == "sync":
+            options = wrapper._current_options()
+            with call("sync", {}, options) as state:
+                self.sync(state, options)
+            wrapper._syncer.await_futures()
