@@ -7,11 +7,6 @@ from typing import TypeVar
 
 logger = logging.getLogger("lazyreduce")
 
-NO_COMM_HOOKS = (
-    "lazyreduce has no communication hooks. To compress gradients, pass "
-    "comm_dtype=torch.bfloat16 or torch.float16."
-)
-
 _MOST_SHOWN = 6
 
 Value = TypeVar("Value", bound=Hashable)

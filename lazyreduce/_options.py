@@ -51,6 +51,7 @@ class Options:
     comm_dtype: torch.dtype | None = None
     transport: str = "auto"
     timeout: float | None = None
+    comm_hook: Any = None  # Not an argument: `register_comm_hook` sets it.
 
     @property
     def takes_mean(self) -> bool:
@@ -67,8 +68,9 @@ class Options:
 
 DEFAULTS = Options()
 _LONGEST_WAIT = 1e9  # Thirty years. Much longer overflows torch's clocks.
-_NAMES = tuple(field.name for field in dataclasses.fields(Options))
-_SHARED = tuple(name for name in _NAMES if name not in ("group", "weight", "exclude", "timeout"))
+_NAMES = tuple(SyncOptions.__annotations__)
+_LOCAL = ("group", "weight", "exclude", "timeout")
+_SHARED = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _LOCAL)
 _shared_values = attrgetter(*_SHARED)
 
 

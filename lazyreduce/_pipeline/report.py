@@ -1,9 +1,15 @@
-"""What `sync` returns."""
+"""What `sync` returns, and the latest for each parameter."""
 
+import itertools
+from dataclasses import dataclass
 from functools import cached_property
 
+from torch import Tensor
+
 from .._errors import abridge
+from .collect.inventory import Inventory
 from .collect.manifest import Manifest
+from .identity import TensorTable, keys_of
 from .masks import indices_in
 
 
@@ -44,3 +50,34 @@ class Report:
             unused += f": {', '.join(abridge(self.unused))}"
         reduced = f"{self._reduced.bit_count()} reduced, {size}"
         return f"Report({reduced}, total weight {self.total_weight:g}, {unused})"
+
+
+_serials = itertools.count()
+
+
+@dataclass(slots=True)
+class Latest:
+    """One for all parameters of a target, so that a steady sync writes just once."""
+
+    keys: list[int] | None  # None once some of them have been synced in another target.
+    report: Report
+    serial: int
+
+
+class Reports:
+    def __init__(self) -> None:
+        self._latest: TensorTable[Latest] = TensorTable()
+
+    def note(self, inventory: Inventory, report: Report) -> None:
+        keys = inventory.keys
+        if keys and (latest := self._latest.get(keys[0])) and latest.keys == keys:
+            latest.report, latest.serial = report, next(_serials)
+            return
+        for earlier in self.about(inventory.parameters):
+            earlier.keys = None
+        latest = Latest(keys, report, next(_serials))
+        for parameter in inventory.parameters:
+            self._latest.put(parameter, latest)
+
+    def about(self, parameters: list[Tensor]) -> list[Latest]:
+        return list(filter(None, map(self._latest.get, keys_of(parameters))))

@@ -24,6 +24,7 @@ from .owners import assign_owners
 from .pack.inline import InlineGradients
 from .pack.staging import Staging
 from .plan import plan_gradients
+from .report import Reports
 
 
 class GroupState:
@@ -35,6 +36,7 @@ class GroupState:
         self.replicas = Replicas()
         self.drift = DriftMonitor(group, self.replicas)
         self.ledger = Ledger()
+        self.reports = Reports()
         self.manifests = Manifests()
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
         self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
@@ -91,6 +93,10 @@ def state_of(group: Any) -> GroupState:
         state = GroupState(Group(Link(group, store) if group.size() > 1 else None, dist.get_rank()))
         _states[group] = state, weakref.finalize(group, state.close)
     return _states[group][0]
+
+
+def all_states() -> list[GroupState]:
+    return [_ALONE, *(state for state, _ in _states.values())]
 
 
 @functools.cache

@@ -121,7 +121,8 @@ def finish_sync(
         if is_inline:
             report.payload_bytes = reduction.add_inline(notice.inline)
         else:
-            report.payload_bytes = reduction.run(runner, notice.formats, notice.usual, owners)
+            formats, usual = notice.formats, notice.usual
+            report.payload_bytes = reduction.run(runner, formats, usual, notice.idle, owners)
     if sender:
         sender.add_results(notice.early)
         report.payload_bytes += sender.payload_bytes
@@ -132,6 +133,8 @@ def finish_sync(
         sync_buffers(runner, inventory, options.buffers, *_buffer_weights(notice, local))
 
     # Keep the books.
+    if pending or not notice.ledger.synced:
+        state.reports.note(inventory, report)
     return Outcome(report, _note(state, agreement, pending, reduced, scaling, is_new, record))
 
 

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import nn
 
+from .._api.ddp.comm_hooks import with_comm_hook
 from .._api.replicas import copy_replica
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._group.group import Group
@@ -27,7 +28,7 @@ from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.masks import intersection, union
 from .._pipeline.scalars import average_loss, device_of, is_number
 from .._pipeline.scaling import Weights, scaling_of
-from .._pipeline.state import GroupState
+from .._pipeline.state import GroupState, state_of
 from .._pipeline.steps import Local, Notice, agree_on_sync, finish_sync, propose_sync, synchronize
 from .._torch import never_compiled
 from ._models import Models
@@ -56,7 +57,7 @@ class Coordinator:
         self, options: Options, *, overlaps: bool = False, steps_after_clipping: bool = False
     ) -> None:
         """`steps_after_clipping` says that the loop runs no backward between the two."""
-        self._options, self.models = options, Models(options)
+        self.models = Models(options)
         self._overlaps = overlaps
         self._steps_after_clipping = steps_after_clipping
         self._has_just_clipped = self._has_checked_globs = False
@@ -67,6 +68,14 @@ class Coordinator:
         with call("broadcast", {}, self._options) as state:
             copy_replica(state, scope_of(model), self.models.options_for([model]))
         self.models.add(model)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """For all its models."""
+        self.models.options = with_comm_hook(self._options, state, hook)
+
+    @property
+    def _options(self) -> Options:
+        return self.models.options
 
     def deferring(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         """Inside, the gradients of `model` accumulate without a sync."""
@@ -112,11 +121,11 @@ class Coordinator:
         `loss` comes back averaged as the gradients were.
         """
         with call("sync", {}, self._options) as state:
+            if optimizer is not None:
+                state.ledger.about_to_use(parameters_of(optimizer))
             is_ready = self._has_just_clipped and action == "step" and loss is None
             if not is_ready or state.ledger.with_local_gradients(self.models.shared_parameters()):
                 loss = self._wait_for_all(state, action, loss)
-            if optimizer is not None:
-                state.ledger.used(parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
         if scaler is not None:
@@ -126,8 +135,20 @@ class Coordinator:
             self.models.warn_of_local_gradients("the scaler's check for overflow")
         return loss
 
-    def averaging(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        return lambda: self.before("step", loss=closure())
+    @never_compiled
+    def after_use(self, optimizer: Any) -> None:
+        """After a step, or an evaluation of its closure. What is written from now on is new."""
+        state_of(self._options.group).ledger.used(parameters_of(optimizer))
+
+    def averaging(
+        self, closure: Callable[[], Any], optimizer: Any, scaler: Any = None
+    ) -> Callable[[], Any]:
+        def evaluate() -> Any:
+            loss = self.before("step", scaler, closure(), optimizer)
+            self.after_use(optimizer)
+            return loss
+
+        return evaluate
 
     def _wait_for_all(self, state: GroupState, action: str, loss: Any) -> Any:
         has_joined = False
@@ -210,6 +231,7 @@ class Coordinator:
             divisor=None,
             unused="skip",
             buffers=None,
+            comm_hook=None,
         )
         synchronize(state, _scope_of(models), options, Occasion.TOLD)
 

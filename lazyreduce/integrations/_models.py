@@ -26,7 +26,7 @@ class Models:
     """It keeps none of them alive."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self.globs = options, globs_in(options.exclude)
+        self.options, self.globs = options, globs_in(options.exclude)
         self._models: list[tuple[weakref.ref[nn.Module], Reader]] = []
         self._deferred: list[nn.Module] = []
         self._has_warned = False
@@ -39,7 +39,7 @@ class Models:
 
     def add(self, model: nn.Module) -> None:
         if model not in self:
-            reader = Reader.of_module(model, may_sum=not self._options.takes_mean)
+            reader = Reader.of_module(model, may_sum=not self.options.takes_mean)
             self._models.append((weakref.ref(model), reader))
 
     def alive(self) -> int:
@@ -95,19 +95,22 @@ class Models:
 
     def options_for(self, models: list[nn.Module]) -> Options:
         """A glob applies to each model's own names, and need not match in every model."""
-        exclude = [item for item in self._options.exclude if not isinstance(item, str)]
+        exclude = [item for item in self.options.exclude if not isinstance(item, str)]
         for model in models:
             exclude += ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))
             for tensors in self._matches([model]).values():
                 exclude += tensors
-        return replace(self._options, exclude=tuple(exclude))
+        if hook := self.options.comm_hook:
+            numbers = [number for number, model in self._living().items() if model in models]
+            hook = replace(hook, target=tuple(numbers))
+        return replace(self.options, exclude=tuple(exclude), comm_hook=hook)
 
     def matched_globs(self) -> int:
         return mask_of(map(bool, self._matches(list(self._living().values())).values()))
 
     def warn_of_local_gradients(self, reader: str) -> None:
         """`reader` decides the step from all gradients, which must then be equal on all ranks."""
-        if self._has_warned or not self._options.exclude:
+        if self._has_warned or not self.options.exclude:
             return
         shared = set(map(id, self.shared_parameters()))
         if any(p.requires_grad and id(p) not in shared for p in self.parameters()):

@@ -1,17 +1,27 @@
 """What the adapters check before training starts."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .._errors import NO_COMM_HOOKS
 from .._options import Options, SyncOptions, check_choice, parse
+from ._coordinator import Coordinator
 
 # They work around limits of DDP's reducer, so a script may still pass them.
 _UNNEEDED = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
+
+
+class StrategyOptions(SyncOptions, total=False):
+    """With DDP's keywords. LightningCLI accepts just those that it finds here."""
+
+    find_unused_parameters: bool
+    gradient_as_bucket_view: bool
+    static_graph: bool
+    broadcast_buffers: bool
+    bucket_cap_mb: float | None
 
 
 @contextlib.contextmanager
@@ -62,8 +72,6 @@ def check_overlap(overlap: Any) -> bool:
 def check_strategy_options(given: Mapping[str, Any]) -> Options:
     """For Lightning's strategies, whose spare keywords were DDP's."""
     options = {name: value for name, value in given.items() if name not in _UNNEEDED}
-    if any(name.startswith("ddp_comm_") for name in options):
-        raise no_comm_hooks()
     if "bucket_cap_mb" in options:
         options.setdefault("bucket_mb", options.pop("bucket_cap_mb"))
     broadcast_buffers = options.pop("broadcast_buffers", None)
@@ -82,5 +90,14 @@ def check_precision(plugin: object) -> None:
                 raise conflict(rival, f"Pass precision= in place of the {kind.__name__} plugin.")
 
 
-def no_comm_hooks() -> ValueError:
-    return ValueError(NO_COMM_HOOKS)
+class HookChoice(NamedTuple):
+    """Lightning's arguments as they were given, since spawning ranks pickles them."""
+
+    state: object
+    hook: Callable[..., Any] | None
+    wrapper: Callable[..., Any] | None
+
+    def register_on(self, coordinator: Coordinator) -> None:
+        if self.hook is not None:
+            hook = self.wrapper(self.hook) if self.wrapper else self.hook
+            coordinator.register_comm_hook(self.state, hook)

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
-from ._setup import Choices, conflict, needing, no_comm_hooks, take_choices
+from ._setup import Choices, conflict, needing, take_choices
 
 with needing("accelerate"):
     from accelerate import Accelerator
     from accelerate.optimizer import AcceleratedOptimizer
-    from accelerate.utils import DDPCommunicationHookType, DistributedType
+    from accelerate.utils import DistributedType
 
 __all__ = ["LazyReduceAccelerator"]
 
@@ -46,8 +46,6 @@ class LazyReduceAccelerator(Accelerator):
         if layout and layout.total_size != layout.dp_replicate_size:
             raise conflict("a parallelism_config that shards the model or its inputs", _CURE)
         handler = self.ddp_handler
-        if handler and handler.comm_hook != DDPCommunicationHookType.NO:
-            raise no_comm_hooks()
         options = choices.options
         if handler and handler.broadcast_buffers is False and not choices.has_chosen_buffers:
             options = options.without_buffers()
@@ -69,6 +67,8 @@ class LazyReduceAccelerator(Accelerator):
         # Evaluation mode differs only in leaving out DDP.
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not evaluation_mode:
+            if self.ddp_handler and not self._coordinator.models.options.comm_hook:
+                self.ddp_handler.register_comm_hook(self._coordinator)
             self._coordinator.adopt(model)
         self._unmark(model)
         return model
@@ -121,12 +121,14 @@ class _SettlingOptimizer(AcceleratedOptimizer):
     _coordinator: Coordinator | None = None
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self._coordinator is not None and self.gradient_state.sync_gradients:
-            if closure is None:
-                self._coordinator.before("step", self.scaler, optimizer=self.optimizer)
-            else:
-                closure = self._coordinator.averaging(closure)
-        return super().step(closure)
+        coordinator = self._coordinator
+        if coordinator is None or not self.gradient_state.sync_gradients:
+            return super().step(closure)
+        if closure is None:
+            coordinator.before("step", self.scaler, optimizer=self.optimizer)
+        result = super().step(closure and coordinator.averaging(closure, self.optimizer))
+        coordinator.after_use(self.optimizer)
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has parameters of its own, which the accelerator does not know.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -9,7 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
-from ._setup import check_overlap, check_precision, check_strategy_options, group_timeout, needing
+from ._setup import (
+    HookChoice,
+    check_overlap,
+    check_precision,
+    check_strategy_options,
+    group_timeout,
+    needing,
+)
 
 with needing("lightning"):
     from lightning.fabric.strategies import STRATEGY_REGISTRY, DDPStrategy
@@ -20,7 +28,7 @@ if TYPE_CHECKING:
     from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, Precision
     from typing_extensions import Unpack
 
-    from .._options import SyncOptions
+    from ._setup import StrategyOptions
 
 __all__ = ["LazyReduceStrategy"]
 
@@ -30,6 +38,8 @@ class LazyReduceStrategy(DDPStrategy):
 
     Args:
         overlap: Whether to send gradients while backward goes on, as `lazyreduce.overlap` does.
+        ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper: A communication hook for all models, as
+            the Trainer's `DDPStrategy` takes it.
         **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
             also becomes the process group's. The other arguments are `DDPStrategy`'s.
     """
@@ -44,8 +54,11 @@ class LazyReduceStrategy(DDPStrategy):
         process_group_backend: str | None = None,
         *,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        ddp_comm_state: object = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
         overlap: bool = False,
-        **options: "Unpack[SyncOptions]",
+        **options: "Unpack[StrategyOptions]",
     ) -> None:
         checked = check_strategy_options(options)
         super().__init__(
@@ -59,6 +72,7 @@ class LazyReduceStrategy(DDPStrategy):
             start_method=start_method,
         )
         self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
+        self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._backward_sync_control = _Deferral(self._coordinator)
 
     def setup_environment(self) -> None:
@@ -66,6 +80,8 @@ class LazyReduceStrategy(DDPStrategy):
         super().setup_environment()
 
     def setup_module(self, module: nn.Module) -> nn.Module:  # type: ignore[override]
+        if not len(self._coordinator.models):
+            self._hook.register_on(self._coordinator)
         self._coordinator.adopt(module)
         return module
 
@@ -89,8 +105,10 @@ class LazyReduceStrategy(DDPStrategy):
         if kwargs.get("closure") is None:
             self._wait_to("step", optimizer)
         else:
-            kwargs["closure"] = self._coordinator.averaging(kwargs["closure"])
-        return super().optimizer_step(optimizer, **kwargs)
+            kwargs["closure"] = self._coordinator.averaging(kwargs["closure"], optimizer)
+        result = super().optimizer_step(optimizer, **kwargs)
+        self._coordinator.after_use(optimizer)
+        return result
 
     def _wait_to(self, action: str, optimizer: Optimizer | None = None) -> None:
         self._coordinator.before(action, getattr(self.precision, "scaler", None), None, optimizer)

@@ -11,7 +11,14 @@ from torch.optim import Optimizer
 from .._api.optim.shards import needs_closure
 from .._pipeline.collect.inventory import parameters_of
 from ._coordinator import Coordinator
-from ._setup import check_overlap, check_precision, check_strategy_options, group_timeout, needing
+from ._setup import (
+    HookChoice,
+    check_overlap,
+    check_precision,
+    check_strategy_options,
+    group_timeout,
+    needing,
+)
 
 with needing("lightning"):
     from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -22,7 +29,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
     from typing_extensions import Unpack
 
-    from .._options import SyncOptions
+    from ._setup import StrategyOptions
 
 __all__ = ["LazyReduceStrategy"]
 
@@ -43,11 +50,15 @@ class LazyReduceStrategy(DDPStrategy):
         cluster_environment: "ClusterEnvironment | None" = None,
         checkpoint_io: "CheckpointIO | None" = None,
         precision_plugin: "Precision | None" = None,
+        ddp_comm_state: object = None,
+        ddp_comm_hook: Callable[..., Any] | None = None,
+        ddp_comm_wrapper: Callable[..., Any] | None = None,
+        model_averaging_period: int | None = None,
         *,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         overlap: bool = False,
-        **options: "Unpack[SyncOptions]",
+        **options: "Unpack[StrategyOptions]",
     ) -> None:
         checked = check_strategy_options(options)
         super().__init__(
@@ -56,11 +67,14 @@ class LazyReduceStrategy(DDPStrategy):
             cluster_environment,
             checkpoint_io,
             precision_plugin,
+            ddp_comm_state=ddp_comm_state,
+            model_averaging_period=model_averaging_period,
             process_group_backend=process_group_backend,
             timeout=group_timeout(checked),
             start_method=start_method,
         )
         self._options, self._overlaps = checked, overlap
+        self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
 
     def setup_environment(self) -> None:
@@ -70,6 +84,7 @@ class LazyReduceStrategy(DDPStrategy):
     def configure_ddp(self) -> None:
         assert self.model is not None
         self._coordinator = Coordinator(self._options, overlaps=self._overlaps)
+        self._hook.register_on(self._coordinator)
         self._coordinator.adopt(self.model)
 
     @contextlib.contextmanager
@@ -115,15 +130,17 @@ class LazyReduceStrategy(DDPStrategy):
 
         def synced_closure() -> Any:
             loss = closure()
-            # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
-            if needs_closure(optimizer):
-                return self._coordinator.before("step", scaler, loss)
             self._coordinator.before("step", scaler, optimizer=optimizer)
             if scaler is not None and all(p.grad is None for p in parameters_of(optimizer)):
                 return None  # Tells Lightning to skip the scaler, which fails without gradients.
             return loss
 
-        return super().optimizer_step(optimizer, synced_closure, model, **kwargs)
+        # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
+        averaging = self._coordinator.averaging(closure, optimizer, scaler)
+        evaluate = averaging if needs_closure(optimizer) else synced_closure
+        result = super().optimizer_step(optimizer, evaluate, model, **kwargs)
+        self._coordinator.after_use(optimizer)
+        return result
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from training import counting_early_gradients, counting_reductions
 
 import lazyreduce
+from lazyreduce._api.last_report import last_report
 
 ROWS, BATCH, ACCUMULATE, CLIP, EPOCHS, STEPS = 20, 2, 2, 0.5, 2, 6
 SCALE = 64.0
@@ -171,6 +172,31 @@ def check_works_alone(train, **reference):
     model = Dynamic()
     train(model, batch_size=2 * BATCH)
     assert_same(model, in_one_process(**reference))
+
+
+def check_passes_hooks_on(train, **hook):
+    """`hook` asks for compression to fp16."""
+    model, expected = Dynamic(), Dynamic()
+    train(model, **hook)
+    train(expected)
+    lazyreduce.check_replicas(model)
+    assert_same(model, expected, rtol=0, atol=5e-3)
+    assert not torch.equal(model.stem.weight, expected.stem.weight)
+    assert last_report(model).unused == last_report(expected).unused != ()
+
+
+def check_syncs_gradients_written_in_place(model, clip, step, through_data):
+    """As from `torch.func.grad`, which runs no hook. The framework has set `model` up."""
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for _ in range(3):
+        for parameter in model.parameters():
+            (parameter.grad.data if through_data else parameter.grad).fill_(1 + 2 * rank())
+        if not through_data:
+            clip()
+            assert all(p.grad.eq(2).all() for p in model.parameters())
+        step()
+        assert all(p.grad.eq(2).all() for p in model.parameters())
 
 
 def check_resumes(train, folder, written_by_ddp):

@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import pytest
@@ -78,6 +79,21 @@ def test_overlap_sends_early_and_trains_as_in_one_process():
 @on_two_ranks
 def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):
     cases.check_resumes(train, tmp_path, written_by_ddp)
+
+
+@on_two_ranks
+def test_a_communication_hook_is_passed_on():
+    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
+    cases.check_passes_hooks_on(train, kwargs_handlers=[handler])
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@on_two_ranks
+def test_gradients_that_are_written_in_place_are_synced(through_data):
+    accelerator, model = fresh(), torch.nn.Linear(4, 1)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    clip = functools.partial(accelerator.clip_grad_value_, list(model.parameters()), 2.5)
+    cases.check_syncs_gradients_written_in_place(model, clip, optimizer.step, through_data)
 
 
 @on_two_ranks
@@ -185,6 +201,3 @@ def test_sharding_is_refused_as_an_argument_and_from_the_launcher(rival, monkeyp
 def test_bad_options_fail_at_construction():
     with pytest.raises(ValueError, match="unused must be one of"):
         fresh(unused="ignore")
-    handler = DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.FP16)
-    with pytest.raises(ValueError, match="comm_dtype="):
-        fresh(kwargs_handlers=[handler])

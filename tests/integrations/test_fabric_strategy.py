@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 import training_cases as cases
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from training_cases import on_two_ranks
 
 import lazyreduce
@@ -85,6 +87,34 @@ def test_overlap_sends_early_and_trains_as_in_one_process():
 @on_two_ranks
 def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):
     cases.check_resumes(train, tmp_path, written_by_ddp)
+
+
+@on_two_ranks
+def test_a_communication_hook_is_passed_on():
+    cases.check_passes_hooks_on(train, ddp_comm_hook=default_hooks.fp16_compress_hook)
+
+
+@on_two_ranks
+def test_a_hook_has_buckets_of_their_own_for_two_models_with_the_same_names():
+    def hook(state, bucket):
+        owners.setdefault(bucket.index(), set()).update(map(id, bucket.parameters()))
+        return default_hooks.allreduce_hook(state, bucket)
+
+    fabric, owners = launch(LazyReduceStrategy(ddp_comm_hook=hook)), {}
+    models = [fabric.setup_module(nn.Linear(4, 1, bias=False)) for _ in range(2)]
+    for model in models * 2:
+        fabric.backward(model(torch.ones(4)).sum())
+        model.zero_grad()
+    assert list(owners.values()) == [{id(model.weight)} for model in models]
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+@on_two_ranks
+def test_gradients_that_are_written_in_place_are_synced(through_data):
+    fabric, model = launch(), nn.Linear(4, 1)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    clip = functools.partial(fabric.clip_gradients, model, optimizer, clip_val=2.5)
+    cases.check_syncs_gradients_written_in_place(model, clip, optimizer.step, through_data)
 
 
 @on_two_ranks

@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 import torch
 import training_cases as cases
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from training_cases import on_two_ranks
 
 pl = pytest.importorskip("lightning.pytorch")
@@ -93,6 +94,21 @@ def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):
 
 
 @on_two_ranks
+def test_a_communication_hook_is_passed_on():
+    hook, wrapper = default_hooks.allreduce_hook, default_hooks.fp16_compress_wrapper
+    cases.check_passes_hooks_on(train, ddp_comm_hook=hook, ddp_comm_wrapper=wrapper)
+
+
+@pytest.mark.parametrize("period", [1, 100])
+@on_two_ranks
+def test_post_local_sgd_averages_the_models_in_its_period(period):
+    model, state = cases.Static(), post_localSGD_hook.PostLocalSGDState(None, None, 2, False)
+    hook = post_localSGD_hook.post_localSGD_hook
+    train(model, ddp_comm_state=state, ddp_comm_hook=hook, model_averaging_period=period)
+    assert torch.equal(*cases.from_all_ranks(model.net[0].weight)) == (period == 1)
+
+
+@on_two_ranks
 def test_options_reach_sync():
     cases.check_passes_options_on(train)
 
@@ -176,8 +192,22 @@ def test_bad_options_fail_at_construction():
         LazyReduceStrategy(unusd="error")
     with pytest.raises(ValueError, match="buffers must be one of"):
         LazyReduceStrategy(buffers="sum")
-    with pytest.raises(ValueError, match="comm_dtype="):
-        LazyReduceStrategy(ddp_comm_hook=print)
+
+
+def test_lightning_cli_takes_ddps_arguments_and_ours(monkeypatch):
+    pytest.importorskip("jsonargparse")
+    from lightning.pytorch.cli import LightningCLI
+    from lightning.pytorch.demos.boring_classes import BoringModel
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    given = {"find_unused_parameters": True, "broadcast_buffers": False, "unused": "zeros"}
+    strategy = {"class_path": f"{LazyReduceStrategy.__module__}.LazyReduceStrategy"}
+    trainer = {"strategy": {**strategy, "init_args": given}, "accelerator": "cpu", "logger": False}
+    arguments = {"trainer": trainer, "seed_everything": False}
+    cli = LightningCLI(BoringModel, run=False, args=arguments)
+    options = cli.trainer.strategy._options
+    assert (options.buffers, options.unused) == (None, "zeros")
+    assert "find_unused_parameters: true" in cli.parser.dump(cli.config)
 
 
 def test_ddp_arguments_carry_over_and_survive_the_pickling_that_spawn_needs():

@@ -109,7 +109,7 @@ def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
 
 def zero_gradients(inventory: Inventory, mask: int) -> None:
     """Zeros of the kind that backward would have produced."""
-    sparse = _sparse_by_nature(inventory)
+    sparse = sparse_by_nature(inventory)
     for i in indices_in(mask):
         parameter, dtype = inventory.parameters[i], inventory.manifest.grad_dtypes[i]
         if parameter.layout is torch.strided and id(parameter) not in sparse:
@@ -121,7 +121,7 @@ def zero_gradients(inventory: Inventory, mask: int) -> None:
         parameter.grad = in_layout_of(parameter, coo(no_rows, values, parameter.shape).coalesce())
 
 
-def _sparse_by_nature(inventory: Inventory) -> set[int]:
+def sparse_by_nature(inventory: Inventory) -> set[int]:
     """The ids of the parameters that only sparse embeddings use, or that SparseAdam steps."""
     uses: dict[bool, set[int]] = {True: set(), False: set()}
     for _, root in inventory.scope.modules:

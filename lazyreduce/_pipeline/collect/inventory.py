@@ -75,7 +75,7 @@ def collect(
     """`ignored` names are computed on another rank, and left out here unless that loses data."""
     exclude, with_buffers = options.exclude, options.buffers in ("broadcast", "mean")
     patterns = globs_in(exclude)
-    names, tensors = _named_parameters(scope)
+    names, tensors = named_parameters(scope)
     buffer_names, buffers = walk(scope.modules, True) if with_buffers or patterns else ([], [])
 
     globs, excluded = {}, []
@@ -115,7 +115,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
+def named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
     names: list[str] = []
     tensors: list[Tensor] = []
     for prefix, part in scope.parts:

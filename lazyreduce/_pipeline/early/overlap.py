@@ -41,7 +41,11 @@ def begin_overlap(
 ) -> "Overlap | None":
     """A `tentative` one is dropped, and no error, unless all ranks come for one of that name."""
     group = state.group
-    if group.link is None or (tentative and not group.may_have_private_channel):
+    if (
+        group.link is None
+        or options.comm_hook
+        or (tentative and not group.may_have_private_channel)
+    ):
         return None
 
     def propose(ignored: frozenset[str]) -> Proposal[_Notice, Inventory]:

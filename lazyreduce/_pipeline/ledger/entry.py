@@ -21,7 +21,8 @@ class Entry:
         self.parameter = parameter
         self.record: SyncRecord | None = None
         self.checks_zeroing = False
-        self.is_used = False  # By a step that may not be the only one for this sync.
+        # The gradient's version after a step that may not be the only one for this sync.
+        self.used_at: int | None = None
         self.stand_in: tuple[Any, int] | None = None  # Zeros in the place of another rank's shard.
         self._hook: ParameterHook | None = None
         self._grad: Any = None  # Its `__dict__`; see identity.py.
@@ -34,7 +35,7 @@ class Entry:
 
     def renew(self, record: SyncRecord) -> None:
         parameter, grad = self.parameter, self.parameter.grad
-        self.record, self.is_used, self.stand_in, self._may_be_rebuilt = record, False, None, False
+        self.record, self.used_at, self.stand_in, self._may_be_rebuilt = record, None, None, False
         self._has_new_gradient, self._residue, self._cancelled = False, True, False
         self.checks_zeroing |= record.sharded or not record.took_mean
         self._grad = None if grad is None else vars(grad)
@@ -65,10 +66,16 @@ class Entry:
         return self.record.took_mean or not is_same
 
     @property
+    def is_rewritten(self) -> bool:
+        """Since a step. Before one, a write is an edit of the synced values, as by clipping."""
+        grad = self.parameter.grad
+        return grad is not None and self.used_at not in (None, _torch.version(grad))
+
+    @property
     def is_synced(self) -> bool:
         if self.record is None or self.record.stepped:
             return False
-        return self.has_same_grad and not self.is_added_to
+        return self.has_same_grad and not self.is_added_to and not self.is_rewritten
 
     @property
     def is_replaced(self) -> bool:
@@ -82,7 +89,7 @@ class Entry:
             return True
         if self.parameter.grad is None or not self._hook.is_on(self.parameter):
             return True
-        return (self.record.stepped or self.is_used) and self.is_replaced
+        return (self.record.stepped or self.used_at is not None) and self.is_replaced
 
     @property
     def carries_result(self) -> bool:

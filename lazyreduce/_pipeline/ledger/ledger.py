@@ -58,7 +58,14 @@ class Ledger:
     def used(self, parameters: list[Tensor]) -> None:
         """By a framework's optimizer, after which another may step on the same sync."""
         for _, entry in self._find(parameters):
-            entry.is_used = True
+            grad = entry.parameter.grad
+            entry.used_at = 0 if grad is None else _torch.version(grad)
+
+    def about_to_use(self, parameters: list[Tensor]) -> None:
+        """A write through `.data` leaves no trace, and a mean may always be taken again."""
+        for _, entry in self._find(parameters):
+            if entry.used_at is not None and entry.record and entry.record.took_mean:
+                entry.record = None
 
     def zeroed(self, parameters: list[Tensor], stand_ins: list[Tensor]) -> None:
         """By our own `zero_grad`, so that nobody has to look at the values."""
@@ -109,7 +116,8 @@ class Ledger:
 
     def with_local_gradients(self, parameters: list[Tensor]) -> list[Tensor]:
         """Those with a gradient that no sync has seen, or that backward has added to since."""
-        known = {i for i, e in self._find(parameters) if not (e.starts_afresh or e.is_added_to)}
+        entries = self._find(parameters)
+        known = {i for i, e in entries if not (e.starts_afresh or e.is_added_to or e.is_rewritten)}
         return [p for i, p in enumerate(parameters) if i not in known and p.grad is not None]
 
     def _find(self, parameters: list[Tensor]) -> list[tuple[int, Entry]]:

@@ -82,7 +82,7 @@ class InlineGradients:
         if not held:
             return Inline(0)
         is_plain = wanted and manifest.is_plain_cpu and not gradients.formats
-        is_allowed = options.comm_dtype is None and options.transport != "shm"
+        is_allowed = not (options.comm_dtype or options.comm_hook) and options.transport != "shm"
         if is_plain and is_allowed and self._group.has_fast_channel:
             table = self._table(manifest, held, self._group.size, options.bucket_mb)
             if table is not None:

@@ -4,6 +4,7 @@ from functools import reduce
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..._options import Options
@@ -18,6 +19,7 @@ from ..scaling import Scaling
 from ..state import GroupState
 from . import sparse
 from .buckets import BucketRunner
+from .hooked import HookedReduction
 from .inline import Inline
 
 
@@ -37,6 +39,8 @@ class Reduction:
         self._state, self._inventory, self._local, self._options = state, inventory, local, options
         self._held, self._pending, self._scaling = held, pending, scaling
         self._mine = local.present & held.anywhere if options.weight else 0
+        # A rank without weight sends zeros, which need no scaling.
+        self._before = scaling.before(options.weight) if options.weight else 1.0
 
     def add_inline(self, inline: Inline) -> int:
         """Like `run`, for gradients that have come with the agreement."""
@@ -44,12 +48,36 @@ class Reduction:
         return self._state.inline.add_up(manifest, inline, self._options, self._scaling, grads)
 
     def run(
-        self, runner: BucketRunner, formats: list[Any], usual: int, owners: tuple[int, ...] | None
+        self,
+        runner: BucketRunner,
+        formats: list[Any],
+        usual: int,
+        idle: int,
+        owners: tuple[int, ...] | None,
     ) -> int:
         """Returns the payload in bytes."""
+        dtypes, sums = self._resolve(formats, usual)
+        dense = self._held.within(~mask_at(sums)) if sums else self._held
+        if self._options.comm_hook is not None and dist.is_initialized():
+            nbytes = self._through_hook(dense.anywhere, idle & ~mask_at(sums), dtypes)
+        else:
+            nbytes = self._through_buckets(runner, dense, dtypes, owners, finish=not sums)
+        if sums:
+            results = sparse.add_up(runner, list(sums.values()), self._before, self._scaling.after)
+            for i, result in zip(sums, results):
+                parameter = self._inventory.parameters[i]
+                parameter.grad = in_layout_of(parameter, result)
+        return nbytes + sum(total.payload_bytes for total in sums.values())
+
+    def _through_buckets(
+        self,
+        runner: BucketRunner,
+        dense: Holders,
+        dtypes: dict[int, torch.dtype],
+        owners: tuple[int, ...] | None,
+        finish: bool,
+    ) -> int:
         options, group, manifest = self._options, self._state.group, self._inventory.manifest
-        dtypes, sparse_sums = self._resolve(formats, usual)
-        dense = self._held.within(~mask_at(sparse_sums)) if sparse_sums else self._held
         if group.size == 1:
             owners = (0,) * manifest.parameter_count
         with profiled("plan"):
@@ -62,18 +90,20 @@ class Reduction:
                 options.bucket_mb,
             )
         grads = self._make_writable(dense.anywhere, dtypes, plan.overwritten)
-        # A rank without weight sends zeros, which need no scaling.
-        before = self._scaling.before(options.weight) if options.weight else 1.0
-        after = self._scaling.after
-        runner.move(plan.transfers, grads, before, after, layout=manifest, finish=not sparse_sums)
+        before, after = self._before, self._scaling.after
+        runner.move(plan.transfers, grads, before, after, layout=manifest, finish=finish)
         if before * after != 1 and (kept := plan.kept.get(group.rank)):
             multiply_each([grads[i] for i in kept], before * after)
-        if sparse_sums:
-            results = sparse.add_up(runner, list(sparse_sums.values()), before, after)
-            for i, result in zip(sparse_sums, results):
-                parameter = self._inventory.parameters[i]
-                parameter.grad = in_layout_of(parameter, result)
-        return plan.payload_bytes + sum(total.payload_bytes for total in sparse_sums.values())
+        return plan.payload_bytes
+
+    def _through_hook(self, dense: int, idle: int, dtypes: dict[int, torch.dtype]) -> int:
+        options, grads = self._options, self._make_writable(dense, dtypes, frozenset())
+        if not self._held.anywhere:
+            return 0
+        hooked = HookedReduction(
+            self._state.group, options.comm_hook, self._inventory, dense | idle, options.bucket_mb
+        )
+        return hooked.run(grads, dense, self._before, self._scaling.after)
 
     def _make_writable(
         self, wanted: int, dtypes: dict[int, torch.dtype], overwritten: frozenset[int] | None

@@ -1,0 +1,216 @@
+"""Hands dense gradients to a communication hook of DDP's, which takes the place of our transfers.
+
+A hook may keep state for each bucket. So a parameter keeps its place for good, filled with zeros
+when it has no gradient, and one that becomes trainable later gets a place in a new bucket.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._group import gloo
+from ..._group.group import Group
+from ..._torch import copy_each, multiply_each, profiled, unflatten
+from ..collect.gradients import sparse_by_nature
+from ..collect.inventory import Inventory
+from ..collect.manifest import Spec
+from ..masks import indices_in
+
+_DEFAULT_BUCKET_MB = 25  # DDP's.
+
+
+class GradBucket:
+    """The methods of `torch.distributed.GradBucket`, of which Python cannot make one."""
+
+    def __init__(self, index: int, buffer: Tensor, parameters: list[Tensor], is_last: bool) -> None:
+        self._index, self._buffer = index, buffer
+        self._parameters, self._is_last = parameters, is_last
+
+    def index(self) -> int:
+        return self._index
+
+    def buffer(self) -> Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+
+    def parameters(self) -> list[Tensor]:
+        return list(self._parameters)
+
+    def gradients(self) -> list[Tensor]:
+        return list(unflatten(self._buffer, [_as_real(p) for p in self._parameters]))
+
+    def is_last(self) -> bool:
+        return self._is_last
+
+
+class _Place(NamedTuple):
+    target: object
+    key: str
+    shape: torch.Size
+    dtype: torch.dtype
+    device: str
+
+    @staticmethod
+    def of(target: object, spec: Spec) -> "_Place":
+        return _Place(target, spec.key, spec.shape, spec.grad_dtype, spec.place)
+
+
+@dataclass(frozen=True, eq=False)
+class CommHook:
+    """`dataclasses.replace` with another `target` gives one that shares the buckets' numbering."""
+
+    state: object
+    function: Callable[[Any, Any], Any]
+    target: object = None  # Tells apart models whose parameters have the same names.
+    buckets: list[list[_Place]] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        """What the ranks compare."""
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{name}, {len(self.buckets)} buckets so far"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # As in torch, a copy of a wrapper has no hook.
+
+    @property
+    def drifts_on_purpose(self) -> bool:
+        from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+
+        return isinstance(self.state, PostLocalSGDState)
+
+    @property
+    def chains_collectives(self) -> bool:
+        """From callbacks, which on Gloo would start those of two buckets in any order."""
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+
+        return isinstance(self.state, PowerSGDState)
+
+
+class HookedReduction:
+    """All ranks make one together. `wanted` are the parameters that need a place."""
+
+    def __init__(
+        self,
+        group: Group,
+        hook: CommHook,
+        inventory: Inventory,
+        wanted: int,
+        bucket_mb: float | None,
+    ) -> None:
+        self._group, self._hook, self._inventory = group, hook, inventory
+        specs = inventory.manifest.specs
+        self._positions = {_Place.of(hook.target, specs[i]): i for i in indices_in(wanted)}
+        if new := self._positions.keys() - {place for row in hook.buckets for place in row}:
+            self._add_buckets(map(self._positions.__getitem__, new), bucket_mb)
+
+    def run(self, grads: list[Any], held: int, before: float, after: float) -> int:
+        """Replaces the `held` gradients by the hook's results. Returns the bytes that it got."""
+        hook, rows = self._hook, []
+        for index, places in enumerate(hook.buckets):
+            if not self._positions.keys().isdisjoint(places):
+                rows.append((index, places))
+        # As in torch, a hook sees all buckets before any of its futures has to finish.
+        pending, nbytes, in_turn = [], 0, hook.chains_collectives
+        for index, places in rows:
+            with profiled("pack"):
+                bucket = self._bucket(index, places, is_last=index == rows[-1][0])
+                positions = [self._positions.get(place, -1) for place in places]
+                own = {n: _as_real(grads[i]) for n, i in enumerate(positions) if _has(held, i)}
+                if own:
+                    views = bucket.gradients()
+                    copy_each([views[n] for n in own], list(own.values()))
+                # A hook divides by the number of ranks.
+                if (factor := before * self._group.size) != 1:
+                    bucket.buffer().mul_(factor)
+            nbytes += bucket.buffer().nbytes
+            with profiled("transfer"):
+                pending.append((bucket, own, bucket.buffer().shape, self._start(bucket)))
+            while pending and (in_turn or bucket.is_last()):
+                self._finish(*pending.pop(0), after)
+        return nbytes
+
+    def _add_buckets(self, new: Iterable[int], bucket_mb: float | None) -> None:
+        manifest, parameters = self._inventory.manifest, self._inventory.parameters
+        sparse = sparse_by_nature(self._inventory)
+        dense = [i for i in new if id(parameters[i]) not in sparse or _is_dense(parameters[i].grad)]
+        # Torch's order, as a rule: that in which backward comes to them. Ranks may differ in it.
+        mine = sorted(dense, key=manifest.positions.__getitem__, reverse=True)
+        order = self._group.merge(mine, lambda orders: orders[0])
+        capacity = (bucket_mb or _DEFAULT_BUCKET_MB) * 2**20
+        filling: dict[tuple[Any, ...], tuple[list[_Place], int]] = {}
+        for place in [_Place.of(self._hook.target, manifest.specs[i]) for i in order]:
+            bucket, filled = filling.get((place.dtype, place.device), ([], 0))
+            if not bucket or filled >= capacity:
+                bucket, filled = [], 0
+                self._hook.buckets.append(bucket)
+            bucket.append(place)
+            filled += math.prod(place.shape) * place.dtype.itemsize
+            filling[place.dtype, place.device] = bucket, filled
+
+    def _bucket(self, index: int, places: list[_Place], is_last: bool) -> GradBucket:
+        known = {
+            p: self._inventory.parameters[self._positions[p]]
+            for p in places
+            if p in self._positions
+        }
+        zero = next(iter(known.values())).new_zeros((), dtype=places[0].dtype)
+        parameters = [known[p] if p in known else zero.expand(p.shape) for p in places]
+        buffer = zero.new_zeros(sum(math.prod(place.shape) for place in places))
+        return GradBucket(index, _as_real(buffer).view(-1), parameters, is_last)
+
+    def _start(self, bucket: GradBucket) -> Any:
+        future = self._hook.function(self._hook.state, bucket)
+        if not hasattr(future, "add_done_callback"):
+            raise TypeError(
+                f"the communication hook returned {type(future).__name__}. It must return a "
+                "torch.futures.Future of the bucket's reduced buffer."
+            )
+        return future
+
+    def _finish(
+        self, bucket: GradBucket, own: dict[int, Tensor], shape: Any, future: Any, after: float
+    ) -> None:
+        with profiled("wait"):
+            result = self._result_of(future)
+        if not isinstance(result, Tensor) or result.shape != shape:
+            got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
+            raise TypeError(
+                f"the communication hook's future holds {got}. It must hold one tensor of the "
+                f"shape of bucket.buffer(), {tuple(shape)}."
+            )
+        if own:
+            bucket.set_buffer(result.contiguous())
+            views = bucket.gradients()
+            copy_each(list(own.values()), [views[n] for n in own])
+            if after != 1:
+                multiply_each(list(own.values()), after)
+
+    def _result_of(self, future: Any) -> Any:
+        if link := self._group.link:
+            # So that a failure releases what the hook has started there.
+            kinds = [kind for kind, name in link.backend_names.items() if name == "gloo"]
+            link.connections.borrowed_gloo.update(kinds)
+            finished = threading.Event()
+            future.add_done_callback(lambda _: finished.set())
+            # A future's own wait cannot be interrupted, and its error names no rank.
+            link.wait(lambda: finished.wait(gloo.TICK_SECONDS) and (future.wait(), True)[1])
+        return future.wait()
+
+
+def _has(mask: int, position: int) -> bool:
+    return position >= 0 and bool(mask >> position & 1)
+
+
+def _is_dense(grad: Tensor | None) -> bool:
+    return grad is not None and grad.layout is torch.strided
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
