@@ -410,6 +410,11 @@ def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., An
         optimizer._optimizer_step_post_hooks = hooks
 
 
+def has_optimizer_in_backward(parameter: Tensor) -> bool:
+    """From `_apply_optimizer_in_backward`."""
+    return "_in_backward_optimizers" in vars(parameter)
+
+
 SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
 

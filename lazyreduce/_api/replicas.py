@@ -72,13 +72,13 @@ def share_buffers(
     sources = _Sources(Weights.of(rank, weight), rank if weight else -1)
     options, scope = replace(options, buffers="broadcast"), Scope((), module)
     terms = {"buffers": mode, "transport": options.transport, "bucket_mb": options.bucket_mb}
-    terms["after a join"] = from_last
+    terms["after a join"], operation = from_last, "a forward that broadcasts buffers"
 
     def propose(ignored: frozenset[str]) -> Proposal[_Sources, Inventory]:
         inventory = collect(state.manifests, scope, options, ignored)
-        return Proposal("a broadcast of buffers", terms, inventory, sources, inventory)
+        return Proposal(operation, terms, inventory, sources, inventory)
 
-    agreement = agree(state.group, "a broadcast of buffers", propose)
+    agreement = agree(state.group, operation, propose)
     inventory, (weights, last_rank) = agreement.local, agreement.notice
     runner = BucketRunner(state, inventory.manifest.device_types, options, agreement.same_strides)
     weights = weights._replace(first_rank=last_rank) if from_last else weights

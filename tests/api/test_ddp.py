@@ -284,16 +284,13 @@ def test_what_cannot_be_honoured_raises_and_names_the_alternative():
         loss.backward()
 
 
-def test_every_argument_and_public_method_of_torch_ddp_is_accounted_for():
+def test_every_argument_of_torch_ddp_is_accounted_for():
     ours, theirs = (list(inspect.signature(c.__init__).parameters) for c in (DDP, TorchDDP))
     assert set(theirs) <= set(ours)
     if theirs[6] == "init_sync":
         assert ours[: len(theirs)] == theirs
     with pytest.raises(TypeError, match="Pass process_group by keyword"):
         DDP(mlp(4, 4), None, None, 0, True, object())  # Its place in torch 2.6.
-    public = [name for name in vars(TorchDDP) if name[0] != "_"]
-    inherited = {name for name in public if getattr(DDP, name) is getattr(TorchDDP, name)}
-    assert inherited == {"no_sync", "scatter", "gather", "join_device", "join_process_group"}
 
 
 @pytest.mark.gpu

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import shared_ranks
 from torch import nn
@@ -44,12 +44,15 @@ def steps(draw):
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, shifts=True):
         super().__init__()
-        self.body = mlp(4, 4, 4)
+        self.body, self.shifts = mlp(4, 4, 4), shifts
+        self.register_buffer("shift", torch.zeros(4))
 
     def forward(self, inputs):
-        features = self.body(inputs)
+        features = self.body(inputs + self.shift)
+        if self.shifts:
+            self.shift = inputs.detach().mean(0)
         self.stored = features.cos().mean()
         return features.square().mean()
 
@@ -65,26 +68,33 @@ def loss_of(net, inputs, source):
     )
 
 
+def take_step(net, optimizer, number, actions, factor=1):
+    optimizer.zero_grad()
+    losses = []
+    for action in actions:
+        with net.no_sync() if action.no_sync else contextlib.nullcontext():
+            if isinstance(action, Backward):
+                (factor * sum(losses[i] for i in action.forwards)).backward()
+            else:
+                inputs = data(dist.get_rank(), number, len(losses))
+                losses.append(loss_of(net, inputs, action.loss_from))
+    grads = [None if p.grad is None else p.grad.tolist() for p in net.parameters()]
+    optimizer.step()
+    return grads
+
+
 def train(ours, loop, repeats):
     """The gradients of each step, and whether a DriftWarning came."""
     torch.manual_seed(0)
-    net = (lazyreduce.DistributedDataParallel if ours else TorchDDP)(Model())
-    optimizer, history = torch.optim.SGD(net.parameters(), 0.1), []
+    net = (
+        lazyreduce.DistributedDataParallel(Model(), buffers="forward")
+        if ours
+        else TorchDDP(Model())
+    )
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        for number, actions in enumerate(loop * repeats):
-            optimizer.zero_grad()
-            losses = []
-            for action in actions:
-                with net.no_sync() if action.no_sync else contextlib.nullcontext():
-                    if isinstance(action, Backward):
-                        sum(losses[i] for i in action.forwards).backward()
-                    else:
-                        inputs = data(dist.get_rank(), number, len(losses))
-                        losses.append(loss_of(net, inputs, action.loss_from))
-            grads = [p.grad for p in net.parameters()]
-            history.append([None if grad is None else grad.tolist() for grad in grads])
-            optimizer.step()
+        history = [take_step(net, optimizer, *step) for step in enumerate(loop * repeats)]
     return history, any(warning.category is lazyreduce.DriftWarning for warning in said)
 
 
@@ -119,3 +129,34 @@ def test_ours_gives_torchs_gradients_or_equal_ones_or_says_so():
 
     check()
     assert {"as torch", "equal", "warned"} == set(outcomes)
+
+
+def train_unevenly(loop, joins, overlap):
+    """Rank 0 has data for one step. After that it joins, or else its losses count for nothing."""
+    torch.manual_seed(0)
+    net = lazyreduce.DistributedDataParallel(
+        Model(shifts=False), buffers="forward", overlap=overlap
+    )
+    optimizer, history = torch.optim.SGD(net.parameters(), 0.1), []
+    with net.join(enable=joins), warnings.catch_warnings():
+        warnings.simplefilter("ignore", lazyreduce.DriftWarning)  # Some loops never sync.
+        for number, actions in enumerate(loop * 3):
+            has_data = dist.get_rank() == 1 or number == 0
+            if has_data or not joins:
+                history.append(take_step(net, optimizer, number, actions, has_data))
+    return history
+
+
+def test_a_rank_that_has_joined_counts_as_one_whose_losses_are_zero():
+    """torch's class hangs in most of these loops."""
+    ranks = shared_ranks(2)
+
+    @settings(max_examples=settings().max_examples // 5)
+    @given(loop=st.lists(steps(), min_size=1, max_size=2), overlap=st.booleans())
+    def check(loop, overlap):
+        (_, joined), (_, padded) = (
+            ranks.run(train_unevenly, loop, j, overlap) for j in (True, False)
+        )
+        torch.testing.assert_close(joined, padded, rtol=1e-4, atol=1e-6)
+
+    check()

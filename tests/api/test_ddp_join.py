@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from ranks import Ranks, from_all_ranks, inline_and_in_buckets, on_ranks
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.nn.parallel.distributed import _BufferCommHookLocation as Location
 from training import (
@@ -75,15 +75,32 @@ def test_every_rank_sees_what_it_would_with_torch(overlap, divides, counts):
     beside_torch(program, buffers="forward", overlap=overlap)
 
 
+@pytest.mark.parametrize("divides", [True, False])
+@on_ranks(2)
+def test_a_joined_rank_runs_the_communication_hook(divides):
+    def hook(calls, bucket):
+        calls.append(bucket.index())
+        return allreduce_hook(None, bucket)
+
+    calls, share = [], lambda _, active: 1 / (2 if divides else len(active))
+    join = {"divide_by_initial_world_size": divides}
+    beside_one_process(two_passes, (2, 5), share=share, join=join, hook=(calls, hook))
+    assert calls == [0] * 10
+
+
 class Experts(nn.ModuleList):
     def forward(self, inputs, choice):
         return self[choice](self[0](inputs)).square().mean()
 
 
-def beside_one_process(passes, counts, *, share=None, before_step=None, join=None, **options):
+def beside_one_process(
+    passes, counts, *, share=None, before_step=None, join=None, hook=None, **options
+):
     """`passes(net, rank, step)` yields losses. `share(rank, active)` is how much a rank counts."""
     model = Experts(nn.Linear(4, 4) for _ in range(4))
     twin, net, rank = copy.deepcopy(model), DDP(model, **options), dist.get_rank()
+    if hook:
+        net.register_comm_hook(*hook)
     share = share or (lambda rank, active: 1 / len(counts))
     for trained, steps in ((net, counts[rank]), (twin, max(counts))):
         optimizer = torch.optim.SGD(trained.parameters(), 0.1, weight_decay=0.1)
@@ -246,6 +263,8 @@ def test_the_drift_watch_is_silent_while_a_rank_has_joined_and_awake_afterwards(
 @pytest.mark.parametrize("loop", ["accumulation", "closure"])
 @on_ranks(3)
 def test_a_joined_rank_steps_its_shard_of_a_zero_redundancy_optimizer(loop, order):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
     def train(net, optimizer, ranks_at):
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
         for step in itertools.takewhile(ranks_at, itertools.count()):

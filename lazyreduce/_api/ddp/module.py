@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,8 @@ from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import scope_of
 from ..._pipeline.collect.names import parameters_in
 from ..replicas import copy_replica
-from .buffers import Buffers
 from .comm_hooks import CommHooks
+from .internals import Internals
 from .join.context import adopt_calling_join
 from .join.model import ModelHook
 from .syncer import Syncer
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class DistributedDataParallel(CommHooks, Buffers):
+class DistributedDataParallel(CommHooks, Internals):
     """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
 
     Every rank must run equally many backward passes through this module. Where that is hard to
@@ -90,7 +90,9 @@ class DistributedDataParallel(CommHooks, Buffers):
             self.dim = dim
             self.find_unused_parameters = find_unused_parameters
             self.gradient_as_bucket_view = gradient_as_bucket_view
-            self.static_graph = static_graph
+            self.static_graph, self.device_mesh = static_graph, device_mesh
+            self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+            self.batched_grad_copy = batched_grad_copy
             self.parameters_to_ignore = _torch.names_ignored_by_ddp(module)
             self.require_backward_grad_sync = True
             self.require_forward_param_sync = True
@@ -107,14 +109,6 @@ class DistributedDataParallel(CommHooks, Buffers):
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
                 copy_replica(state, scope_of(module), self._current_options(), 0, with_buffers)
-
-    @property
-    def device(self) -> torch.device:
-        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
-
-    @property
-    def device_type(self) -> str:
-        return self.device.type
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
@@ -162,6 +156,7 @@ class DistributedDataParallel(CommHooks, Buffers):
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_syncer": None}
         del state["_join_config"]
+        state.pop("device_mesh", None)  # It holds process groups.
         if self._options.group is dist.group.WORLD:
             state["_options"] = replace(self._options, group=None)
         elif self._options.group is not None:
@@ -171,25 +166,11 @@ class DistributedDataParallel(CommHooks, Buffers):
     def __setstate__(self, state: dict[str, Any]) -> None:
         format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
         super().__init__()
+        if "_options" not in state:
+            state = _from_torchs_class(state)
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
         self._assign_modules_buffers()
         self._syncer = Syncer(self, self._overlaps)
-
-    def train(self, mode: bool = True) -> "DistributedDataParallel":
-        return nn.Module.train(self, mode)
-
-    require_manual_backward_finalization = False
-
-    @property
-    def should_finalize_after_backward(self) -> bool:
-        return self.require_manual_backward_finalization
-
-    def finalize_backward(self) -> None:
-        """After backward there is nothing left to wait for."""
-        if _torch.current_node() is not None:
-            raise NotImplementedError(
-                "lazyreduce syncs at the end of backward. Call finalize_backward after that."
-            )
 
     def to_kwargs(self, inputs: Any, kwargs: Any, device_id: int) -> Any:
         device = torch.device(self.device_type, device_id)
@@ -205,23 +186,21 @@ class DistributedDataParallel(CommHooks, Buffers):
         self._divide_by_initial_world_size = kwargs.get("divide_by_initial_world_size", True)
         return ModelHook(self, self._divide_by_initial_world_size)
 
-    # Private in torch, but scripts and frameworks call them.
-
-    def _set_static_graph(self) -> None:
-        self.static_graph = True
-
-    def _get_ddp_logging_data(self) -> dict[str, Any]:
-        return {}
-
-    def _register_fused_optim(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("lazyreduce steps after backward. Use wrap_optimizer.")
-
 
 def _parse(given: dict[str, Any]) -> Options:
     """Only the class knows when a forward runs."""
     modes = (None, "broadcast", "mean", "forward")
     buffers = check_choice("buffers", given.get("buffers", "broadcast"), modes)
     return replace(parse({**given, "buffers": None}), buffers=buffers)
+
+
+def _from_torchs_class(state: dict[str, Any]) -> dict[str, Any]:
+    """A file of torch's class names it by a path, where ours may have taken its place."""
+    ours = {key: value for key, value in state.items() if key not in vars(Internals)}
+    ours.setdefault("forward_sync_buffers", ours.pop("broadcast_buffers", True))
+    device = state["device"] if state["device_ids"] else None
+    ours.update(_input_device=device, _has_buffer_hook="buffer_hook" in state)
+    return {**ours, "_options": Options(buffers="forward")}
 
 
 def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:

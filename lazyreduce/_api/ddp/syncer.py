@@ -24,6 +24,8 @@ from .end_of_backward import Request
 from .join.model import ModelHook
 from .trigger import Trigger
 
+_STEP_LATER = "Step after backward; to save memory, use wrap_optimizer(shard=True). It concerns"
+
 
 class Syncer:
     """It holds no module, since graphs hold it, and a model may keep its last output."""
@@ -35,6 +37,7 @@ class Syncer:
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self.reader: Reader | None = None
+        self.is_detached = False
         self.join: ModelHook | None = None  # Inside one.
         self._futures: list[Any] = []
 
@@ -45,8 +48,18 @@ class Syncer:
     def is_in_no_sync(self) -> bool:
         return not getattr(self._wrapper(), "require_backward_grad_sync", True)
 
-    def after_forward(self, module: nn.Module, options: Options, output: object) -> None:
-        """For a forward with gradients enabled."""
+    def detach(self) -> None:
+        """No backward syncs from now on, as when another wrapper takes over the module."""
+        self.is_detached, self._module = True, lambda: None
+        self.trigger.disarm()
+        self.trigger.follow([])
+
+    def after_forward(
+        self, module: nn.Module, options: Options, output: object, insist: bool = False
+    ) -> None:
+        """For a forward with gradients enabled. With `insist`, the next backward must sync."""
+        if self.is_detached:
+            return
         parameters = walk([("", module)], buffers=False)[1]
         if not any(p.requires_grad or (p.is_leaf and p.grad is not None) for p in parameters):
             return  # A frozen teacher, though gradients may pass through it.
@@ -54,10 +67,15 @@ class Syncer:
         if self.reader is None and not options.takes_mean:
             self.reader = Reader.of_module(module, may_sum=True)
         self.trigger.follow(parameters)
-        if self.is_in_no_sync():  # As in torch, the forward decides whether its backward syncs.
+        if not self.trigger.has_seen_backward:
+            _refuse_optimizers_in_backward(module, options, parameters)
+        # As in torch, the forward decides whether its backward syncs.
+        if self.is_in_no_sync() and not insist:
             self.trigger.defer()
         else:
             self.trigger.arm(output, parameters, module.training)
+        if insist:
+            self.trigger.insist()
         if options.verify and not self.trigger.has_seen_backward:
             state = state_of(options.group)
             if state.group.size > 1:
@@ -141,11 +159,25 @@ def _without_modules(options: Options) -> Options:
     return replace(options, exclude=(*others, *tensors))
 
 
+def _refuse_optimizers_in_backward(
+    module: nn.Module, options: Options, parameters: list[Tensor]
+) -> None:
+    """torch's class steps these itself, so they may have no hook that would show in a pass."""
+    if not any(map(_torch.has_optimizer_in_backward, parameters)):
+        return
+    inventory = collect(state_of(options.group).manifests, scope_of(module), options)
+    stepped = map(_torch.has_optimizer_in_backward, inventory.parameters)
+    if found := [i for i, is_stepped in enumerate(stepped) if is_stepped]:
+        raise NotImplementedError(
+            "_apply_optimizer_in_backward is not supported, since gradients are synced after "
+            f"backward. {_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
+        )
+
+
 def _refuse_steps_in_backward(request: Request, inventory: Inventory) -> None:
     used_up = {id(p) for p in request.written if p.grad is None}.union(map(id, request.stepped))
     if used_up and (found := [i for i, p in enumerate(inventory.parameters) if id(p) in used_up]):
         raise RuntimeError(
-            "an optimizer or a hook used up gradients inside backward, before the sync. Step after "
-            "backward; to save memory, use wrap_optimizer(shard=True). It concerns "
-            f"{', '.join(abridge(inventory.manifest.names(found), 2))}."
+            "an optimizer or a hook used up gradients inside backward, before the sync. "
+            f"{_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
         )

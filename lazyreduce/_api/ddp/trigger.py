@@ -96,6 +96,10 @@ class Trigger:
             if tensor.is_leaf and tensor.requires_grad and id(vars(tensor)) not in self._hooks:
                 self._watch_leaf(tensor)
 
+    def insist(self) -> None:
+        """The program has said that the next pass is to sync, so it is no rank's own work."""
+        self._awaits_backward = lambda: True
+
     def defer(self) -> None:
         """After a forward inside `no_sync`."""
         self._has_deferred = True
