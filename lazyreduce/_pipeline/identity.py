@@ -28,43 +28,55 @@ class TensorTable(dict[int, Value]):
     """By `keys_of`. An entry goes some time after its tensor, and before its key can return."""
 
     def __init__(self) -> None:
-        self._anchors: dict[int, Any] = {}
-        self._sweep_at = self.changes = 0
-        _tables[id(self)] = self
+        self.changes = 0
+        _anchors.tables[id(self)] = self
 
     def put(self, tensor: Tensor, value: Value) -> None:
-        if len(self) >= self._sweep_at:
-            self._sweep()
+        self[_anchors.hold(tensor)] = value
+        self.changes += 1
+
+
+class _Anchors:
+    """One for all tables, since it tells by counting references whether a tensor is gone."""
+
+    def __init__(self) -> None:
+        self.tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._held: dict[int, Any] = {}
+        self._sweep_at = 0
+
+    def hold(self, tensor: Tensor) -> int:
+        if len(self._held) >= self._sweep_at:
+            self.sweep()
         attributes = vars(tensor)
         key, anchor = id(attributes), attributes
         is_bare = all(isinstance(held, _HOLD_NOTHING) for held in attributes.values())
         if not is_bare and tensor.layout is torch.strided:
             # These attributes may be the data itself, or lead back to the model.
             anchor = weakref.ref(tensor.untyped_storage(), partial(self._forget, key))  # type: ignore[assignment]
-        self[key], self._anchors[key] = value, anchor
-        self.changes += 1
+        self._held[key] = anchor
+        return key
 
-    def _sweep(self) -> None:
-        anchors = self._anchors.copy()
-        anchors[0] = self._anchors[0] = {}  # Shows how many references are our own.
+    def sweep(self) -> None:
+        anchors = self._held.copy()
+        anchors[0] = self._held[0] = {}  # Shows how many references are our own.
         counts = {key: sys.getrefcount(held) for key, held in anchors.items() if type(held) is dict}
         for key in [key for key, count in counts.items() if count <= counts[0]]:
             self._forget(key)
-        self._sweep_at = 2 * len(self) + 64
+        self._sweep_at = 2 * len(self._held) + 64
 
     def _forget(self, key: int, _: object = None) -> None:
-        self.changes += self.pop(key, None) is not None
-        self._anchors.pop(key, None)
+        for table in list(self.tables.values()):
+            table.changes += table.pop(key, None) is not None
+        self._held.pop(key, None)
 
 
-_tables: "weakref.WeakValueDictionary[int, TensorTable[Any]]" = weakref.WeakValueDictionary()
+_anchors = _Anchors()
 
 
-def _sweep_all(phase: str, details: dict[str, int]) -> None:
+def _sweep_after_full_collection(phase: str, details: dict[str, int]) -> None:
     """A tensor may have been given a large attribute since it was put in a table."""
     if phase == "stop" and details["generation"] == 2:
-        for table in list(_tables.values()):
-            table._sweep()
+        _anchors.sweep()
 
 
-gc.callbacks.append(_sweep_all)
+gc.callbacks.append(_sweep_after_full_collection)

@@ -126,6 +126,8 @@ class Coordinator:
             is_ready = self._has_just_clipped and action == "step" and loss is None
             if not is_ready or state.ledger.with_local_gradients(self.models.shared_parameters()):
                 loss = self._wait_for_all(state, action, loss)
+            if optimizer is not None:
+                state.ledger.used(parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
         if scaler is not None:
@@ -136,19 +138,14 @@ class Coordinator:
         return loss
 
     @never_compiled
-    def after_use(self, optimizer: Any) -> None:
-        """After a step, or an evaluation of its closure. What is written from now on is new."""
+    def after_step(self, optimizer: Any) -> None:
+        """The step itself may have changed the gradients. What is written from now on is new."""
         state_of(self._options.group).ledger.used(parameters_of(optimizer))
 
     def averaging(
         self, closure: Callable[[], Any], optimizer: Any, scaler: Any = None
     ) -> Callable[[], Any]:
-        def evaluate() -> Any:
-            loss = self.before("step", scaler, closure(), optimizer)
-            self.after_use(optimizer)
-            return loss
-
-        return evaluate
+        return lambda: self.before("step", scaler, closure(), optimizer)
 
     def _wait_for_all(self, state: GroupState, action: str, loss: Any) -> Any:
         has_joined = False

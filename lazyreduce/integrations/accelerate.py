@@ -127,7 +127,7 @@ class _SettlingOptimizer(AcceleratedOptimizer):
         if closure is None:
             coordinator.before("step", self.scaler, optimizer=self.optimizer)
         result = super().step(closure and coordinator.averaging(closure, self.optimizer))
-        coordinator.after_use(self.optimizer)
+        coordinator.after_step(self.optimizer)
         return result
 
     def __getstate__(self) -> dict[str, Any]:

@@ -107,7 +107,7 @@ class LazyReduceStrategy(DDPStrategy):
         else:
             kwargs["closure"] = self._coordinator.averaging(kwargs["closure"], optimizer)
         result = super().optimizer_step(optimizer, **kwargs)
-        self._coordinator.after_use(optimizer)
+        self._coordinator.after_step(optimizer)
         return result
 
     def _wait_to(self, action: str, optimizer: Optimizer | None = None) -> None:

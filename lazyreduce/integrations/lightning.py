@@ -139,7 +139,7 @@ class LazyReduceStrategy(DDPStrategy):
         averaging = self._coordinator.averaging(closure, optimizer, scaler)
         evaluate = averaging if needs_closure(optimizer) else synced_closure
         result = super().optimizer_step(optimizer, evaluate, model, **kwargs)
-        self._coordinator.after_use(optimizer)
+        self._coordinator.after_step(optimizer)
         return result
 
     @classmethod
