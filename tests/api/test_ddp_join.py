@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from ranks import Ranks, from_all_ranks, inline_and_in_buckets, on_ranks
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.nn.parallel.distributed import _BufferCommHookLocation as Location
@@ -80,7 +79,8 @@ def test_every_rank_sees_what_it_would_with_torch(overlap, divides, counts):
 def test_a_joined_rank_runs_the_communication_hook(divides):
     def hook(calls, bucket):
         calls.append(bucket.index())
-        return allreduce_hook(None, bucket)
+        work = dist.all_reduce(bucket.buffer().div_(2), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
 
     calls, share = [], lambda _, active: 1 / (2 if divides else len(active))
     join = {"divide_by_initial_world_size": divides}
@@ -259,6 +259,19 @@ def test_the_drift_watch_is_silent_while_a_rank_has_joined_and_awake_afterwards(
         train(20)
 
 
+@on_ranks(2)
+def test_the_drift_from_momentum_that_has_missed_steps_is_named():
+    net = DDP(mlp(4, 4))
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+    with pytest.warns(lazyreduce.DriftWarning, match="missed steps inside join"):
+        for steps in (own((1, 3)), 20):
+            with net.join():
+                for step in range(steps):
+                    optimizer.zero_grad()
+                    squared(net, step).backward()
+                    optimizer.step()
+
+
 @pytest.mark.parametrize("order", ["model first", "optimizer first"])
 @pytest.mark.parametrize("loop", ["accumulation", "closure"])
 @on_ranks(3)
@@ -406,6 +419,16 @@ def test_one_process_needs_no_group_to_join():
     assert net.module[0].weight.grad is not None
     with pytest.raises(NotImplementedError, match=r"model\.join"):
         net.join_hook()
+
+
+@on_ranks(3)
+def test_each_subgroup_joins_by_itself():
+    rank, groups = dist.get_rank(), [dist.new_group([0]), dist.new_group([1, 2])]
+    net = DDP(with_statistics(), process_group=groups[rank > 0], buffers="forward")
+    with net.join():
+        for step in range(own((1, 3, 2))):
+            squared(net, rank, step).backward()
+    assert net.module[1].num_batches_tracked == own((1, 3, 3))
 
 
 @on_ranks(2)

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import weakref
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from ranks import DEADLINE, Ranks, on_ranks
 from torch import nn
+from torch.distributed.algorithms.join import Join
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from training import mlp, with_grad
@@ -158,6 +160,29 @@ def test_inputs_are_moved_through_containers():
     args, kwargs = _torch.inputs_to_device(([torch.ones(1)], 3), {"a": "b"}, torch.device("cpu"))
     assert (args, kwargs) == (([torch.ones(1)], 3), {"a": "b"})
     assert _torch.inputs_to_device((), {}, torch.device("cpu")) == ((), {})
+
+
+@on_ranks(3)
+def test_a_join_shows_itself_and_its_hooks_and_a_joinable_can_be_kept_from_notifying():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    class Spy(ZeroRedundancyOptimizer):
+        def join_hook(self, **kwargs):
+            self.seen = _torch.calling_join()
+            return super().join_hook(**kwargs)
+
+    zero = Spy([with_grad(1)], torch.optim.SGD)
+    assert _torch.calling_join() is None and not _torch.has_been_in_join(zero)
+    join = Join([zero], throw_on_early_termination=True)
+    assert zero.seen is join and _torch.joinables_of(join) == [zero]
+    (hook,), is_enabled, throws = _torch.join_settings(join)
+    assert is_enabled and throws and _torch.optimizer_of_join_hook(hook) is zero
+    _torch.keep_from_notifying(zero)
+    with mock.patch.object(dist, "all_reduce") as all_reduce:
+        Join.notify_join_context(zero)
+        assert _torch.has_been_in_join(zero) and not all_reduce.called
+        _torch.notify_join(zero, is_first=True)
+        assert all_reduce.called
 
 
 def test_a_scaler_calls_step_from_a_frame_that_we_can_find():

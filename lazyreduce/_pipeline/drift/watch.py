@@ -25,9 +25,10 @@ _MOST_TENSORS = 72
 
 _CAUSES = (
     "Likely causes: a checkpoint or an edit on some ranks only; a learning rate, a scaler or a "
-    "clipping norm that differs between ranks; a step on gradients that were changed after the "
-    "sync, or never synced. lazyreduce.broadcast(model) makes the ranks equal again. If they "
-    "differ on purpose, pass exclude= or verify=False."
+    "clipping norm that differs between ranks; an optimizer's state that has missed steps inside "
+    "join; a step on gradients that were changed after the sync, or never synced. "
+    "lazyreduce.broadcast(model) makes the ranks equal again. If they differ on purpose, pass "
+    "exclude= or verify=False."
 )
 
 

@@ -19,15 +19,17 @@ _WRAPPED_OPTIMIZER = (
     "a rank that has joined takes no part in the step of a wrapped optimizer. Inside join, step a "
     "plain optimizer or ZeroRedundancyOptimizer; or iterate with lazyreduce.lockstep instead."
 )
+_ONLY_IN_JOIN = (
+    "the result of join_hook must go straight to torch's Join. Use `with Join([model, ...]):` or "
+    "`with model.join():`."
+)
 
 _entered: list[Any] = []  # The process group of each Join that this rank is inside.
 
 
 def adopt_calling_join() -> None:
     if (join := _torch.calling_join()) is None:
-        raise NotImplementedError(
-            "join_hook serves only torch's Join. Use `with Join([model]):` or `with model.join():`."
-        )
+        raise NotImplementedError(_ONLY_IN_JOIN)
     if any(isinstance(joinable, WrappedOptimizer) for joinable in _torch.joinables_of(join)):
         raise TypeError(_WRAPPED_OPTIMIZER)
     if not isinstance(join, _Adopted):
@@ -55,6 +57,8 @@ class _Adopted(Join):
         return entered
 
     def _attach(self, stack: ExitStack, hooks: list[Any], throws: bool) -> None:
+        if not self._models:
+            raise NotImplementedError(_ONLY_IN_JOIN)
         first = self._models[0].wrapper
         depth = stack.enter_context(_nested(first.process_group))
         zeros = list(filter(None, map(_torch.optimizer_of_join_hook, hooks)))
@@ -67,13 +71,14 @@ class _Adopted(Join):
                 stack.enter_context(following_steps(zero, announcer, options))
         else:
             _refuse_wrapped_optimizers([model.wrapper for model in self._models])
-        for model in self._models:
-            wrapper = model.wrapper
-            _torch.keep_from_notifying(wrapper)
+        for joinable, hook in zip(_torch.joinables_of(self), hooks):
+            if hook not in self._models:
+                continue
+            _torch.keep_from_notifying(joinable)
             if self._own_loop is None:
-                notify = partial(_torch.notify_join, wrapper, model is hooks[0])
-                announcer = RoundAnnouncer(wrapper._current_options(), depth, notify)
-            stack.enter_context(model.attached(announcer))
+                notify = partial(_torch.notify_join, joinable, hook is hooks[0])
+                announcer = RoundAnnouncer(hook.wrapper._current_options(), depth, notify)
+            stack.enter_context(hook.attached(announcer))
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
         with self._attachments:
