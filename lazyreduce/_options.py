@@ -82,8 +82,11 @@ def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:
         close = difflib.get_close_matches(name, _NAMES, 1)
         hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(_NAMES)}."
         raise TypeError(f"unknown option {name!r}. {hint}")
-    checked = {name: _CHECKS[name](name, value) for name, value in given.items()}
-    return Options(**{**vars(base), **checked})
+    options = object.__new__(Options)  # A frozen class's __init__ is slow, and this runs each step.
+    vars(options).update(vars(base))
+    for name, value in given.items():
+        vars(options)[name] = _CHECKS[name](name, value)
+    return options
 
 
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:

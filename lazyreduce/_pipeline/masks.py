@@ -1,7 +1,7 @@
 """Sets of a manifest's tensors, as the bits of an int: small to send, and quick to combine."""
 
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from itertools import compress
 from operator import and_, or_
 
@@ -25,9 +25,5 @@ def indices_in(mask: int) -> list[int]:
     return list(compress(range(len(flags)), flags))
 
 
-def union(masks: Iterable[int]) -> int:
-    return reduce(or_, masks, 0)
-
-
-def intersection(masks: Iterable[int]) -> int:
-    return reduce(and_, masks)
+union: Callable[[Iterable[int]], int] = partial(reduce, or_)
+intersection: Callable[[Iterable[int]], int] = partial(reduce, and_)

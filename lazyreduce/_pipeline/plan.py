@@ -20,7 +20,7 @@ class _Sizes(NamedTuple):
 
 
 # Gloo needs several slices in flight to keep a link busy. NCCL slices a call by itself.
-_ON_CPU = _Sizes(8 << 20, 8, 1)
+_ON_CPU = _Sizes(8 << 20, 8, 2)
 _ON_ACCELERATOR = _Sizes(64 << 20, 2, 16)
 # Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
 _BROADCAST_SHARE = 32

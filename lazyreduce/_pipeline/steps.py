@@ -112,17 +112,14 @@ def finish_sync(
     report = Report(manifest, reduced, unused, 0, notice.weights.total)
     if unused and options.unused == "error" and notice.weights.total:
         raise MismatchError(explain.unused_parameters(report.unused))
-    is_inline = notice.inline.has_all_of(held.anywhere)
     runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
 
     # Reduce. Nothing has changed up to here.
     if pending:
         reduction = Reduction(state, inventory, local.gradients, options, held, pending, scaling)
-        if is_inline:
-            report.payload_bytes = reduction.add_inline(notice.inline)
-        else:
-            formats, usual = notice.formats, notice.usual
-            report.payload_bytes = reduction.run(runner, formats, usual, notice.idle, owners)
+        report.payload_bytes = reduction.run(
+            runner, notice.formats, notice.usual, notice.idle, notice.inline, owners
+        )
     if sender:
         sender.add_results(notice.early)
         report.payload_bytes += sender.payload_bytes

@@ -40,7 +40,7 @@ def test_every_held_element_travels_once_in_buckets_of_bounded_size(sizes, masks
     )
     sent = []
     for transfer in plan.transfers:
-        assert 0 < transfer.numel <= capacity
+        assert 0 < transfer.numel <= capacity * (1 if transfer.start is None else 2)
         for item in transfer.positions:
             first, source = transfer.start or 0, transfer.key.route.source
             count = sizes[item] if transfer.start is None else transfer.numel

@@ -5,7 +5,6 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from ..._errors import MismatchError, ranks_by_value, shorten
@@ -15,7 +14,7 @@ from ..collect.inventory import Inventory
 from ..collect.manifest import digest_of
 from ..masks import mask_of, union
 from . import explain
-from .records import DIFFERENT, from_the_wire, merge, merge_fields, on_the_wire, same
+from .records import DIFFERENT, from_the_wire, merge_fields, on_the_wire, same
 
 Notice = TypeVar("Notice")
 Local = TypeVar("Local")
@@ -160,9 +159,9 @@ def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
 def _merge(group: Group, message: Message) -> Message:
     if group.size == 1:
         return message
-    plain, combine = on_the_wire(message), partial(merge, message)
+    plain = on_the_wire(message)
     while True:
-        merged = from_the_wire(message, group.merge(plain, combine))
+        merged = from_the_wire(message, group.merge(plain, message.merged))
         if message.is_tentative or not merged.is_tentative:
             return merged
 

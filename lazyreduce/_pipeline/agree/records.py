@@ -7,7 +7,7 @@ on all ranks. Records travel as plain tuples.
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain
-from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeVar, get_origin, get_type_hints
 
 from ..masks import indices_in
 
@@ -29,49 +29,49 @@ def joined(lists: Sequence[Sequence[Any]]) -> list[Any]:
     return list(chain.from_iterable(lists))
 
 
-def on_the_wire(record: Any) -> Any:
-    if record is None:
-        return None
+def on_the_wire(record: Any) -> tuple[Any, ...]:
+    if not (nested := _layout(type(record)).nested):
+        return tuple(record)
     values = list(record)
-    for position in _layout(type(record)).nested:
-        values[position] = on_the_wire(values[position])
+    for position in nested:
+        if values[position] is not None:
+            values[position] = on_the_wire(values[position])
     return tuple(values)
 
 
 def from_the_wire(example: Record, values: Any) -> Record:
     """`values` as a record of the same kinds as `example`."""
-    if example is None or values is None:
-        return cast(Record, None)
-    values, kind = list(values), type(example)
-    for position in _layout(kind).nested:
-        values[position] = from_the_wire(example[position], values[position])  # type: ignore[index]
+    kind = type(example)
+    if nested := _layout(kind).nested:
+        values = list(values)
+        for position in nested:
+            own, merged = example[position], values[position]  # type: ignore[index]
+            values[position] = None if own is None or merged is None else from_the_wire(own, merged)
     return tuple.__new__(kind, values)  # type: ignore[type-var]
 
 
-def merge(example: Any, rows: Sequence[Any]) -> Any:
-    """Makes one plain tuple of several that stand for records like `example`."""
-    if example is None:
-        return None
-    own_way = _layout(type(example)).own_way
-    return own_way(example, rows) if own_way else merge_fields(example, rows)
-
-
 def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
-    fields = zip(_layout(type(example)).rules, example, zip(*rows))
-    return tuple([rule(values) if rule else merge(own, values) for rule, own, values in fields])
+    """Makes one plain tuple of several that stand for records like `example`."""
+    merged = []
+    for rule, own, values in zip(_layout(type(example)).rules, example, zip(*rows)):
+        if rule is not None:
+            merged.append(rule(values))
+        else:  # A record may have a `merged` method in place of rules.
+            merged.append(None if own is None else _layout(type(own)).merge(own, values))
+    return tuple(merged)
 
 
 class _Layout(NamedTuple):
     rules: list[Callable[[Any], Any] | None]
     nested: list[int]
-    own_way: Callable[[Any, Any], Any] | None
+    merge: Callable[[Any, Any], Any]
 
 
 def _find_layout(kind: type) -> _Layout:
     hints = get_type_hints(kind, include_extras=True).values()
     rules = [hint.__metadata__[0] if get_origin(hint) is Annotated else None for hint in hints]
     nested = [position for position, rule in enumerate(rules) if rule is None]
-    return _Layout(rules, nested, getattr(kind, "merged", None))
+    return _Layout(rules, nested, getattr(kind, "merged", merge_fields))
 
 
 _layout: Callable[[type], _Layout] = cache(_find_layout)

@@ -79,9 +79,9 @@ class InlineGradients:
         held: int,
         wanted: bool,
     ) -> Inline:
-        if not held:
+        if not (held := held & ~gradients.unusual):
             return Inline(0)
-        is_plain = wanted and manifest.is_plain_cpu and not gradients.formats
+        is_plain = wanted and manifest.is_plain_cpu
         is_allowed = not (options.comm_dtype or options.comm_hook) and options.transport != "shm"
         if is_plain and is_allowed and self._group.has_fast_channel:
             table = self._table(manifest, held, self._group.size, options.bucket_mb)

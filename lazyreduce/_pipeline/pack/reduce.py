@@ -42,23 +42,21 @@ class Reduction:
         # A rank without weight sends zeros, which need no scaling.
         self._before = scaling.before(options.weight) if options.weight else 1.0
 
-    def add_inline(self, inline: Inline) -> int:
-        """Like `run`, for gradients that have come with the agreement."""
-        grads, manifest = self._make_writable(inline.mask, {}, None), self._inventory.manifest
-        return self._state.inline.add_up(manifest, inline, self._options, self._scaling, grads)
-
     def run(
         self,
         runner: BucketRunner,
         formats: list[Any],
         usual: int,
         idle: int,
+        inline: Inline,
         owners: tuple[int, ...] | None,
     ) -> int:
         """Returns the payload in bytes."""
-        dtypes, sums = self._resolve(formats, usual)
+        dtypes, sums = self._resolve(formats, usual) if formats else ({}, {})
         dense = self._held.within(~mask_at(sums)) if sums else self._held
-        if self._options.comm_hook is not None and dist.is_initialized():
+        if inline.has_all_of(dense.anywhere) and not dtypes:
+            nbytes = self._add_inline(inline)
+        elif self._options.comm_hook is not None and dist.is_initialized():
             nbytes = self._through_hook(dense.anywhere, idle & ~mask_at(sums), dtypes)
         else:
             nbytes = self._through_buckets(runner, dense, dtypes, owners, finish=not sums)
@@ -67,7 +65,12 @@ class Reduction:
             for i, result in zip(sums, results):
                 parameter = self._inventory.parameters[i]
                 parameter.grad = in_layout_of(parameter, result)
-        return nbytes + sum(total.payload_bytes for total in sums.values())
+                nbytes += sums[i].payload_bytes
+        return nbytes
+
+    def _add_inline(self, inline: Inline) -> int:
+        grads, manifest = self._make_writable(inline.mask, {}, None), self._inventory.manifest
+        return self._state.inline.add_up(manifest, inline, self._options, self._scaling, grads)
 
     def _through_buckets(
         self,
@@ -127,9 +130,11 @@ class Reduction:
                 dtype = dtypes.get(i, usual_dtypes[i])
                 if local.unusual >> i & 1 or not is_fit(parameters[i], grads[i], dtype):
                     replace(i, own_copy(parameters[i], grads[i], dtype))
-        others = [p.grad for p in inventory.excluded if p.is_leaf]
-        others += [grads[i] for i in indices_in(present & ~self._pending)]
-        bystanders = [g for g in others if type(g) is Tensor and g.layout is torch.strided]
+        bystanders = []
+        if inventory.excluded or present & ~self._pending:
+            others = [p.grad for p in inventory.excluded if p.is_leaf]
+            others += [grads[i] for i in indices_in(present & ~self._pending)]
+            bystanders = [g for g in others if type(g) is Tensor and g.layout is torch.strided]
         for position in overlapping([grads[i] for i in kept], bystanders):
             i = kept[position]
             replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))

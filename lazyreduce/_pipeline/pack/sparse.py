@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -83,17 +82,29 @@ class _StandIns:
         self.items: list[Item] = []
 
     def add_rows(self, total: SparseSum) -> _Reader:
-        device, count = total.spec.device, sum(total.counts)
-        indices = torch.zeros(count, total.sparse_dim, dtype=torch.int64, device=device)
-        values = torch.zeros(count, *total.row_shape, dtype=total.wire_dtype, device=device)
-        for rank, stop in enumerate(accumulate(total.counts)):
-            if total.counts[rank]:
-                rows = slice(stop - total.counts[rank], stop)
+        """A rank's values and indices lie in one stretch of bytes, which takes one transfer."""
+        parts = []
+        for rank, count in enumerate(total.counts):
+            if count:
+                split = count * math.prod(total.row_shape) * total.wire_dtype.itemsize
+                start = -(-split // 8) * 8
+                size = start + 8 * total.sparse_dim * count
+                block = torch.zeros(size, dtype=torch.uint8, device=total.spec.device)
+                values = block[:split].view(total.wire_dtype).view(count, *total.row_shape)
+                indices = block[start:].view(torch.int64).view(total.sparse_dim, count)
                 if rank == self._rank and total.mine is not None:
-                    indices[rows] = total.mine.indices().T
-                    values[rows] = self._scaled(total)
-                self._add(total, Route(rank), indices[rows], values[rows])
-        return lambda: (indices.T, values)
+                    indices.copy_(total.mine.indices())
+                    values.copy_(self._scaled(total))
+                self._add(total, Route(rank), block)
+                parts.append((indices, values))
+
+        def read() -> tuple[Tensor, Tensor]:
+            if not parts:
+                none = torch.empty(total.sparse_dim, 0, dtype=torch.int64, device=total.spec.device)
+                return none, none.new_empty(0, *total.row_shape, dtype=total.wire_dtype)
+            return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
+
+        return read
 
     def add_dense(self, total: SparseSum) -> _Reader:
         shape, device = total.spec.shape, total.spec.device
