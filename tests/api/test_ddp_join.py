@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-import os
 import warnings
 from functools import partial
 
@@ -460,14 +459,21 @@ def test_active_ranks_that_disagree_and_nested_joins_raise_on_all_ranks():
             squared(nets[0], 0).backward()
 
 
-def die_inside_join():
-    with DDP(mlp(4, 4)).join():
-        if dist.get_rank() == 1:
-            os._exit(1)
+wrappers = []
+
+
+def wrap_a_model():
+    wrappers.append(DDP(mlp(4, 4)))
+
+
+def join_and_lose_rank_1():
+    with pytest.raises(lazyreduce.PeerError, match="connection to rank 1"), wrappers[0].join():
+        pass
 
 
 def test_a_joined_rank_names_one_that_dies():
     with Ranks(2) as ranks:
-        ranks.start(die_inside_join)
-        with pytest.raises(AssertionError, match="PeerError: lost the connection to rank 1"):
-            ranks.results(only=[0])
+        ranks.run(wrap_a_model)
+        ranks.start(join_and_lose_rank_1, only=[0])
+        ranks.processes[1].kill()
+        ranks.results(only=[0])

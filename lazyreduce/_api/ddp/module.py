@@ -195,7 +195,7 @@ def _parse(given: dict[str, Any]) -> Options:
 
 
 def _from_torchs_class(state: dict[str, Any]) -> dict[str, Any]:
-    """A file of torch's class names it by a path, where ours may have taken its place."""
+    """Under the switch, a whole wrapper that torch's class has saved is loaded as ours."""
     ours = {key: value for key, value in state.items() if key not in vars(Internals)}
     ours.setdefault("forward_sync_buffers", ours.pop("broadcast_buffers", True))
     device = state["device"] if state["device_ids"] else None

@@ -18,9 +18,10 @@ from ..._pipeline.early.overlap import Overlap, begin_overlap
 from ..._pipeline.early.sender import restoring_on_error
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
-from ..._pipeline.state import state_of
+from ..._pipeline.state import GroupState, state_of
 from ..._pipeline.steps import agree_on_sync, finish_sync
 from .end_of_backward import Request
+from .join.announcer import NO_NEWS, News
 from .join.model import ModelHook
 from .trigger import Trigger
 
@@ -132,22 +133,24 @@ class Syncer:
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 
-            # A doubtful pass was a rank's own work if the others come with a pass through outputs.
-            is_doubtful, reached = request.is_doubtful and overlap is None, request.reached_outputs
-            if self.join is None:
-                if not (reached or all_have_come(state.group, "hidden loss")) and is_doubtful:
-                    return
-            else:
-                news = self.join.announce("sync", is_doubtful=is_doubtful, reached_outputs=reached)
-                if news is None:
-                    return
-            if self.join and news and news.some_have_joined:
+            news = self._meet(state, request, has_overlapped=overlap is not None)
+            if news is None:
+                return
+            if self.join and news.some_have_joined:
                 self.join.sync(state, self._options, check)
             else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
                 finish_sync(state, agreement)
         self.await_futures()
+
+    def _meet(self, state: GroupState, request: Request, has_overlapped: bool) -> News | None:
+        """None for a doubtful pass that was a rank's own work: the others come with another."""
+        is_doubtful, reached = request.is_doubtful and not has_overlapped, request.reached_outputs
+        if self.join:
+            return self.join.announce("sync", is_doubtful=is_doubtful, reached_outputs=reached)
+        are_alike = reached or all_have_come(state.group, "hidden loss")
+        return NO_NEWS if are_alike or not is_doubtful else None
 
 
 def _without_modules(options: Options) -> Options:

@@ -25,6 +25,9 @@ class News(NamedTuple):
     reached_outputs: Annotated[bool, any] = False
 
 
+NO_NEWS = News()
+
+
 class Announcer:
     """For one entry into a `Join`."""
 
