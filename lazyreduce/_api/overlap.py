@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import MismatchError, PeerError
+from .._errors import PeerError
 from .._options import SyncOptions, parse
-from .._pipeline.agree.agreement import checking
+from .._pipeline.agree.agreement import checking, tell_of_failure
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Target, scope_of
-from .._pipeline.early.overlap import begin_overlap
-from .._pipeline.early.sender import restoring_on_error
+from .._pipeline.early.begin import begin_overlap
+from .._pipeline.early.ending import restoring_on_error
 from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.report import Report
 from .._pipeline.steps import synchronize
@@ -62,17 +62,19 @@ class overlap:
     @never_compiled
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         running, self._overlap, options = self._overlap, None, self._options
-        if running is not None:
-            running.stop()
         if error is None:
-            sender = running.sender if running else None
-            with call("sync", {}, options) as state, restoring_on_error(sender):
-                self._report = synchronize(state, self._scope, options, Occasion.TOLD, sender)
+            early = running.finish() if running else None
+            with call("sync", {}, options) as state, restoring_on_error(early):
+                self._report = synchronize(state, self._scope, options, Occasion.TOLD, early)
             return
+        if running is not None:
+            running.abandon()
         seconds = min(options.timeout or float("inf"), _SECONDS_TO_TELL_OF_A_FAILURE)
         with (
-            contextlib.suppress(MismatchError, PeerError, type(error)),
+            contextlib.suppress(PeerError),
             call("overlap", {}, replace(options, timeout=seconds)) as state,
-            checking(state.group, "the overlap block"),
         ):
-            raise error
+            if not isinstance(error, Exception):  # Such as Ctrl-C, which waits for nobody.
+                state.end_with(error)
+            elif not state.group.has_heard(error):
+                tell_of_failure(state.group, "the overlap block", error)

@@ -58,10 +58,13 @@ class Connections:
             subgroup.bid_farewell(failure.encode())
         if self.subgroups:
             time.sleep(gloo.TICK_SECONDS)  # Closing discards what the network has yet to deliver.
-        for subgroup in self.subgroups:
-            subgroup.abort()
+        self.abort_own()
         for device_type in self.on_groups_gloo:
             gloo.abort(_torch.group_backend(self.group, device_type), self._peers)
+
+    def abort_own(self) -> None:
+        for subgroup in self.subgroups:
+            subgroup.abort()
         for backend in [backend for backend, is_gloo in self.separate if is_gloo]:
             gloo.abort(backend, self._peers)
 

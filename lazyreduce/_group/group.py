@@ -1,6 +1,8 @@
 """A process group, as the pipeline sees it: who is in it, and how to hear from them."""
 
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -8,10 +10,12 @@ import torch
 
 from .._errors import MismatchError, PeerError
 from . import gloo
+from .background import in_background
 from .channel import Channel
 from .link import Link
 
 Error = TypeVar("Error", bound=BaseException)
+Result = TypeVar("Result")
 
 
 def _concatenate(lists: list[list[Any]]) -> list[Any]:
@@ -30,9 +34,13 @@ class Group:
         self.ranks = link.ranks if link else [own_rank]
         self.channel = Channel(link) if link else None
         self._raised_by_all: int | None = None
+        self._talk_ended: threading.Event | None = None
 
     def begin(self, timeout: float | None = None) -> None:
         """Raises if the group is unusable."""
+        if self._talk_ended is not None:
+            self._talk_ended.wait()
+            self._talk_ended = None
         self._raised_by_all = None
         if link := self.link:
             if link.failure_reason is not None:
@@ -44,9 +52,35 @@ class Group:
     def end_with(self, error: BaseException) -> bool:
         """Releases the other ranks, unless all raise `error`. Returns whether it had to."""
         if not self.link or isinstance(error, MismatchError) or id(error) == self._raised_by_all:
+            self.note_heard(error)
             return False
         self.link.leave(error)
         return True
+
+    def note_heard(self, error: BaseException) -> None:
+        """All ranks know of it, so telling them again would put this one a message ahead."""
+        vars(error).setdefault("_heard_by", set()).add(id(self))
+
+    def has_heard(self, error: BaseException) -> bool:
+        return id(self) in vars(error).get("_heard_by", ())
+
+    def talk_in_background(self, talk: Callable[[], Result]) -> "Future[Result]":
+        """`talk` has the channel to itself: the next call waits for it."""
+        ended = self._talk_ended = threading.Event()
+
+        def run() -> Result:
+            try:
+                return talk()
+            except Exception as error:
+                self.end_with(error)
+                raise
+            finally:
+                ended.set()
+
+        return in_background(run)
+
+    def falls_silent_within(self, seconds: float) -> bool:
+        return self._talk_ended is None or self._talk_ended.wait(seconds)
 
     def on_all_ranks(self, error: Error) -> Error:
         """Marks an error that every rank raises at the same point, so the group stays usable."""

@@ -5,8 +5,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import wait
-from typing import Any
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from .failure import Failure
 from .handshake import Handshake, wants_private_channel
 from .heartbeat import SILENT_STORE, Heartbeat
 from .roll_call import RollCall
+
+Result = TypeVar("Result")
 
 LOG_EVERY_SECONDS = 60.0
 
@@ -78,17 +80,9 @@ class Link:
             heartbeat.start()
             return handshake.open_private_channel(wanted)
 
-        future = in_background(meet)
-
-        def met() -> bool:
-            if wait([future], gloo.TICK_SECONDS).not_done:
-                return False
-            self.connections.subgroups = subgroups = future.result()
-            if subgroups and not tree.is_large(self.size):
-                self.private = subgroups[0].backend
-            return True
-
-        self.wait(met)
+        self.connections.subgroups = subgroups = self.wait_for_future(in_background(meet))
+        if subgroups and not tree.is_large(self.size):
+            self.private = subgroups[0].backend
         self.connected = True
 
     def wait(self, done: Callable[[], bool]) -> None:
@@ -105,6 +99,16 @@ class Link:
 
     def wait_for_gloo(self, work: Any) -> None:
         self.wait(lambda: gloo.finishes(work))
+
+    def wait_for_future(self, future: "Future[Result]") -> Result:
+        def is_done() -> bool:
+            if wait([future], gloo.TICK_SECONDS).not_done:
+                return False
+            future.result()
+            return True
+
+        self.wait(is_done)
+        return future.result()
 
     def failure(self, error: BaseException) -> PeerError:
         """Finds the cause of a broken transfer, and gives up."""
@@ -131,6 +135,11 @@ class Link:
             reason = shorten(f"{type(error).__name__}: {error}".removesuffix(": "))
             own = self.ranks[self.rank]
             self._give_up(Failure(f"rank {own} left the call with {reason}", (own,)))
+
+    def break_off(self) -> None:
+        """Ends what other threads have pending on our own backends. The group may be gone."""
+        self.failure_reason = self.failure_reason or "the process group was closed."
+        self.connections.abort_own()
 
     def close(self) -> None:
         self._closed.set()

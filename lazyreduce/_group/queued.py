@@ -20,12 +20,12 @@ DRAIN_SECONDS = 5.0
 _ABORT_SECONDS = 10.0
 
 
-def has_streams(device: torch.device) -> bool:
-    return device.type != "cpu" and hasattr(getattr(torch, device.type, None), "Stream")
-
-
-def _current_stream(device: torch.device) -> Any:
-    return torch.accelerator.current_stream(device) if has_streams(device) else None
+def current_stream(device: torch.device | None) -> Any:
+    """None for a device without streams."""
+    if device is None or device.type == "cpu":
+        return None
+    has_streams = hasattr(getattr(torch, device.type, None), "Stream")
+    return torch.accelerator.current_stream(device) if has_streams else None
 
 
 class QueuedTransfers:
@@ -52,7 +52,7 @@ class QueuedTransfers:
 
     def watch(self, device: torch.device) -> bool:
         """From now on, waits for all that is on the device's current stream, if it has one."""
-        if (stream := _current_stream(device)) is not None:
+        if (stream := current_stream(device)) is not None:
             self._streams.add(stream)
         return stream is not None
 

@@ -48,3 +48,14 @@ class ParameterHook:
 def _call_eagerly(function: Callable[..., None], weak_owner: Any, tensor: Tensor) -> None:
     if (owner := weak_owner()) is not None:
         function(owner, tensor)
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """Does nothing once the method's owner is gone."""
+    weak_method = weakref.WeakMethod(method)
+
+    def call(*arguments: Any) -> None:
+        if (alive := weak_method()) is not None:
+            alive(*arguments)
+
+    return call

@@ -26,6 +26,8 @@ from .pack.staging import Staging
 from .plan import plan_gradients
 from .report import Reports
 
+_SECONDS_FOR_AN_OVERLAP = 3.0
+
 
 class GroupState:
     """It owns every cache, so they all end with the group."""
@@ -50,6 +52,10 @@ class GroupState:
             self.transports.close()
 
     def close(self) -> None:
+        # After a backward that raised. A thread that is inside torch when Python ends aborts it.
+        if self.group.link and not self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP):
+            self.group.link.break_off()
+            self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP)
         self.drift.close()
         self.transports.close()
         self.group.close()
@@ -60,6 +66,10 @@ class GroupState:
         self.drift.close()
         self.transports.close()
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
+
+    def _overlap_ends_within(self, seconds: float) -> bool:
+        is_silent, sender = self.group.falls_silent_within(seconds), self.last_sender()
+        return is_silent and (sender is None or sender.ends_within(seconds))
 
 
 _ALONE = GroupState(Group())

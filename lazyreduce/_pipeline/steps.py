@@ -16,7 +16,8 @@ from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
 from .collect.manifest import Manifest
 from .drift.watch import NO_READING, Reading
-from .early.sender import Sender
+from .early.ending import WITHOUT_OVERLAP, Early, require_same_sender, way_of
+from .early.hold import claim
 from .ledger.entry import SyncRecord
 from .ledger.ledger import Facts, Occasion
 from .masks import indices_in, mask_of, union
@@ -38,7 +39,8 @@ class Notice(NamedTuple):
     usual: Annotated[int, union]  # Held in the format that the manifest gives.
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
     real: Annotated[int, union]  # Not just zeros that stand in for a shard.
-    early: Annotated[int, union]  # Taken by an overlap, as a mask of its own manifest.
+    taken: Annotated[int, union]  # By an overlap, as a mask of its own manifest.
+    ways: Annotated[int, union]  # Not a mask: see early/ending.py.
     unverified: Unverified
     drift: Reading
     ledger: Facts
@@ -52,7 +54,7 @@ class Local:
     gradients: LocalGradients
     options: Options
     earlier_factor: float
-    sender: Sender | None
+    early: Early | None
 
 
 class Outcome(NamedTuple):
@@ -65,10 +67,9 @@ def synchronize(
     scope: Scope,
     options: Options,
     occasion: Occasion,
-    sender: Sender | None = None,
+    early: Early | None = None,
 ) -> Report:
-    """`sender` has the gradients that an overlap has taken."""
-    return finish_sync(state, agree_on_sync(state, scope, options, occasion, sender)).report
+    return finish_sync(state, agree_on_sync(state, scope, options, occasion, early)).report
 
 
 def agree_on_sync(
@@ -76,14 +77,14 @@ def agree_on_sync(
     scope: Scope,
     options: Options,
     occasion: Occasion,
-    sender: Sender | None = None,
+    early: Early | None = None,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[Notice, Local]:
     def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
         inventory = collect(state.manifests, scope, options, ignored)
         if check:
             check(inventory)
-        return propose_sync(state, inventory, options, occasion, sender)
+        return propose_sync(state, inventory, options, occasion, early)
 
     return agree(state.group, "sync", propose)
 
@@ -96,15 +97,17 @@ def finish_sync(
     record: bool = True,
 ) -> Outcome:
     """With `owners`, only they get the dense results."""
-    notice, local, sender = agreement.notice, agreement.local, agreement.local.sender
+    notice, local = agreement.notice, agreement.local
+    sender = local.early.sender if local.early else None
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
 
     # Check.
+    require_same_sender(notice.ways)
     pending = manifest.all_parameters & ~notice.ledger.synced
     _refuse_to_count_twice(state, inventory, notice.ledger, pending, options)
     scaling = agreed_scaling(state, notice.weights, options, manifest)
     held = notice.held.within(pending & notice.real)
-    reduced = held.anywhere | (sender.in_terms_of(inventory, notice.early) if sender else 0)
+    reduced = held.anywhere | (sender.in_terms_of(inventory, notice.taken) if sender else 0)
     unused = notice.idle & pending & ~reduced
     is_new = state.replicas.verify(state.group, inventory, notice.unverified, pending)
     if is_new and options.buffers is None:
@@ -115,13 +118,15 @@ def finish_sync(
     runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
 
     # Reduce. Nothing has changed up to here.
+    if sender:
+        sender.wait()  # What it has yet to copy may share memory with what we are about to write.
     if pending:
         reduction = Reduction(state, inventory, local.gradients, options, held, pending, scaling)
         report.payload_bytes = reduction.run(
             runner, notice.formats, notice.usual, notice.idle, notice.inline, owners
         )
     if sender:
-        sender.add_results(notice.early)
+        sender.add_results(notice.taken)
         report.payload_bytes += sender.payload_bytes
     zeros = notice.ledger.zeroed_shards & pending & ~reduced
     if notice.weights.total and (zeros := zeros | (unused if options.unused == "zeros" else 0)):
@@ -132,6 +137,9 @@ def finish_sync(
     # Keep the books.
     if pending or not notice.ledger.synced:
         state.reports.note(inventory, report)
+    if local.early and not notice.ways & WITHOUT_OVERLAP:
+        state.forecasts.note_sync(local.early.forecast)
+        state.transports.open_separate(manifest.main_devices, options.transport)
     return Outcome(report, _note(state, agreement, pending, reduced, scaling, is_new, record))
 
 
@@ -140,7 +148,7 @@ def propose_sync(
     inventory: Inventory,
     options: Options,
     occasion: Occasion,
-    sender: Sender | None = None,
+    early: Early | None = None,
     *,
     extra: Any = None,
 ) -> Proposal[Notice, Local]:
@@ -152,6 +160,9 @@ def propose_sync(
             "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
             "send. Capture forward and backward, and call sync after the replay."
         )
+    claim(parameters)
+    if early:
+        early.hold.refuse_edits()
     gradients = find_gradients(state.manifests, inventory, rank)
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
@@ -168,16 +179,16 @@ def propose_sync(
         usual=held & ~gradients.unusual if gradients.unusual else held,
         formats=[tuple(found) for found in gradients.formats] if held else [],
         real=gradients.present & ~stand_ins if stand_ins else gradients.present,
-        early=sender.taken if sender else 0,
+        taken=early.sender.taken if early and early.sender else 0,
+        ways=way_of(early),
         unverified=unverified,
         drift=reading,
         ledger=facts,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
         extra=extra,
     )
-    terms = {**options.terms(), "overlapped": True} if sender else options.terms()
-    local = Local(inventory, gradients, options, factor, sender)
-    return Proposal("sync", terms, inventory, notice, local)
+    local = Local(inventory, gradients, options, factor, early)
+    return Proposal("sync", options.terms(), inventory, notice, local)
 
 
 def agreed_scaling(

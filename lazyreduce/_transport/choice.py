@@ -30,18 +30,26 @@ class Transports:
         link = self._group.link
         return {kind: self._choose(link, kind, choice) for kind in device_types} if link else {}
 
-    def separate(self, devices: Iterable[torch.device], choice: str) -> dict[str, Transport]:
-        """For a second thread. Shared memory has none: it keeps a core busy, and hides nothing."""
-        found: dict[str, Transport] = {}
+    def open_separate(self, devices: Iterable[torch.device], choice: str) -> None:
+        """All ranks call it together, where no collective of the user's can be under way."""
         for device in devices:
-            if isinstance(self.choose([device.type], choice)[device.type], CollectiveTransport):
-                if device.type not in self._separate:
-                    self._separate[device.type] = open_separate(self._group, device)
-                    if self._separate[device.type] is None:
-                        logger.warning(_NO_OVERLAP, device.type)
-                if transport := self._separate[device.type]:
-                    found[device.type] = transport
-        return found
+            if device.type in self._separate or (link := self._group.link) is None:
+                continue
+            if isinstance(self._choose(link, device.type, choice), CollectiveTransport):
+                self._separate[device.type] = open_separate(self._group, device)
+                if self._separate[device.type] is None:
+                    logger.warning(_NO_OVERLAP, device.type)
+
+    def separate(self, devices: Iterable[torch.device], choice: str) -> dict[str, Transport]:
+        """Those that are open, for a second thread.
+
+        Shared memory has none: it keeps a core busy, and hides nothing.
+        """
+        is_shared = choice != "collective" and isinstance(
+            self._shared_memory, SharedMemoryTransport
+        )
+        kinds = [device.type for device in devices if device.type != "cpu" or not is_shared]
+        return {kind: transport for kind in kinds if (transport := self._separate.get(kind))}
 
     def close(self) -> None:
         self._separate.clear()

@@ -6,7 +6,6 @@ plan. On one backend, the two would be paired.
 
 import secrets
 from collections.abc import Callable
-from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any
 
@@ -69,7 +68,6 @@ def open_separate(group: Group, device: torch.device) -> SeparateTransport | Non
         backend.allreduce([torch.zeros(1, device=device)], dist.AllreduceOptions()).wait()
         return backend
 
-    connecting = in_background(connect)
-    link.wait(lambda: bool(wait([connecting], gloo.TICK_SECONDS).done and connecting.result()))
-    link.connections.separate.append((connecting.result(), name == "gloo"))
-    return SeparateTransport(link, connecting.result(), name == "gloo")
+    backend = link.wait_for_future(in_background(connect))
+    link.connections.separate.append((backend, name == "gloo"))
+    return SeparateTransport(link, backend, name == "gloo")

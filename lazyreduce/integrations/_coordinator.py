@@ -22,8 +22,9 @@ from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, che
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Scope, collect, parameters_of, scope_of
-from .._pipeline.early.overlap import Overlap, begin_overlap
-from .._pipeline.early.sender import Sender, restoring_on_error
+from .._pipeline.early.begin import try_overlap
+from .._pipeline.early.ending import Early, restoring_on_error
+from .._pipeline.early.overlap import Overlap
 from .._pipeline.ledger.ledger import Occasion
 from .._pipeline.masks import intersection, union
 from .._pipeline.scalars import average_loss, device_of, is_number
@@ -87,28 +88,26 @@ class Coordinator:
         overlap = self._begin_overlap() if self._overlaps else None
         try:
             yield
-        finally:
+        except BaseException:
             if overlap is not None:
-                overlap.stop()
+                overlap.abandon()
+            raise
         self.after_backward(overlap)
 
     @never_compiled
     def _begin_overlap(self) -> Overlap | None:
         if not (models := self.models.among(~self.models.deferred())):
             return None
-        with call("overlap", {}, self._options) as state:
-            options = self.models.options_for(models)
-            return begin_overlap(state, _scope_of(models), options, tentative="backward")
+        return try_overlap(_scope_of(models), self.models.options_for(models), "backward")
 
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:
         self._has_just_clipped = False
-        taken = overlap.has_taken() if overlap else ()
-        due = self.models.with_gradients(taken) & ~self.models.deferred()
-        sender = overlap.sender if overlap else None
-        if due or sender or not self.models.is_deferring:
-            with call("sync", {}, self._options) as state, restoring_on_error(sender):
-                if agreement := self._meet(state, "", due, sender=sender)[1]:
+        early = overlap.finish() if overlap else None
+        due = self.models.with_gradients(early.taken_ids if early else ()) & ~self.models.deferred()
+        if due or (early and early.sender) or not self.models.is_deferring:
+            with call("sync", {}, self._options) as state, restoring_on_error(early):
+                if agreement := self._meet(state, "", due, early=early)[1]:
                     finish_sync(state, agreement)
         self.models.mark_gradients()
 
@@ -176,7 +175,7 @@ class Coordinator:
         due: int,
         has_joined: bool = False,
         has_loss: bool = False,
-        sender: Sender | None = None,
+        early: Early | None = None,
     ) -> tuple[Position, Agreement[Notice, Local] | None]:
         """No `action` stands for a backward that has just ended."""
         group, occasion = state.group, Occasion.STEP if action else Occasion.BACKWARD
@@ -186,7 +185,7 @@ class Coordinator:
             if models := self.models.among(due):
                 options = self.models.options_for(models)
                 inventory = collect(state.manifests, _scope_of(models), options)
-                sync = propose_sync(state, inventory, options, occasion, sender)
+                sync = propose_sync(state, inventory, options, occasion, early)
                 sync.terms["models"] = due
             mine = Position(
                 in_backward=not action,
@@ -215,7 +214,7 @@ class Coordinator:
         agreement = sync and sync.accepted(group, position.sync)
         options = agreement.local.options if agreement else self.models.options_for(models)
         return position, agreement or agree_on_sync(
-            state, _scope_of(models), options, occasion, sender
+            state, _scope_of(models), options, occasion, early
         )
 
     def _copy_edits(self, state: GroupState, position: Position, has_joined: bool) -> None:

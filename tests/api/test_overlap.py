@@ -1,7 +1,5 @@
 """What only overlap has. The parity suite and the state machine cover its results."""
 
-import contextlib
-import copy
 import gc
 import threading
 import weakref
@@ -17,6 +15,7 @@ from faulty import (
     overlapped_step,
     peer_error,
 )
+from overlapping import OPTIONS, WAYS, Run, plain
 from ranks import on_ranks
 from together import together
 from torch import nn
@@ -24,49 +23,13 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
 from training import (
     assert_equal_on_all_ranks,
-    counting_early_gradients,
     counting_reductions,
     data,
-    mean_over_ranks,
     mlp,
 )
 
 import lazyreduce
-
-OPTIONS = {"transport": "collective", "bucket_mb": 1e-4}
-WAYS = pytest.mark.parametrize("way", ["block", "class"])
-
-
-def plain(net, rank):
-    return net(data(rank)).square().mean()
-
-
-class Run:
-    """Has taken enough steps with `loss` for the next to send early."""
-
-    def __init__(self, way="block", loss=plain, model=None, **options):
-        self.model = self.net = model or mlp(4, 8, 8, 4)
-        self.options, self.block = {**OPTIONS, **options}, None
-        if way == "class":
-            self.net = lazyreduce.DistributedDataParallel(self.model, overlap=True, **self.options)
-        for _ in range(3):
-            self.backward(loss)
-
-    def backward(self, loss=plain):
-        """Returns how many gradients were sent early."""
-        self.model.zero_grad()
-        if self.net is self.model:
-            self.block = lazyreduce.overlap(self.model, **self.options)
-        with counting_early_gradients() as early, self.block or contextlib.nullcontext():
-            loss(self.net, dist.get_rank()).backward()
-        return early.call_count
-
-    def check(self, loss=plain):
-        twin = copy.deepcopy(self.model)
-        mean_over_ranks(lambda rank: loss(twin, rank)).backward()
-        grads = [parameter.grad for parameter in self.model.parameters()]
-        torch.testing.assert_close(grads, [parameter.grad for parameter in twin.parameters()])
-        assert_equal_on_all_ranks(grads)
+from lazyreduce._pipeline.state import state_of
 
 
 def test_in_one_process_it_is_sync_and_its_report_comes_at_the_end():
@@ -99,7 +62,11 @@ def test_gradients_travel_before_backward_ends_and_where_they_lie(way):
         addresses[0] = early.data_ptr()
         eventually(lambda: torch.allclose(early, wanted))
 
+    def wait_for_the_agreement(_):
+        assert state_of(None).group.falls_silent_within(30)
+
     wanted = last.grad.clone()
+    last.register_hook(wait_for_the_agreement)
     run.model[0].weight.register_hook(wait_for_the_last_layer)
     assert run.backward() == 6
     assert last.grad.data_ptr() == addresses[0]

@@ -14,8 +14,9 @@ from ..._pipeline.agree.agreement import all_have_come
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
 from ..._pipeline.collect.names import named_tensors, parameters_in, walk
-from ..._pipeline.early.overlap import Overlap, begin_overlap
-from ..._pipeline.early.sender import restoring_on_error
+from ..._pipeline.early.begin import try_overlap
+from ..._pipeline.early.ending import restoring_on_error
+from ..._pipeline.early.overlap import Overlap
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.state import GroupState, state_of
@@ -89,7 +90,7 @@ class Syncer:
         # A backward that raised may have left these, if something still holds its graph.
         self.trigger.forget_pass()
         if (overlap := self._overlap()) is not None:
-            overlap.stop()
+            overlap.abandon()
             self._overlap = lambda: None
 
     def await_after_backward(self, futures: Iterable[Any] | None) -> None:
@@ -110,37 +111,33 @@ class Syncer:
             self.join.announcer.before_backward()
         request.overlap = self._overlap()  # An inner pass may have begun it.
         if self._overlaps and request.overlap is None and (module := self._module()) is not None:
-            with call("overlap", {}, self._options) as state:
-                scope = scope_of(module)
-                kind = "outputs" if request.reached_outputs else "hidden loss"
-                request.overlap = begin_overlap(state, scope, self._options, tentative=kind)
+            kind = "outputs" if request.reached_outputs else "hidden loss"
+            request.overlap = try_overlap(scope_of(module), self._options, kind)
             if request.overlap is not None:
                 self._overlap = weakref.ref(request.overlap)
 
     def sync(self, request: Request) -> None:
-        overlap, sender = self._overlap(), None
+        early = overlap.finish() if (overlap := self._overlap()) else None
         request.overlap, self._overlap = None, lambda: None
-        if overlap is not None:
-            overlap.stop()
-            sender, taken = overlap.sender, overlap.has_taken()
+        if early and (taken := early.taken_ids):
             request.written = [p for p in request.written if id(p) not in taken]
         module = self._module()
         if module is None:
             return
-        with call("sync", {}, self._options) as state, restoring_on_error(sender):
+        with call("sync", {}, self._options) as state, restoring_on_error(early):
 
             def check(inventory: Inventory) -> None:
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 
-            news = self._meet(state, request, has_overlapped=overlap is not None)
+            news = self._meet(state, request, has_overlapped=bool(early and early.sender))
             if news is None:
                 return
             if self.join and news.some_have_joined:
                 self.join.sync(state, self._options, check)
             else:
                 scope, options = scope_of(module), self._options
-                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, sender, check)
+                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, early, check)
                 finish_sync(state, agreement)
         self.await_futures()
 

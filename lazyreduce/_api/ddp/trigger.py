@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import _torch
-from ..._pipeline.hooks import ParameterHook
+from ..._pipeline.hooks import ParameterHook, weakly
 from ..._pipeline.identity import keys_of
 from .end_of_backward import Request, submit
 
@@ -113,9 +114,9 @@ class Trigger:
         if node not in leaves:
             if len(leaves) == _MOST_RETURNED_LEAVES:
                 leaves.pop(next(iter(leaves))).remove()
-            leaves[node] = node.register_prehook(_weakly(self._leaf_reached, id(node)))
+            leaves[node] = node.register_prehook(partial(weakly(self._leaf_reached), id(node)))
 
-    def _leaf_reached(self, node_id: int) -> None:
+    def _leaf_reached(self, node_id: int, _: Any) -> None:
         for node in [node for node in self._returned_leaves if id(node) == node_id]:
             self._returned_leaves.pop(node).remove()
         if not (self._has_deferred and self._model.is_in_no_sync()):
@@ -204,13 +205,3 @@ class _Token:
 
 def _is_trainable(parameter: Tensor) -> bool:
     return parameter.requires_grad and parameter.is_leaf and not nn.parameter.is_lazy(parameter)
-
-
-def _weakly(method: Any, argument: Any) -> Callable[[Any], None]:
-    weak_method = weakref.WeakMethod(method)
-
-    def hook(_: Any) -> None:
-        if (alive := weak_method()) is not None:
-            alive(argument)
-
-    return hook

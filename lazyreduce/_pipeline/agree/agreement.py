@@ -1,6 +1,5 @@
 """The agreement: one message from each rank, before any data moves or anything changes."""
 
-import contextlib
 import json
 import zlib
 from collections.abc import Callable, Sequence
@@ -97,22 +96,17 @@ def agree(
 
 
 def try_to_agree(
-    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Notice, Local]]
+    group: Group, proposal: Proposal[Notice, Local]
 ) -> Agreement[Notice, Local] | None:
     """None unless all ranks try the same. Those that have come for an `agree` wait on for it."""
-    proposal, message = None, Message(None)
-    with contextlib.suppress(Exception), profiled("collect"):  # That `agree` will meet it again.
-        proposal = propose(frozenset())
-        message = proposal.message()
     with profiled("agree"):
-        merged = _merge(group, message._replace(is_tentative=True))
-    return None if proposal is None else proposal.accepted(group, merged)
+        merged = _merge(group, proposal.message()._replace(is_tentative=True))
+    return proposal.accepted(group, merged)
 
 
 def all_have_come(group: Group, operation: str) -> bool:
     """False if some rank has come for an `agree` instead, which it goes on waiting for."""
-    proposal = Proposal(operation, {}, None, None, None)
-    return try_to_agree(group, operation, lambda _: proposal) is not None
+    return try_to_agree(group, Proposal(operation, {}, None, None, None)) is not None
 
 
 def agree_on(group: Group, operation: str, terms: dict[str, Any], notice: Notice) -> Notice:
@@ -142,13 +136,22 @@ def raise_if_any_failed(
     word: Callable[[dict[int, str]], str] = explain.refusals,
 ) -> None:
     """Every rank raises: `error` itself if all have the same, and otherwise MismatchError."""
-    failures = group.failures(
-        None if error is None else f"{operation}: {type(error).__name__}: {shorten(str(error))}"
-    )
+    failures = group.failures(None if error is None else _reason(operation, error))
     if error is not None and list(failures.values()) == [failures[min(failures)]] * group.size:
         raise group.on_all_ranks(error)
     if failures:
         raise MismatchError(word(failures)) from error
+
+
+def tell_of_failure(group: Group, operation: str, error: Exception) -> None:
+    """In place of this rank's next agreement, where the others raise. This rank goes on."""
+    _merge(group, Message(None))
+    group.failures(_reason(operation, error))
+    group.note_heard(error)
+
+
+def _reason(operation: str, error: Exception) -> str:
+    return f"{operation}: {type(error).__name__}: {shorten(str(error))}"
 
 
 def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:

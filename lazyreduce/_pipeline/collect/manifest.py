@@ -61,6 +61,10 @@ class Manifest:
         return [spec.shape for spec in self.specs[: self.parameter_count]]
 
     @cached_property
+    def layouts(self) -> list[tuple[torch.Size, tuple[int, ...] | None]]:
+        return list(zip(self.shapes, self.strides))
+
+    @cached_property
     def grad_dtypes(self) -> list[torch.dtype]:
         return [spec.grad_dtype for spec in self.specs[: self.parameter_count]]
 

@@ -12,6 +12,7 @@ class Forecast:
     def __init__(self) -> None:
         self.order: list[int] = []  # Positions in the manifest, by their last write.
         self.writes: Counter[int] = Counter()
+        self.last_sync = 0  # Its number among the group's overlapped syncs.
         self._streaks: dict[int, int] = {}
 
     def steady(self) -> int:
@@ -26,6 +27,11 @@ class Forecast:
 class Forecasts:
     def __init__(self) -> None:
         self._by_target: dict[int, Forecast] = {}
+        self._syncs = 0
+
+    def note_sync(self, forecast: Forecast) -> None:
+        """On all ranks together."""
+        forecast.last_sync = self._syncs = self._syncs + 1
 
     def of(self, keys: list[int]) -> Forecast:
         target = hash(tuple(keys))

@@ -1,148 +1,91 @@
-"""One overlapped backward: the agreement on an early plan, and the hooks that feed it."""
+"""One overlapped backward: the hooks that feed the early plan, and learn the next."""
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ... import _torch
 from ..._options import Options
-from ..agree.agreement import Agreement, Proposal, agree, try_to_agree
-from ..agree.records import DIFFERENT, Holders
-from ..agree.verify import Unverified
 from ..collect.gradients import is_fit
-from ..collect.inventory import Inventory, Scope, collect, parameters_of
-from ..ledger.ledger import Occasion
-from ..masks import indices_in, intersection, mask_of
-from ..pack.buckets import BucketRunner
-from ..plan import early_bucket_mb
-from ..scaling import Weights
+from ..collect.inventory import Inventory, parameters_of
+from ..hooks import weakly
 from ..state import GroupState
-from ..steps import agreed_scaling
+from .ending import Early
+from .hold import Hold
 from .sender import Sender
 
 
-def _first_given(orders: Sequence[Any]) -> Any:
-    return next(filter(None, orders), [])
-
-
-class _Notice(NamedTuple):
-    weights: Weights
-    steady: Annotated[int, intersection]
-    order: Annotated[list[int], _first_given]
-    unverified: Unverified
-
-
-def begin_overlap(
-    state: GroupState, scope: Scope, options: Options, *, tentative: str | None = None
-) -> "Overlap | None":
-    """A `tentative` one is dropped, and no error, unless all ranks come for one of that name."""
-    group = state.group
-    if (
-        group.link is None
-        or options.comm_hook
-        or (tentative and not group.may_have_private_channel)
-    ):
-        return None
-
-    def propose(ignored: frozenset[str]) -> Proposal[_Notice, Inventory]:
-        inventory = collect(state.manifests, scope, options, ignored)
-        forecast, parameters = state.forecasts.of(inventory.keys), inventory.parameters
-        # What holds an earlier result is left to the sync, which knows what to do with it.
-        facts = state.ledger.facts(parameters, Occasion.ASKED, options.takes_mean, group.rank)[0]
-        steady = forecast.steady() if options.weight else inventory.manifest.all_parameters
-        steady &= mask_of([parameter.requires_grad for parameter in parameters]) & ~facts.carried
-        notice = _Notice(
-            Weights.of(group.rank, options.weight),
-            0 if (last := state.last_sender()) and last.is_collecting else steady,
-            forecast.order if options.weight else [],
-            state.replicas.notice(inventory) if options.verify else Unverified(),
-        )
-        return Proposal(
-            f"overlap {tentative or 'block'}", options.terms(), inventory, notice, inventory
-        )
-
-    agreement = (try_to_agree if tentative else agree)(group, "overlap", propose)
-    if agreement is None:
-        return None
-    return Overlap(state, agreement.local, _start_sending(state, agreement, options), options)
-
-
-def _start_sending(
-    state: GroupState, agreement: Agreement[_Notice, Inventory], options: Options
-) -> Sender | None:
-    notice, inventory, manifest = agreement.notice, agreement.local, agreement.local.manifest
-    scaling = agreed_scaling(state, notice.weights, options, manifest)
-    # Values that the sync may yet refuse must reach it unchanged.
-    if not notice.steady or notice.unverified.new or notice.unverified.fingerprint is DIFFERENT:
-        return None
-    transports = state.transports.separate(manifest.main_devices, options.transport)
-    steady = set(indices_in(notice.steady))
-    devices = [device for device in manifest.main_devices if device.type in transports]
-    order = tuple(i for i in notice.order if i in steady and manifest.specs[i].device in devices)
-    if not order:
-        return None
-    if (last := state.last_sender()) is not None:
-        last.wait()  # It may be left from a backward that raised. Its thread keeps it alive.
-    bucket_mb = options.bucket_mb or early_bucket_mb(manifest)
-    everyone = Holders(notice.steady, notice.steady, notice.steady, ())
-    plan = state.plan_gradients(manifest, everyone, (), None, options.comm_dtype, bucket_mb, order)
-    runner = BucketRunner(state, list(transports), options, agreement.same_strides)
-    runner.transports, runner.staging = transports, state.early_staging
-    before = scaling.before(options.weight) if options.weight else 1.0
-    sender = Sender(inventory, plan, runner, before, scaling.after)
-    state.last_sender = weakref.ref(sender)
-    return sender
-
-
 class Overlap:
-    """It ends with `stop`, or when it is dropped, as after a backward that raised."""
+    """It ends with `finish` or `abandon`, or when it is dropped after a backward that raised."""
 
     def __init__(
-        self, state: GroupState, inventory: Inventory, sender: Sender | None, options: Options
+        self,
+        state: GroupState,
+        inventory: Inventory,
+        options: Options,
+        sending: "Future[Sender | None]",
     ) -> None:
-        self.sender, self._inventory = sender, inventory
+        self._inventory, self._sending, self._counts = inventory, sending, bool(options.weight)
         self._forecast = state.forecasts.of(inventory.keys)
+        self._hold = Hold(state.group, inventory)
         self._writes: list[int] = []
-        self._unfit: set[int] = set()
-        # Each is taken at the write that was its last in the last step.
-        planned = sender.planned if sender and options.weight else ()
-        self._writes_to_come = {i: self._forecast.writes[i] for i in planned}
-        written = _weakly(self._written)
-        hooks: list[Any] = [register_optimizer_step_pre_hook(_weakly(self._refuse_step))]
-        nodes = []  # One lives only while something holds it.
+        # Each is due at the write that was its last in the last step.
+        self._writes_to_come = dict(self._forecast.writes)
+        self._due: list[int] = []
+        self._nodes: dict[int, Any] = {}  # One lives only while something holds it.
+        written = _torch.never_compiled(weakly(self._written))
+        hooks = [register_optimizer_step_pre_hook(_torch.never_compiled(weakly(self._refuse_step)))]
         for position, parameter in enumerate(inventory.parameters):
             if parameter.requires_grad:
-                nodes.append(_torch.accumulator_of(parameter))
-                hooks.append(nodes[-1].register_hook(lambda *_, i=position: written(i)))
-        self._end = weakref.finalize(self, _end, hooks, nodes, sender)
+                node = self._nodes[position] = _torch.accumulator_of(parameter)
+                hooks.append(node.register_hook(lambda *_, i=position: written(i)))
+        self.abandon: Callable[[], Any] = weakref.finalize(self, _end, hooks, self._hold, sending)
 
-    def stop(self) -> None:
+    def finish(self) -> Early:
         """Backward is over. What has not come travels as zeros."""
-        self._end()
-        self._forecast.learn(self._writes, self._unfit)
-
-    def has_taken(self) -> set[int]:
-        """The ids of the parameters whose gradients are on their way."""
-        taken = indices_in(self.sender.taken) if self.sender else ()
-        return {id(self._inventory.parameters[i]) for i in taken}
+        try:
+            wait([self._sending])
+            self._take_due()
+        finally:
+            self.abandon()
+        self._forecast.learn(self._writes, self._hold.unfit)
+        return Early(_sender_of(self._sending), self._hold, self._forecast)
 
     def _written(self, position: int) -> None:
-        parameter = self._inventory.parameters[position]
+        parameter, manifest = self._inventory.parameters[position], self._inventory.manifest
         if (grad := parameter.grad) is None:
             return
         self._writes.append(position)
-        dtype = self._inventory.manifest.grad_dtypes[position]
-        if type(grad) is not Tensor or not is_fit(parameter, grad, dtype):
-            self._unfit.add(position)
-        elif self.sender and position in self._writes_to_come:
-            self._writes_to_come[position] -= 1
-            if self._writes_to_come[position] <= 0:
-                del self._writes_to_come[position]
-                self.sender.take(position)
+        self._hold.note(position)
+        is_plain = type(grad) is Tensor and is_fit(parameter, grad, manifest.grad_dtypes[position])
+        # The program may have converted the parameter since the ranks agreed on it.
+        if not is_plain or _layout_of(parameter) != manifest.layouts[position]:
+            self._hold.unfit.add(position)
+        self._writes_to_come[position] = self._writes_to_come.get(position, 1) - 1
+        if self._writes_to_come[position] == 0:
+            self._due.append(position)
+        if self._due and self._sending.done():
+            self._take_due()
+
+    def _take_due(self) -> None:
+        due, self._due, hold = self._due, [], self._hold
+        if (sender := _sender_of(self._sending)) is None:
+            return
+        for position in due:
+            if (
+                position in sender.planned
+                and position not in hold.unfit
+                and hold.is_as_left(position)
+            ):
+                grad = hold.take(position, self._nodes[position])
+                if self._counts:  # Or else zeros take its place.
+                    sender.take(position, grad)
 
     def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
         written = {id(self._inventory.parameters[i]) for i in self._writes}
@@ -153,19 +96,22 @@ class Overlap:
             )
 
 
-def _end(hooks: list[Any], nodes: list[Any], sender: Sender | None) -> None:
+def _layout_of(parameter: Tensor) -> tuple[Any, Any]:
+    return parameter.shape, parameter.stride() if parameter.layout is torch.strided else None
+
+
+def _sender_of(sending: "Future[Sender | None]") -> Sender | None:
+    """A failure has made the group unusable, so the sync will raise it."""
+    return None if sending.exception() else sending.result()
+
+
+def _end(hooks: list[Any], hold: Hold, sending: "Future[Sender | None]") -> None:
     for hook in hooks:
         hook.remove()
-    if sender is not None:
+    hold.end()
+    sending.add_done_callback(_release)
+
+
+def _release(sending: "Future[Sender | None]") -> None:
+    if sender := _sender_of(sending):
         sender.release()
-
-
-def _weakly(method: Callable[..., None]) -> Callable[..., None]:
-    weak_method = weakref.WeakMethod(method)
-
-    @_torch.never_compiled
-    def call(*arguments: Any) -> None:
-        if (alive := weak_method()) is not None:
-            alive(*arguments)
-
-    return call

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._options import Options
 from ..._torch import copy_each, multiply_each, profiled
+from ..._transport.route import Transport
 from ..collect.layouts import is_dense
 from ..plan import Transfer
 from ..state import GroupState
@@ -27,10 +28,12 @@ class BucketRunner:
         device_types: Sequence[str],
         options: Options,
         same_strides: bool = False,
+        separate: dict[str, Transport] | None = None,
     ) -> None:
-        self.group, self.staging = state.group, state.staging
+        """With `separate` transports it may work in a thread of its own."""
+        self.group, self.staging = state.group, state.early_staging if separate else state.staging
         self.bucket_mb, self.same_strides = options.bucket_mb, same_strides
-        self.transports = state.transports.choose(device_types, options.transport)
+        self.transports = separate or state.transports.choose(device_types, options.transport)
         is_cpu = all(kind == "cpu" for kind in device_types)
         self._in_flight = _IN_FLIGHT_ON_CPU if is_cpu else _IN_FLIGHT_ON_ACCELERATOR
         self._pending: deque[Callable[[], None]] = deque()

@@ -26,7 +26,7 @@ AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backe
 class _DeviceModule:
     """What `torch.cuda` is to CUDA. Random kernels draw from the CPU's generator."""
 
-    Event = stream.Event
+    Event, Stream = stream.Event, stream.Stream
     current_stream = staticmethod(stream.current_stream)
     synchronize = staticmethod(stream.synchronize)
     _initialized = True

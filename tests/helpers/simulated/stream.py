@@ -99,6 +99,9 @@ class Stream(torch.Stream):
     def wait_event(self, event):
         pass
 
+    def wait_stream(self, stream):
+        pass
+
     def is_capturing(self):
         return False
 
@@ -114,6 +117,7 @@ def synchronize(device=None):
 
 
 def install():
-    torch.Event = Event
+    torch.Event, torch.Stream = Event, Stream
     torch.accelerator.current_stream = current_stream
+    torch.accelerator.set_stream = lambda stream: None
     torch.accelerator.synchronize = synchronize
