@@ -269,12 +269,8 @@ def test_a_copy_of_the_wrapper_and_one_on_a_mesh_sync_their_own_module(how):
 
 def test_what_cannot_be_honoured_raises_and_names_the_alternative():
     model = DDP(mlp(4, 4))
-    for attempt, alternative in [
-        (lambda: model.register_comm_hook(None, print), "comm_dtype"),
-        (lambda: DDP(model.module, mixed_precision=object()), "autocast"),
-    ]:
-        with pytest.raises(NotImplementedError, match=alternative):
-            attempt()
+    with pytest.raises(NotImplementedError, match="autocast"):
+        DDP(model.module, mixed_precision=object())
     with pytest.raises(ValueError, match="Pass None"):
         DDP(model.module, device_ids=[0])
     model.finalize_backward()

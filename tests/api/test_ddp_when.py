@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -181,7 +182,9 @@ def test_one_rank_may_work_alone_between_steps(work, accumulates):
 
     model = Model()
     twin, net = copy.deepcopy(model), DDP(model)
-    with counting_reductions() as counter:
+    # While the heartbeat looks at this thread's frames, it keeps an earlier graph alive.
+    heartbeat = mock.patch("lazyreduce._group.heartbeat._blocking_call", return_value=None)
+    with heartbeat, counting_reductions() as counter:
         train(net, loss, [dist.get_rank()], alone)
     assert counter.call_count == 24
     train(twin, loss, [0, 1])
