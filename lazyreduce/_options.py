@@ -27,7 +27,7 @@ class SyncOptions(TypedDict, total=False):
     divisor: float | Tensor | None
     unused: Literal["skip", "zeros", "error"]
     exclude: Excluded
-    buffers: Literal["broadcast", "mean"] | None
+    buffers: Literal["broadcast", "mean", "forward"] | None
     tag: int | str | None
     verify: bool
     bucket_mb: float | None

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -38,8 +38,8 @@ def _current_frames() -> dict[int, Any]:
     if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
         # No bytecode runs between the three, so no other thread, or fork, finds the collector off.
         steps: Any = gc.disable, sys._current_frames, gc.enable
-        results: list[Any] = list(map(operator.call, steps))
-        return dict(results[1])
+        # In a local, the result would hold this frame, and so all threads' frames, in a cycle.
+        return cast(dict[int, Any], list(map(operator.call, steps))[1])
     return sys._current_frames()
 
 

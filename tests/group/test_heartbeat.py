@@ -3,9 +3,11 @@
 import gc
 import sys
 import threading
+import weakref
 from unittest import mock
 
 import torch
+from faulty import eventually
 from ranks import DEADLINE, Ranks
 
 from lazyreduce._group import heartbeat
@@ -27,6 +29,21 @@ def look_at_the_main_thread_during_collections():
 def test_a_garbage_collection_does_not_freeze_the_heartbeat():
     with Ranks(1, None) as ranks:
         ranks.run(look_at_the_main_thread_during_collections)
+
+
+def test_a_look_at_the_main_thread_does_not_keep_its_tensors_alive():
+    def step():
+        loss = torch.ones(1)
+        in_background(heartbeat._blocking_call).result(DEADLINE)
+        return weakref.ref(loss)
+
+    gc.disable()
+    try:
+        with mock.patch.object(gc, "isenabled", lambda: True), mock.patch.object(gc, "enable"):
+            watcher = step()
+        eventually(lambda: watcher() is None)
+    finally:
+        gc.enable()
 
 
 def test_the_heartbeat_leaves_a_thread_that_compiles_alone():

@@ -19,8 +19,7 @@ from ..masks import indices_in, mask_at, mask_of
 from ..pack.buckets import BucketRunner
 from ..plan import Plan, Transfer
 
-# The node that wrote a gradient holds a second reference to its memory until its hooks return.
-_PAUSES = (1e-4, 1e-3)
+_FIRST_PAUSE, _LONGEST_PAUSE = 1e-4, 1e-2
 
 
 class Sender:
@@ -42,7 +41,7 @@ class Sender:
         self._grads: list[Any] = [None] * len(inventory.parameters)
         self._taken: dict[int, Any] = {}  # On a device, each with the stream that wrote it.
         self._changed, self._is_released = threading.Condition(), False
-        self._awaited: int | None = None
+        self._awaited = self._last_taken = -1
         self._stream: Any = None
         self._done = in_background(lambda: self._run(plan, runner, before, after, stream))
 
@@ -54,7 +53,7 @@ class Sender:
         self._grads[position] = grad
         stream = None if grad.is_cpu else current_stream(self._device)
         with self._changed:
-            self._taken[position] = stream
+            self._taken[position], self._last_taken = stream, position
             if position == self._awaited:
                 self._changed.notify()
 
@@ -121,11 +120,7 @@ class Sender:
 
     def _make_writable(self, positions: tuple[int, ...]) -> None:
         grads, taken = self._grads, [i for i in positions if i in self._taken]
-        shared = [i for i in taken if not _torch.has_own_memory(grads[i])]
-        for pause in _PAUSES:
-            if shared:
-                time.sleep(pause)
-                shared = [i for i in shared if not _torch.has_own_memory(grads[i])]
+        shared = [i for i in taken if self._shares_memory(i)]
         if self._stream is not None:
             # Only now: memory that the host has let go of may still be read by queued kernels.
             for stream in {self._taken[i] for i in taken} - {None}:
@@ -136,6 +131,16 @@ class Sender:
             grads[i] = self._blank(i).copy_(grads[i])
         for i in [i for i in positions if i not in self._taken]:
             grads[i] = self._blank(i).zero_()
+
+    def _shares_memory(self, position: int) -> bool:
+        """The node that wrote a gradient holds on to its memory until its hooks have returned."""
+        pause = _FIRST_PAUSE
+        while True:
+            has_moved_on = self._is_released or self._last_taken != position
+            if (is_own := _torch.has_own_memory(self._grads[position])) or has_moved_on:
+                return not is_own
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _blank(self, position: int) -> Tensor:
         """Laid out as the ranks have agreed, whatever has become of the parameter since."""

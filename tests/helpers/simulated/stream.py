@@ -20,7 +20,7 @@ from .meter import charge
 # Polling so often with no kernel in between is waiting.
 _SPINS = 10
 
-_launched = _finished = 0
+_launched = _finished = _stream_polls = 0
 _downloads = deque()
 
 
@@ -89,6 +89,11 @@ class Stream(torch.Stream):
         wait_for_device("waiting for a stream")
 
     def query(self):
+        global _stream_polls
+        _stream_polls += _finished < _launched
+        if _stream_polls == _SPINS:
+            self.synchronize()
+            _stream_polls = 0
         return _finished >= _launched
 
     def record_event(self, event=None):
