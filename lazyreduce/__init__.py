@@ -7,6 +7,7 @@ from ._api.lockstep import lockstep
 from ._api.optim.wrap import wrap_optimizer
 from ._api.overlap import overlap
 from ._api.replicas import broadcast, check_replicas
+from ._api.switch.patch import patch
 from ._api.sync import sync
 from ._errors import DriftWarning, MismatchError, PeerError
 from ._pipeline.report import Report
@@ -24,6 +25,7 @@ __all__ = [
     "init",
     "lockstep",
     "overlap",
+    "patch",
     "sync",
     "wrap_optimizer",
 ]

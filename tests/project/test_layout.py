@@ -13,7 +13,7 @@ import lazyreduce
 PACKAGE = Path(lazyreduce.__file__).parent
 # A module may import from its own line and those below.
 LAYERS = [
-    ["check", "_check", "integrations"],
+    ["check", "run", "_check", "integrations"],
     ["__init__", "_old_names"],
     ["_api"],
     ["_pipeline"],

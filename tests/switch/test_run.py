@@ -1,0 +1,143 @@
+"""`python -m lazyreduce.run`, and the switch in child processes. Each test starts Pythons."""
+
+import pytest
+from switched import NO_EFFECT, ROOT, TOOK_EFFECT, python
+
+RUN = "-m", "lazyreduce.run"
+
+DESCRIBE = """
+import atexit, pickle, sys
+
+class Own: pass
+
+print(sys.argv, sys.path, __name__, __file__, __spec__ and __spec__.name, sys.flags)
+print(sys.stdout.write_through, "torch" in sys.modules, sys.modules["sitecustomize"].MARK)
+atexit.register(lambda: print(pickle.loads(pickle.dumps(Own))))
+sys.exit(7)
+"""
+
+# It never mentions lazyreduce, and DDP raises in its second step.
+TRAIN = """
+import sys, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+class Experts(torch.nn.ModuleList):
+    def forward(self, rank):
+        return self[rank](torch.ones(1)).sum() * (1 + 2**-12)
+
+def train(rank, size=2):
+    dist.init_process_group("gloo", store=dist.FileStore("store", size), rank=rank, world_size=size)
+    model = DistributedDataParallel(Experts(torch.nn.Linear(1, 1) for _ in range(3)))
+    for _ in range(2):
+        model.zero_grad()
+        model(rank).backward()
+    grads = [e.bias.grad if e.bias.grad is None else e.bias.grad.item() for e in model.module]
+    sys.stdout.write(f"{grads}\\n")
+    sys.stdout.flush()
+    dist.destroy_process_group()
+"""
+HALF = (1 + 2**-12) / 2
+
+
+def write(folder, **files):
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+
+
+@pytest.mark.parametrize("target", [["job/main.py"], ["-m", "job.main"]], ids=" ".join)
+def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(target, tmp_path):
+    for name in ("job", "site", "temporary"):
+        (tmp_path / name).mkdir()
+    write(tmp_path / "job", main=DESCRIBE)
+    write(tmp_path / "site", sitecustomize="MARK = 'the user has one too'")
+    arguments = *target, "--overlap", "-m", "--", "--help"
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}", "TMPDIR": str(tmp_path / "temporary")}
+    expected, _ = python("-s", "-u", *arguments, cwd=tmp_path, status=7, **env)
+    ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
+    output, errors = python(*ours, *arguments, cwd=tmp_path, status=7, **env)
+    assert output == expected and "__main__.Own" in output
+    assert errors.count(NO_EFFECT) == 1
+    assert not list((tmp_path / "temporary").glob("lazyreduce*"))
+
+
+def test_under_torchrun_a_script_gets_our_class_and_the_options(tmp_path):
+    write(tmp_path, train=TRAIN + "import os; train(int(os.environ['RANK']))")
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    options = "--unused zeros --comm-dtype bfloat16 --buffers none --no-verify"
+    output, errors = python(*torchrun.split(), *RUN, *options.split(), "train.py", cwd=tmp_path)
+    assert output.splitlines() == ["[0.5, 0.5, 0.0]"] * 2
+    assert errors.count(TOOK_EFFECT) == 1 and NO_EFFECT not in errors
+
+
+def test_spawned_forked_and_relaunched_ranks_inherit_it(tmp_path):
+    """The relaunched rank imports lazyreduce first, and the spawned one torch."""
+    launcher = """
+import multiprocessing, subprocess
+
+if __name__ == "__main__":
+    import lazyreduce
+
+    with lazyreduce.patch(unused="zeros"):
+        command = [sys.executable, "-c", "import lazyreduce, train; train.train(2, 3)"]
+        ranks = [
+            multiprocessing.get_context(method).Process(target=train, args=(rank, 3))
+            for rank, method in enumerate(["fork", "spawn"])
+        ]
+        for rank in ranks:
+            rank.start()
+        subprocess.check_call(command)
+        for rank in ranks:
+            rank.join()
+"""
+    write(tmp_path, train=TRAIN + launcher)
+    output, errors = python("train.py", cwd=tmp_path)
+    assert list(map(eval, output.splitlines())) == [pytest.approx([HALF * 2 / 3] * 3)] * 3
+    assert errors.count(TOOK_EFFECT) == 1 and NO_EFFECT not in errors
+
+
+def test_a_child_is_told_of_an_option_that_cannot_be_carried(tmp_path):
+    child = """
+try:
+    DistributedDataParallel(torch.nn.Linear(1, 1))
+except RuntimeError as error:
+    print(error)
+import lazyreduce
+lazyreduce.patch(exclude=())
+train(0, 1)
+"""
+    parent = """
+import multiprocessing.forkserver, os, subprocess, sys, torch, lazyreduce
+assert torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_name == "__init__"
+assert "LAZYREDUCE_SWITCH" not in os.environ
+multiprocessing.forkserver.set_forkserver_preload([])
+multiprocessing.forkserver.ensure_running()
+lazyreduce.patch(exclude=torch.nn.Linear(1, 1))
+subprocess.check_call([sys.executable, "child.py"])
+"""
+    write(tmp_path, parent=parent, child=TRAIN + child)
+    output, errors = python("parent.py", cwd=tmp_path)
+    assert "cannot carry exclude=" in output and f"[{2 * HALF}, None, None]" in output
+    assert "too late for multiprocessing's fork server" in errors and NO_EFFECT not in errors
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ([], "name a script"),
+        (["--unused", "ignore", "train.py"], "unused must be one of"),
+        (["--overlab", "train.py"], "unrecognized arguments: --overlab"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message, monkeypatch, capsys):
+    from lazyreduce import run
+
+    monkeypatch.setattr("sys.argv", ["run", *arguments])
+    monkeypatch.delattr("os.execv")
+    with pytest.raises(SystemExit, match="2"):
+        run.main()
+    assert message in capsys.readouterr().err
+
+
+def test_a_python_that_ignores_the_environment_is_refused():
+    _, errors = python("-E", *RUN, "train.py", cwd=ROOT, status=2)
+    assert "-E, -I and -S" in errors
