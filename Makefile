@@ -2,17 +2,21 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+LIBRARIES_VENV ?= .venv-libraries
 # One rank per GPU where there are several, or else two.
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(max(2, torch.cuda.device_count()))")
 TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test test-libraries lint bench soak
 
 demo: $(VENV)/.core
 	$(TORCHRUN) examples/demo.py $(TEXT)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-libraries: $(LIBRARIES_VENV)/.libraries
+	$(LIBRARIES_VENV)/bin/python -m pytest tests/libraries $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -32,4 +36,9 @@ $(VENV)/.core: setup.cfg requirements-dev.txt
 
 $(VENV)/.dev: $(VENV)/.core
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(LIBRARIES_VENV)/.libraries: setup.cfg tests/libraries/requirements.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --requirement tests/libraries/requirements.txt --editable .
 	touch $@

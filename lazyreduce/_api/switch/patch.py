@@ -119,7 +119,10 @@ def _replace(name: str, replacement: Callable[..., None]) -> None:
     @functools.wraps(old)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
         call = functools.partial(old, self, *args, **kwargs)
-        return replacement(call, self, args, kwargs) if _switches else call()
+        if _switches:
+            replacement(call, self, args, kwargs)
+        else:
+            call()
 
     _replaced[name] = old, method
     setattr(TorchDDP, name, method)
@@ -135,7 +138,7 @@ def _build_ours(_: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, A
     for mark in _marks():
         remove_mark(mark)
     if not isinstance(wrapper, DistributedDataParallel):
-        wrapper.__class__ = switched_class(type(wrapper))
+        wrapper.__class__ = switched_class(wrapper.__class__)
     DistributedDataParallel.__init__(wrapper, *args, **{"buffers": "forward", **options, **kwargs})
     if "buffers" not in {**options, **kwargs} and not _syncs_buffers(args, kwargs):
         wrapper.forward_sync_buffers = False
