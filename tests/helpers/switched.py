@@ -1,13 +1,15 @@
 """For tests of the switch."""
 
 import contextlib
+import functools
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
-import pytest
 import torch
+import training_cases as cases
 from training import counting_reductions
 
 import lazyreduce
@@ -32,8 +34,16 @@ def assert_trains_as_under_ddp(train, **tolerance):
     torch.testing.assert_close(ours, theirs, **tolerance)
 
 
-def ddp_refuses(match="Expected to have finished reduction|marked as ready twice"):
-    return pytest.raises(RuntimeError, match=match)
+def on_two_ranks(test):
+    """As if under torchrun. What the libraries and torch deprecate in each other is no error."""
+
+    @functools.wraps(test)
+    def lenient(**kwargs):
+        for kind in (DeprecationWarning, FutureWarning):
+            warnings.simplefilter("ignore", kind)
+        test(**kwargs)
+
+    return cases.on_two_ranks(lenient)
 
 
 def python(*arguments, cwd, status=0, **env):

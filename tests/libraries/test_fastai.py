@@ -3,7 +3,7 @@
 from unittest import mock
 
 import torch
-from libraries import on_two_ranks
+from switched import on_two_ranks
 from switched import assert_trains_as_under_ddp, switched
 from training_cases import assert_same, rank
 

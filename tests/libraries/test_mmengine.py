@@ -2,7 +2,7 @@
 
 import torch
 import training_cases as cases
-from libraries import on_two_ranks
+from switched import on_two_ranks
 from switched import assert_trains_as_under_ddp, switched
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from libraries import on_two_ranks
+from switched import on_two_ranks
 from switched import assert_trains_as_under_ddp, switched
 from torch.nn.parallel import DistributedDataParallel
 from training import data, mean_over_ranks

@@ -4,7 +4,9 @@ import pytest
 import torch
 import training_cases as cases
 from switched import assert_trains_as_under_ddp, switched
-from training_cases import on_two_ranks
+from switched import on_two_ranks
+
+import lazyreduce
 
 
 def make_trainer(**settings):
@@ -76,7 +78,7 @@ def test_a_static_model_trains_as_under_ddp(train):
 @pytest.mark.parametrize("overlap", [False, True])
 @on_two_ranks
 def test_a_dynamic_model_trains_as_in_one_process(train, overlap):
-    with switched(overlap=overlap):
+    with lazyreduce.patch(overlap=overlap):
         cases.check_matches_one_process(train)
 
 

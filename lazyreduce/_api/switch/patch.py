@@ -1,9 +1,7 @@
 """The entry point for programs that build torch's DDP where the user cannot reach it."""
 
-import atexit
 import functools
 import gc
-import inspect
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -17,10 +15,12 @@ from ..._options import SyncOptions, check_choice, parse
 from ..ddp.module import DistributedDataParallel
 from . import children
 from .classes import switched_class
-from .startup.sitecustomize import remove_mark, report_if_unused
+from .startup.sitecustomize import remove_mark, report_at_exit, report_if_unused
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+_BEYOND_SYNC = {"overlap": (True, False), "buffers": ("forward", "broadcast", "mean", None)}
 
 _switches: list["Switch"] = []  # Those that are on, the oldest first.
 _replaced: dict[str, tuple[Any, Any]] = {}  # Methods of torch's class: the old one, and ours.
@@ -37,19 +37,22 @@ class Switch:
 
     def undo(self) -> None:
         """From now on torch's class builds torch's wrappers. Those that exist stay as they are."""
+        self._end(has_failed=False)
+
+    def _end(self, has_failed: bool) -> None:
         if self in _switches:
             _switches.remove(self)
             _apply()
             for mark, owner in self._marks.items():
-                report_if_unused(mark, owner)
+                report_if_unused(mark, owner, has_failed)
 
     def __enter__(self) -> "Switch":
         if self not in _switches:
             raise RuntimeError("this switch was undone. Call lazyreduce.patch() again.")
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        self.undo()
+    def __exit__(self, kind: type | None, *_: Any) -> None:
+        self._end(has_failed=kind is not None)
 
 
 def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> Switch:
@@ -66,8 +69,7 @@ def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> S
         _warn_if_late()
     # A child that runs its parent's script again may only load data. The parent reports for all.
     marks = {} if any(switch._is_inherited for switch in _switches) else _new_mark()
-    for mark, owner in marks.items():
-        atexit.register(report_if_unused, mark, owner)
+    report_at_exit(marks)
     return Switch(checked, marks, is_inherited=False)
 
 
@@ -77,11 +79,16 @@ def inherit(record: Mapping[str, Any]) -> None:
 
 
 def _check(given: Mapping[str, Any]) -> dict[str, Any]:
-    parsed = parse({name: value for name, value in given.items() if name != "overlap"})
+    own = {
+        name: check_choice(name, given[name], choices)
+        for name, choices in _BEYOND_SYNC.items()
+        if name in given
+    }
+    others = {name: value for name, value in given.items() if name not in own}
+    parsed = parse(others)
     if parsed.group is not None and not isinstance(parsed.group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group of this rank, not {parsed.group!r}.")
-    overlap = check_choice("overlap", given.get("overlap", False), (True, False))
-    return {name: overlap if name == "overlap" else getattr(parsed, name) for name in given}
+    return {**own, **{name: getattr(parsed, name) for name in others}}
 
 
 def _new_mark() -> dict[str, int]:
@@ -140,15 +147,7 @@ def _build_ours(_: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if not isinstance(wrapper, DistributedDataParallel):
         wrapper.__class__ = switched_class(wrapper.__class__)
     DistributedDataParallel.__init__(wrapper, *args, **{"buffers": "forward", **options, **kwargs})
-    if "buffers" not in {**options, **kwargs} and not _syncs_buffers(args, kwargs):
-        wrapper.forward_sync_buffers = False
     _log_once(wrapper, options)
-
-
-def _syncs_buffers(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    given = inspect.signature(DistributedDataParallel).bind(*args, **kwargs).arguments
-    flags = given.get("forward_sync_buffers"), given.get("broadcast_buffers")
-    return next((bool(flag) for flag in flags if flag is not None), True)
 
 
 def _log_once(wrapper: DistributedDataParallel, options: Mapping[str, Any]) -> None:

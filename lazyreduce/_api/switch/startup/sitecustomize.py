@@ -24,13 +24,22 @@ def remove_mark(mark: str) -> bool:
     return True
 
 
-def report_if_unused(mark: str, owner: int) -> None:
-    if os.getpid() == owner and remove_mark(mark):
+def report_if_unused(mark: str, owner: int, has_failed: bool) -> None:
+    """After an error, this would only be taken for its cause."""
+    if os.getpid() == owner and remove_mark(mark) and not has_failed:
         _log(
             "lazyreduce's switch has had no effect: no DistributedDataParallel was built under it, "
             "in this process or in its children on this host. Many programs build one only when "
             "they are launched on several ranks."
         )
+
+
+def report_at_exit(marks: dict) -> None:
+    def report() -> None:
+        for mark, owner in marks.items():
+            report_if_unused(mark, owner, has_failed=hasattr(sys, "last_value"))
+
+    atexit.register(report)
 
 
 def _log(message: str) -> None:
@@ -89,8 +98,7 @@ def _run_the_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if VARIABLE in os.environ:
         _RECORD = json.loads(os.environ[VARIABLE])
-        for _mark, _owner in _RECORD["marks"].items():
-            atexit.register(report_if_unused, _mark, _owner)  # For `run`, which keeps its pid.
+        report_at_exit(_RECORD["marks"])  # For `run`, whose script has the same pid.
         if "torch" in sys.modules:
             _inherit()
         else:
