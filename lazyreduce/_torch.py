@@ -5,9 +5,10 @@ None is needed to import this module, and those that serve only speed have a fal
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import reduce
+from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -15,8 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
+Caller = TypeVar("Caller")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -31,6 +35,15 @@ def _find(path: str, fallback: Any = None) -> Any:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
         return fallback or missing
+
+
+def _caller(kind: type[Caller], method: str) -> Caller | None:
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
+            return cast(Caller, frame.f_locals["self"])
+        frame = frame.f_back
+    return None
 
 
 # Tensors
@@ -167,7 +180,7 @@ def walk_module(
     children = module._modules
     if not len(children) or any(module is ancestor for ancestor in ancestors):
         return
-    wrapped = "module" if isinstance(module, nn.parallel.DistributedDataParallel) else None
+    wrapped = "module" if isinstance(module, TorchDDP) else None
     ancestors += (module,)
     for name, child in children.items():
         if child is not None:
@@ -179,11 +192,63 @@ def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 
 
+def run_buffer_hook(registered: Any, buffers: dict[str, Tensor]) -> Any:
+    """Returns its futures, or None. A graph that has saved a buffer stays valid."""
+    preserved = torch.autograd._unsafe_preserve_version_counter
+    with torch.no_grad(), ExitStack() as stack:
+        for buffer in buffers.values():  # torch 2.6 takes one at a time.
+            if not buffer.is_inference():
+                stack.enter_context(preserved(buffer))
+        return registered.buffer_comm_hook(registered.buffer_comm_hook_state, buffers)
+
+
 def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
     from torch.distributed.utils import _to_kwargs
 
     moved_args, moved_kwargs = _to_kwargs(args, kwargs, device, False)
     return (moved_args[0], moved_kwargs[0]) if moved_args else (args, kwargs)
+
+
+# Join
+
+
+def calling_join() -> Join | None:
+    """The one that is being made. It tells its joinables neither of itself nor of each other."""
+    return _caller(Join, "__init__")
+
+
+def joinables_of(join: Join) -> list[Any]:
+    return join._joinables
+
+
+def join_settings(join: Join) -> tuple[list[Any], bool, bool]:
+    """Its hooks, `enable` and `throw_on_early_termination`."""
+    return join._join_hooks, join._enable, join._throw_on_early_termination
+
+
+def optimizer_of_join_hook(hook: Any) -> Optimizer | None:
+    """The ZeroRedundancyOptimizer, if this is the hook of one that steps after backward."""
+    is_zeros = type(hook).__name__ == "_ZeROJoinHook" and not hook.zero._overlap_with_ddp
+    return hook.zero if is_zeros else None
+
+
+def has_been_in_join(joinable: Any) -> bool:
+    """From the making of an enabled Join until that of the next."""
+    return bool(joinable._join_config.enable)
+
+
+def keep_from_notifying(joinable: Any) -> None:
+    """`Join.notify_join_context` then does nothing for it."""
+    joinable._join_config = joinable._join_config._replace(is_first_joinable=False)
+
+
+def notify_join(joinable: Any, is_first: bool) -> None:
+    stand_in: Any = SimpleNamespace(
+        _join_config=joinable._join_config._replace(is_first_joinable=is_first),
+        join_device=joinable.join_device,
+        join_process_group=joinable.join_process_group,
+    )
+    Join.notify_join_context(stand_in)
 
 
 # Autograd
@@ -350,12 +415,7 @@ SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
 def calling_scaler() -> GradScaler | None:
     """The scaler whose `step` is on the stack. Only a deprecated protocol hands it over."""
-    frame: Any = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "step" and isinstance(frame.f_locals.get("self"), GradScaler):
-            return cast(GradScaler, frame.f_locals["self"])
-        frame = frame.f_back
-    return None
+    return _caller(GradScaler, "step")
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
