@@ -3,8 +3,7 @@
 from unittest import mock
 
 import torch
-from switched import on_two_ranks
-from switched import assert_trains_as_under_ddp, switched
+from switched import assert_trains_as_under_ddp, on_two_ranks, switched
 from training_cases import assert_same, rank
 
 ROWS, BATCH, VOCABULARY = 16, 2, 12

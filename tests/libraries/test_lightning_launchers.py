@@ -22,7 +22,8 @@ class Experts(pl.LightningModule):
         sys.stdout.flush()
 
 if __name__ == "__main__":
-    trainer = pl.Trainer(accelerator="cpu", devices=2, strategy=sys.argv[1], max_steps=4, barebones=True)
+    settings = {"accelerator": "cpu", "devices": 2, "max_steps": 4, "barebones": True}
+    trainer = pl.Trainer(strategy=sys.argv[1], **settings)
     trainer.fit(Experts(), torch.utils.data.DataLoader(range(8)))
 """
 

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from switched import on_two_ranks
-from switched import switched
+from switched import on_two_ranks, switched
 from training import counting_reductions
 from training_cases import assert_same
 

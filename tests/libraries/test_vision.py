@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from switched import on_two_ranks
-from switched import assert_trains_as_under_ddp, switched
+from switched import assert_trains_as_under_ddp, on_two_ranks, switched
 from torch.nn.parallel import DistributedDataParallel
 from training import data, mean_over_ranks
 from training_cases import assert_same, rank, sgd
@@ -61,7 +60,8 @@ def images(rank, step):
 @on_two_ranks
 def test_timms_step_gives_the_weights_the_average_and_the_statistics_of_ddp():
     """With accumulation, and BatchNorm statistics averaged after each epoch, as in its train.py."""
-    import timm
+    import timm.optim
+    import timm.task
 
     def train():
         torch.manual_seed(rank())
@@ -87,7 +87,8 @@ def test_timms_step_gives_the_weights_the_average_and_the_statistics_of_ddp():
 
 @on_two_ranks
 def test_a_timm_model_with_unused_layers_trains_as_in_one_process():
-    import timm
+    import timm.optim
+    import timm.task
 
     def train(alone):
         torch.manual_seed(0 if alone else rank())

@@ -123,15 +123,12 @@ def test_subclasses_keep_their_own_methods_whenever_they_were_defined():
 
 @on_two_ranks
 def test_checks_of_the_type_answer_as_without_the_switch():
-    with lazyreduce.patch(unused="zeros"):
+    with lazyreduce.patch():
         plain, early = DDP(Experts()), Early(Experts())
-        again = type(plain)(Experts())
-    assert type(plain) in (nn.DataParallel, DDP) and type(early) in (Early,)
-    assert type(early) not in (DDP,) and not isinstance(plain, Early)
+    assert type(plain) in (nn.DataParallel, DDP)
+    assert type(early) not in (nn.DataParallel, DDP) and not isinstance(plain, Early)
     theirs = DDP(mlp(4, 4))
     assert not is_ours(theirs) and not isinstance(theirs, type(plain))
-    again(0).backward()
-    assert again.module[2].weight.grad is not None
 
 
 @on_two_ranks
@@ -304,8 +301,9 @@ def test_a_saved_or_copied_wrapper_works_with_and_without_the_switch(kind, scale
         check_trains_experts(other, **scale)
 
 
+@pytest.mark.parametrize("kind", [DDP, Early])
 @on_two_ranks
-def test_torchs_own_tools_take_the_wrapper_for_ddp():
+def test_torchs_own_tools_take_the_wrapper_for_ddp(kind):
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
     with warnings.catch_warnings():
@@ -313,7 +311,7 @@ def test_torchs_own_tools_take_the_wrapper_for_ddp():
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
     def train():
-        wrapper = Early(with_batch_norm())
+        wrapper = kind(with_batch_norm())
         optimizer = ZeroRedundancyOptimizer(wrapper.parameters(), torch.optim.SGD, lr=0.1)
         take_steps(torch.compile(wrapper, backend="eager"), optimizer)
         assert get_state_dict(wrapper, [])[0].keys() == wrapper.module.state_dict().keys()

@@ -3,8 +3,7 @@
 import pytest
 import torch
 import training_cases as cases
-from switched import assert_trains_as_under_ddp, switched
-from switched import on_two_ranks
+from switched import assert_trains_as_under_ddp, on_two_ranks, switched
 
 import lazyreduce
 

@@ -1,45 +1,43 @@
-"""The class that a wrapper gets under the switch: the one asked for, with ours before torch's."""
+"""The class that a wrapper gets under the switch. `torch.save` stores the names in this file."""
 
 import functools
 from abc import ABCMeta
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from ..._torch import TorchDDP
+from ..ddp import module
 
-from ..ddp.module import DistributedDataParallel
 
+class _EqualToTorchs(ABCMeta):
+    """Many scripts find a wrapper by `type(model) in (DataParallel, DistributedDataParallel)`.
 
-class _StandsIn(ABCMeta):
-    """Many scripts find a wrapper by `type(model) in (DataParallel, DistributedDataParallel)`."""
-
-    _asked_for: type
+    A subclass cannot have this: the compiler finds `super()` by equality, and would never end.
+    """
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is cls._asked_for
+        return other is cls or (other is TorchDDP and cls is DistributedDataParallel)
 
     # With an equal hash, the caches of `isinstance` would take one class for the other.
     __hash__ = ABCMeta.__hash__
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        return cls._asked_for(*args, **kwargs)
+
+class DistributedDataParallel(module.DistributedDataParallel, metaclass=_EqualToTorchs):
+    """What torch's own class builds."""
 
 
 @functools.cache
-def switched_class(asked_for: type) -> type:
-    """`asked_for` is torch's class or a subclass, whose `super()` then leads to our methods."""
-    bases = () if asked_for is TorchDDP else (asked_for,)
-    members = {"__module__": __name__, "_asked_for": asked_for, "__reduce_ex__": _reduce}
-    kind: Any = _StandsIn
-    if not issubclass(kind, type(asked_for)):
-        kind = type(kind.__name__, (kind, type(asked_for)), {})
-    switched: type = kind(asked_for.__name__, (*bases, DistributedDataParallel), members)
-    return switched
+def switched_class(asked_for: Any) -> type:
+    """A subclass keeps its own methods, and its `super()` leads to ours before torch's."""
+    if asked_for is TorchDDP:
+        return DistributedDataParallel
+
+    def reduce(wrapper: Any, protocol: int) -> tuple[Any, ...]:
+        return blank_wrapper, (asked_for,), wrapper.__getstate__()
+
+    members = {"__module__": __name__, "__reduce_ex__": reduce}
+    return type(asked_for.__name__, (asked_for, module.DistributedDataParallel), members)
 
 
-def _reduce(wrapper: Any, protocol: int) -> tuple[Any, ...]:
-    return blank_wrapper, (wrapper._asked_for,), wrapper.__getstate__()
-
-
-def blank_wrapper(asked_for: type) -> Any:
-    """`torch.save` stores this name, since a switched class cannot be imported."""
+def blank_wrapper(asked_for: Any) -> Any:
+    """For loading, since the class of a switched subclass cannot be imported."""
     return object.__new__(switched_class(asked_for))

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 from ..._errors import logger, shorten, warn_and_log
 from ..._options import SyncOptions, check_choice, parse
+from ..._torch import TorchDDP
 from ..ddp.module import DistributedDataParallel
 from . import children
 from .classes import switched_class
