@@ -59,6 +59,19 @@ def dpo(mix, folder):
     )
 
 
+def grpo(mix, folder):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    def lengths(completions, **_):
+        return [float(len(text)) for text in completions]
+
+    model, tokenizer = language_model()
+    rows = Dataset.from_dict({"prompt": TEXTS[:8]})
+    arguments = GRPOConfig(**settings(folder), num_generations=2, max_completion_length=4)
+    return mix(GRPOTrainer)(model, lengths, arguments, rows, processing_class=tokenizer)
+
+
 def embeddings(mix, folder, loss="MultipleNegativesRankingLoss", **options):
     import sentence_transformers as st
     from datasets import Dataset
@@ -94,7 +107,7 @@ def train(make, folder, mix=lambda kind: kind):
     return trainer.model
 
 
-@pytest.mark.parametrize("make", [sft, dpo, embeddings, cached_embeddings])
+@pytest.mark.parametrize("make", [sft, dpo, grpo, embeddings, cached_embeddings])
 @on_two_ranks
 def test_the_mixin_and_the_switch_train_as_ddp_does(make, tmp_path):
     expected = train(make, tmp_path)

@@ -52,6 +52,7 @@ def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(targ
     write(tmp_path / "site", sitecustomize="MARK = 'the user has one too'")
     arguments = *target, "--overlap", "-m", "--", "--help"
     env = {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}", "TMPDIR": str(tmp_path / "temporary")}
+    env["PYTHONUNBUFFERED"] = ""
     expected, _ = python("-s", "-u", *arguments, cwd=tmp_path, status=7, **env)
     ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
     output, errors = python(*ours, *arguments, cwd=tmp_path, status=7, **env)
