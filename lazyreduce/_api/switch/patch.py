@@ -110,7 +110,7 @@ def _apply() -> None:
     if _switches:
         children.hand_on(_options(), _marks())
         for name, replacement in _REPLACEMENTS.items():
-            if name not in _replaced:
+            if name not in _replaced and name in vars(TorchDDP):
                 _replace(name, replacement)
         return
     children.stop_handing_on()
