@@ -3,6 +3,7 @@
 from . import _old_names
 from ._api.ddp.module import DistributedDataParallel
 from ._api.init import init
+from ._api.last_report import last_report
 from ._api.lockstep import lockstep
 from ._api.optim.wrap import wrap_optimizer
 from ._api.overlap import overlap
@@ -23,6 +24,7 @@ __all__ = [
     "broadcast",
     "check_replicas",
     "init",
+    "last_report",
     "lockstep",
     "overlap",
     "patch",

@@ -159,6 +159,7 @@ def is_shard(tensor: Tensor) -> bool:
 # Modules
 
 COMPILED_CHILD = "_orig_mod"
+DDP_BUILDS_REDUCER = "_ddp_init_helper"
 
 
 def walk_module(

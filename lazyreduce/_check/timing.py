@@ -84,6 +84,8 @@ def _contenders(device: torch.device, width: int, rows: int) -> dict[str, _Conte
     if dist.is_initialized():
         for name, views in ((_DDP, False), (_VIEWS, True)):
             ddp = TorchDDP(copy.deepcopy(model), gradient_as_bucket_view=views)
+            if isinstance(ddp, lazyreduce.DistributedDataParallel):
+                raise RuntimeError("the switch has replaced torch's DDP. Run the check without it.")
             contenders[name] = _Contender(ddp, inputs)
     wrapper = lazyreduce.DistributedDataParallel(copy.deepcopy(model))
     return contenders | {

@@ -6,7 +6,7 @@ from torch import nn
 from training import data, with_grad
 
 import lazyreduce
-from lazyreduce._api.last_report import last_report
+from lazyreduce import last_report
 
 
 class Experts(nn.ModuleList):

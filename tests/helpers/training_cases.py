@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 from training import counting_early_gradients, counting_reductions
 
 import lazyreduce
-from lazyreduce._api.last_report import last_report
 
 ROWS, BATCH, ACCUMULATE, CLIP, EPOCHS, STEPS = 20, 2, 2, 0.5, 2, 6
 SCALE = 64.0
@@ -182,7 +181,7 @@ def check_passes_hooks_on(train, **hook):
     lazyreduce.check_replicas(model)
     assert_same(model, expected, rtol=0, atol=5e-3)
     assert not torch.equal(model.stem.weight, expected.stem.weight)
-    assert last_report(model).unused == last_report(expected).unused != ()
+    assert lazyreduce.last_report(model).unused == lazyreduce.last_report(expected).unused != ()
 
 
 def check_syncs_gradients_written_in_place(model, clip, step, through_data):

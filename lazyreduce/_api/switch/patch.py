@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ..._errors import logger, shorten, warn_and_log
 from ..._options import SyncOptions, check_choice, parse
-from ..._torch import TorchDDP
+from ..._torch import DDP_BUILDS_REDUCER, TorchDDP
 from ..ddp.module import DistributedDataParallel
 from . import children
 from .classes import switched_class
@@ -175,7 +175,7 @@ def _warn_and_build_torchs(call: Callable[[], None], wrapper: Any, *_: Any) -> N
 # Every way to make torch's wrapper builds the reducer in the second of these.
 _REPLACEMENTS: dict[str, Callable[..., None]] = {
     "__init__": _build_ours,
-    "_ddp_init_helper": _warn_and_build_torchs,
+    DDP_BUILDS_REDUCER: _warn_and_build_torchs,
 }
 
 
