@@ -370,6 +370,9 @@ def abort_all_groups() -> None:
     dist.distributed_c10d._abort_process_group(dist.group.WORLD)
 
 
+_GLOO_THREADS = 4  # One for each transfer in flight. With two, a link idles between them.
+
+
 def gloo_options(interfaces: list[str], address: str | None) -> Any:
     """Listens on the interfaces; or else on the address; or else on that of the host's name."""
     gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
@@ -377,14 +380,14 @@ def gloo_options(interfaces: list[str], address: str | None) -> Any:
     options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
         gloo.create_device(hostname=address) if address else gloo.create_default_device()
     ]
-    options._threads = 2 * len(options._devices)
+    options._threads = _GLOO_THREADS * len(options._devices)
     return options
 
 
 def gloo_options_like(backend: Any) -> Any:
     options = type(backend)._Options()
     options._devices = backend.options._devices
-    options._threads = 4  # With two, the link idles between the phases of an all-reduce.
+    options._threads = _GLOO_THREADS * len(options._devices)
     return options
 
 

@@ -1,8 +1,9 @@
 """Step 3: decides which bytes travel together and by which route. Pure functions."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import chain, pairwise, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -16,12 +17,16 @@ from .masks import indices_in
 class _Sizes(NamedTuple):
     bucket_bytes: int
     small_share: int  # Below this share of a bucket, a copy costs less than a call of its own.
-    slice_buckets: int  # How many buckets make a slice of a tensor that travels where it lies.
+    # How many buckets make a slice of a tensor that travels where it lies.
+    slice_buckets: float
+    one_way_slice_buckets: float  # If it comes from one rank, or goes to one.
 
 
-# Gloo needs several slices in flight to keep a link busy. NCCL slices a call by itself.
-_ON_CPU = _Sizes(8 << 20, 8, 2)
-_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16)
+# Gloo needs several slices in flight to keep a link busy. A rank asks for a one-way slice behind
+# the data that it is sending itself, so with long ones the two directions would take turns.
+# NCCL slices a call by itself.
+_ON_CPU = _Sizes(8 << 20, 8, 2, 1 / 8)
+_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16)
 # Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
 _BROADCAST_SHARE = 32
 
@@ -58,9 +63,11 @@ def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.d
     return comm_dtype or (dtype if dtype in _SUMMABLE else torch.float32)
 
 
-def early_bucket_mb(manifest: Manifest) -> float | None:
+def early_bucket_mb(manifest: Manifest, comm_dtype: torch.dtype | None) -> float | None:
     """Nothing travels before the first bucket is full, and the last is hidden behind nothing."""
-    return 2 if manifest.accelerator is None else None
+    if manifest.accelerator is not None:
+        return None
+    return 2 if comm_dtype else 2 / _ON_CPU.slice_buckets  # Slices of 2 MiB, either way.
 
 
 def _sizes(key: BucketKey) -> _Sizes:
@@ -96,14 +103,16 @@ def schedule(
 
 def _fill(key: BucketKey, items: list[Item], capacity: int) -> list[Transfer]:
     sizes = _sizes(key)
-    length = capacity * (sizes.slice_buckets if key.wire_dtype == key.dtype else 1)
+    buckets = sizes.slice_buckets if key.route == Route() else sizes.one_way_slice_buckets
+    length = math.ceil(capacity * (buckets if key.wire_dtype == key.dtype else min(1, buckets)))
     transfers: list[Transfer] = []
     bucket: list[int] = []
     filled = 0
     for position, numel, _ in items:
         if numel * sizes.small_share >= capacity:
-            starts = range(0, numel, length)
-            transfers += [Transfer(key, (position,), min(length, numel - s), s) for s in starts]
+            # A short remainder is not worth a transfer of its own.
+            edges = [*range(0, max(1, numel - length // 4), length), numel]
+            transfers += [Transfer(key, (position,), b - a, a) for a, b in pairwise(edges)]
             continue
         if filled + numel > capacity:
             transfers.append(Transfer(key, tuple(bucket), filled))

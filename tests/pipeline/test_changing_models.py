@@ -47,6 +47,17 @@ def attempt(operation, options, odd_rank, odd_call):
     return None
 
 
+def overlapped_backward(skipped, ranks):
+    try:
+        with lazyreduce.overlap(model, transport="collective"):
+            for name, parameter in model.items():
+                if name != skipped or dist.get_rank() not in ranks:
+                    parameter.sum().backward()
+    except lazyreduce.MismatchError as error:
+        return str(error)
+    return None
+
+
 def step():
     torch.optim.SGD([{"params": list(model.parameters())}], lr=1).step()
     model.zero_grad()
@@ -110,8 +121,22 @@ class Training(RuleBasedStateMachine):
     def sync_and_step(self, transport):
         succeeds = self.agree_on(0) and self.agree_on(1)
         self.check_outcome(succeeds, "sync", {"transport": transport}, None, None)
-        if not succeeds:
-            return
+        if succeeds:
+            self.check_gradients_and_step()
+
+    @rule(steady_steps=st.integers(0, 3), skipped=NAMES, ranks=SOME_RANKS)
+    def overlap_and_step(self, steady_steps, skipped, ranks):
+        for left_out in [None] * steady_steps + [skipped]:
+            outcomes = self.ranks.run(overlapped_backward, left_out, ranks)
+            assert len(set(outcomes)) == 1
+            assert (outcomes[0] is None) == (self.agree_on(0) and self.agree_on(1)), outcomes[0]
+            for rank, own in enumerate(self.expected if self.agree_on(0) else ()):
+                for name in own.keys() - ({left_out} if rank in ranks else set()):
+                    own[name][2] = (own[name][2] or 0) + 1
+            if outcomes[0] is None:
+                self.check_gradients_and_step()
+
+    def check_gradients_and_step(self):
         seen = self.ranks.run(observe)
         for name in self.expected[0]:
             terms = [own[name][2] for own in self.expected if own[name][2] is not None]

@@ -40,7 +40,7 @@ def test_every_held_element_travels_once_in_buckets_of_bounded_size(sizes, masks
     )
     sent = []
     for transfer in plan.transfers:
-        assert 0 < transfer.numel <= capacity * (1 if transfer.start is None else 2)
+        assert 0 < transfer.numel <= capacity * (1 if transfer.start is None else 2.5)
         for item in transfer.positions:
             first, source = transfer.start or 0, transfer.key.route.source
             count = sizes[item] if transfer.start is None else transfer.numel
@@ -56,6 +56,11 @@ def test_a_large_gradient_of_one_rank_is_broadcast_and_small_ones_share_a_bucket
     )
     routes = {transfer.key.route: sorted(transfer.positions) for transfer in plan.transfers}
     assert routes == {Route(source=1): [0], Route(): [1, 2, 3]}
+
+
+def test_two_ranks_own_gradients_take_turns_in_short_slices():
+    plan = plan_gradients(manifest_of([2**20 + 9] * 2), holders_of([1, 2]), (), None, None, None)
+    assert [transfer.key.route.source for transfer in plan.transfers] == [0, 1] * 4
 
 
 def test_a_changing_set_of_gradients_does_not_rebuild_the_manifest():

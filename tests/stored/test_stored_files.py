@@ -12,11 +12,10 @@ from torch import nn
 from training import mean_over_ranks
 
 import lazyreduce
-from stored.write_files import build, loss
+from stored.write_files import Subclass, build, loss
 
-FORMATS = pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).parent.glob("format*")), ids=lambda folder: folder.name
-)
+FOLDERS = sorted(Path(__file__).parent.glob("format*"))
+FORMATS = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 
 
 def load(path):
@@ -36,6 +35,18 @@ def test_a_whole_wrapper_syncs_with_its_options(folder):
     mean_over_ranks(lambda rank: loss(twin, rank)).backward()
     torch.testing.assert_close(wrapper.module[0].weight.grad, twin[0].weight.grad)
     assert not torch.equal(*from_all_ranks(wrapper.module[2].bias.grad))  # It is excluded.
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
+@on_ranks(2)
+def test_wrappers_that_the_switch_built_sync_without_it(folder):
+    wrappers, twin = load(folder / "switched.pt"), build()
+    assert [isinstance(wrapper, Subclass) for wrapper in wrappers] == [False, True]
+    mean_over_ranks(lambda rank: loss(twin, rank)).backward()
+    for wrapper in wrappers:
+        loss(wrapper, dist.get_rank()).backward()
+        torch.testing.assert_close(wrapper.module[0].weight.grad, twin[0].weight.grad)
+        assert not torch.equal(*from_all_ranks(wrapper.module[2].bias.grad))
 
 
 @FORMATS

@@ -1,6 +1,6 @@
 """Saves one of each object that `torch.save` stores under lazyreduce's names.
 
-With a release's package on the path: python tests/stored/write_files.py tests/stored/format<N>
+With a release's package on the path: cd tests; python -m stored.write_files stored/format<N>
 """
 
 import sys
@@ -21,7 +21,17 @@ def loss(model, seed):
     return model(torch.randn(5, 4, generator=torch.Generator().manual_seed(seed))).square().mean()
 
 
+class Subclass(nn.parallel.DistributedDataParallel):
+    """As frameworks have."""
+
+
 def main(folder):
+    from stored.write_files import Subclass  # Under a name that the tests can import.
+
+    with lazyreduce.patch(exclude="2.bias"):
+        wrappers = [kind(build()) for kind in (nn.parallel.DistributedDataParallel, Subclass)]
+    torch.save(wrappers, folder / "switched.pt")
+
     model = build()
     wrapper = lazyreduce.DistributedDataParallel(model, exclude="2.bias", bucket_mb=1, tag="kept")
     loss(wrapper, 0).backward()

@@ -139,7 +139,7 @@ def _start_sending(
         return None
     if (last := state.last_sender()) is not None:
         last.wait_for_thread()  # It may be left from a backward that raised.
-    bucket_mb = options.bucket_mb or early_bucket_mb(manifest)
+    bucket_mb = options.bucket_mb or early_bucket_mb(manifest, options.comm_dtype)
     everyone = Holders(notice.steady, notice.steady, notice.steady, ())
     plan = state.plan_gradients(manifest, everyone, (), None, options.comm_dtype, bucket_mb, order)
     runner = BucketRunner(state, list(transports), options, agreement.same_strides, transports)
