@@ -27,6 +27,8 @@ def main() -> NoReturn:
         del command[0]
     if not command:
         parser.error("name a script, or a module after -m.")
+    if "local_rank" in options:  # torch.distributed.launch puts it first, and means the script.
+        command.insert(1, options.pop("local_rank"))
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("Python's -E, -I and -S keep the switch out. Call lazyreduce.patch() instead.")
     kind = "-m" if options.pop("is_module", False) else "--"
@@ -64,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--bucket-mb", type=float, help="the size of a transfer")
     add("--transport", help="auto (the default), collective or shm")
     add("--timeout", type=float, help="seconds to wait for other ranks")
+    for flag in ("--local-rank", "--local_rank"):  # The script may know only one spelling.
+        add(flag, type=f"{flag}={{}}".format, help=argparse.SUPPRESS)
     add("-m", action="store_true", dest="is_module", help="run a module, not a script")
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser

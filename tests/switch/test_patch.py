@@ -1,10 +1,13 @@
 """`lazyreduce.patch` within a process."""
 
+import contextlib
 import copy
+import functools
 import inspect
 import io
 import os
-import unittest
+import pickle
+import tempfile
 import warnings
 from abc import ABCMeta
 from unittest import mock
@@ -47,6 +50,32 @@ class OwnMetaclass(DDP, metaclass=type("Meta", (ABCMeta,), {})):
     pass
 
 
+class Registered(DDP):
+    def __init_subclass__(cls, key):
+        cls.key = key
+
+
+class Slotted(Registered, key="slotted"):
+    __slots__ = ("note",)
+
+    def __new__(cls, module):
+        return super().__new__(cls)
+
+
+class Transparent(DDP):
+    """It passes for the model in it."""
+
+    __class__ = property(lambda self: type(vars(self).get("_modules", {}).get("module")))
+
+    def __getattr__(self, name):
+        return super().__getattr__(name) if name == "module" else getattr(self.module, name)
+
+
+class SavedBare(DDP):
+    def __reduce__(self):
+        return copy.copy, (self.module,)
+
+
 class Experts(nn.ModuleList):
     """DDP cannot train it: each rank uses its own expert."""
 
@@ -75,8 +104,11 @@ def is_ours(wrapper):
     return isinstance(wrapper, lazyreduce.DistributedDataParallel)
 
 
+@contextlib.contextmanager
 def logged():
-    return unittest.TestCase().assertLogs("lazyreduce")
+    lines = []
+    with mock.patch("lazyreduce._errors.logger.warning", lines.append):
+        yield lines
 
 
 def with_batch_norm():
@@ -116,9 +148,21 @@ def test_subclasses_keep_their_own_methods_whenever_they_were_defined():
             wrapper = kind(Experts(), scale=3)
             assert isinstance(wrapper, kind) and type(wrapper).__name__ == kind.__name__
             check_trains_experts(wrapper, scale=3)
-        for kind in (WithoutSuper, OwnMetaclass):
+        for kind in (WithoutSuper, OwnMetaclass, Slotted, Transparent):
             check_trains_experts(kind(Experts()))
+        assert type(pickle.loads(pickle.dumps(SavedBare(Experts())))) is Experts
     assert not is_ours(Late(mlp(4, 4)))
+
+
+@pytest.mark.parametrize("kind", [DDP, Early])
+@on_two_ranks
+def test_wrapping_anew_by_a_wrappers_type_keeps_the_options(kind):
+    with lazyreduce.patch(loss_reduction="sum", divisor=1):
+        wrapper = kind(Experts())
+        check_trains_experts(type(wrapper)(Experts()), scale=2)
+        wrapper.__init__(wrapper.module)
+        check_trains_experts(wrapper, scale=2)
+    assert pickle.loads(pickle.dumps(type(wrapper))) is type(wrapper)
 
 
 @on_two_ranks
@@ -241,22 +285,45 @@ def test_an_iterator_in_exclude_serves_every_wrapper():
 
 @on_two_ranks
 def test_rank_0_logs_once_that_it_has_taken_effect():
-    with (
-        mock.patch("lazyreduce._errors.logger.warning") as log,
-        lazyreduce.patch(overlap=True),
-    ):
-        log.assert_not_called()
+    with logged() as lines, lazyreduce.patch(overlap=True):
+        assert not lines
         Early(Experts()), DDP(Experts())
-    lines = [call.args[0] for call in log.call_args_list]
     expected = [f"lazyreduce {TOOK_EFFECT}: Early(Experts, overlap=True)"]
     assert lines == ([] if dist.get_rank() else expected)
 
 
 @on_two_ranks
 def test_it_says_so_if_nothing_was_built():
-    with logged() as logs, lazyreduce.patch():
+    with contextlib.redirect_stderr(io.StringIO()) as errors, lazyreduce.patch():
         pass
-    assert [NO_EFFECT in line for line in logs.output] == [True]
+    assert errors.getvalue().count(NO_EFFECT) == 1
+
+
+@on_two_ranks
+def test_it_needs_no_temporary_folder_and_leaves_the_choice_of_one_to_the_script():
+    with mock.patch("tempfile.tempdir", os.devnull), logged() as lines, lazyreduce.patch():
+        assert "cannot tell if it goes unused" in lines[0] and is_ours(DDP(Experts()))
+    with mock.patch("tempfile.tempdir", None), lazyreduce.patch():
+        assert tempfile.tempdir is None
+
+
+@on_two_ranks
+def test_it_says_once_that_the_script_has_cut_off_its_children():
+    with mock.patch.dict(os.environ), logged() as lines, lazyreduce.patch():
+        os.environ["PYTHONPATH"] = "src"
+        DDP(Experts()), DDP(Experts())
+    assert sum("was overwritten" in line for line in lines) == 1
+
+
+@on_two_ranks
+def test_it_warns_of_an_earlier_patch_that_it_hides():
+    earlier = functools.partialmethod(DDP.__init__, broadcast_buffers=False)
+    with (
+        mock.patch.object(DDP, "__init__", earlier),
+        pytest.warns(RuntimeWarning, match="replaced the __init__"),
+        lazyreduce.patch(),
+    ):
+        assert is_ours(DDP(Experts()))
 
 
 @on_two_ranks

@@ -1,12 +1,21 @@
 """`python -m lazyreduce.run`, and the switch in child processes. Each test starts Pythons."""
 
+import ast
+import contextlib
+import tempfile
+from pathlib import Path
+
 import pytest
 from switched import NO_EFFECT, ROOT, TOOK_EFFECT, python
+from together import together
 
 RUN = "-m", "lazyreduce.run"
+STARTUP = ROOT / "lazyreduce/_api/switch/startup"
 
 DESCRIBE = """
-import atexit, pickle, sys
+import atexit, logging, pickle, sys
+
+logging.basicConfig(filename='log', filemode='w')  # This takes no lines at exit.
 
 class Own: pass
 
@@ -39,38 +48,29 @@ def train(rank, size=2):
 HALF = (1 + 2**-12) / 2
 
 
-def write(folder, **files):
-    for name, text in files.items():
-        (folder / f"{name}.py").write_text(text)
+@contextlib.contextmanager
+def folder_with(**files):
+    with tempfile.TemporaryDirectory() as name:
+        for path, text in files.items():
+            file = Path(name, *path.split("__")).with_suffix(".py")
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(text)
+        yield Path(name)
 
 
-@pytest.mark.parametrize("target", [["job/main.py"], ["-m", "job.main"]], ids=" ".join)
-def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(target, tmp_path):
-    for name in ("job", "site", "temporary"):
-        (tmp_path / name).mkdir()
-    write(tmp_path / "job", main=DESCRIBE)
-    write(tmp_path / "site", sitecustomize="MARK = 'the user has one too'")
-    arguments = *target, "--overlap", "-m", "--", "--help"
-    env = {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}", "TMPDIR": str(tmp_path / "temporary")}
-    env["PYTHONUNBUFFERED"] = ""
-    expected, _ = python("-s", "-u", *arguments, cwd=tmp_path, status=7, **env)
-    ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
-    output, errors = python(*ours, *arguments, cwd=tmp_path, status=7, **env)
-    assert output == expected and "__main__.Own" in output
-    assert errors.count(NO_EFFECT) == 1
-    assert not list((tmp_path / "temporary").glob("lazyreduce*"))
-
-
-def test_under_torchrun_a_script_gets_our_class_and_the_options(tmp_path):
-    write(tmp_path, train=TRAIN + "import os; train(int(os.environ['RANK']))")
-    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+@together
+def test_under_torchs_launcher_a_script_gets_our_class_the_options_and_its_local_rank():
+    script = TRAIN + "train(int(sys.argv[1].removeprefix('--local-rank=')))"
+    launch = "-m torch.distributed.launch --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     options = "--unused zeros --comm-dtype bfloat16 --buffers none --no-verify"
-    output, errors = python(*torchrun.split(), *RUN, *options.split(), "train.py", cwd=tmp_path)
+    with folder_with(train=script) as cwd:
+        output, errors = python(*launch.split(), *RUN, *options.split(), "train.py", cwd=cwd)
     assert output.splitlines() == ["[0.5, 0.5, 0.0]"] * 2
     assert errors.count(TOOK_EFFECT) == 1 and NO_EFFECT not in errors
 
 
-def test_spawned_forked_and_relaunched_ranks_inherit_it(tmp_path):
+@together
+def test_spawned_forked_and_relaunched_ranks_inherit_it():
     """The relaunched rank imports lazyreduce first, and the spawned one torch."""
     launcher = """
 import multiprocessing, subprocess
@@ -90,13 +90,14 @@ if __name__ == "__main__":
         for rank in ranks:
             rank.join()
 """
-    write(tmp_path, train=TRAIN + launcher)
-    output, errors = python("train.py", cwd=tmp_path)
+    with folder_with(train=TRAIN + launcher) as cwd:
+        output, errors = python("train.py", cwd=cwd)
     assert list(map(eval, output.splitlines())) == [pytest.approx([HALF * 2 / 3] * 3)] * 3
     assert errors.count(TOOK_EFFECT) == 1 and NO_EFFECT not in errors
 
 
-def test_a_child_is_told_of_an_option_that_cannot_be_carried(tmp_path):
+@together
+def test_a_child_is_told_of_an_option_that_cannot_be_carried():
     child = """
 try:
     DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -115,10 +116,41 @@ multiprocessing.forkserver.ensure_running()
 lazyreduce.patch(exclude=torch.nn.Linear(1, 1))
 subprocess.check_call([sys.executable, "child.py"])
 """
-    write(tmp_path, parent=parent, child=TRAIN + child)
-    output, errors = python("parent.py", cwd=tmp_path)
+    with folder_with(parent=parent, child=TRAIN + child) as cwd:
+        output, errors = python("parent.py", cwd=cwd)
     assert "cannot carry exclude=" in output and f"[{2 * HALF}, None, None]" in output
     assert "too late for multiprocessing's fork server" in errors and NO_EFFECT not in errors
+
+
+@pytest.mark.parametrize("target", [["job/main.py"], ["-m", "job.main"]], ids=" ".join)
+@together
+def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(target):
+    arguments = *target, "--overlap", "-m", "--", "--help"
+    ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
+    with folder_with(job__main=DESCRIBE, site__sitecustomize="MARK = 'the user has one'") as cwd:
+        env = {"PYTHONPATH": f"{cwd / 'site'}:{ROOT}", "TMPDIR": str(cwd), "PYTHONUNBUFFERED": ""}
+        expected, _ = python("-s", "-u", *arguments, cwd=cwd, status=7, **env)
+        output, errors = python(*ours, *arguments, cwd=cwd, status=7, **env)
+        assert not list(cwd.glob("lazyreduce*"))
+    assert output == expected and "__main__.Own" in output
+    assert errors.count(NO_EFFECT) == 1
+
+
+@together
+def test_a_python_that_ignores_the_environment_is_refused():
+    _, errors = python("-E", *RUN, "train.py", cwd=ROOT, status=2)
+    assert "-E, -I and -S" in errors
+
+
+def test_a_program_that_the_switch_cannot_reach_still_runs():
+    """It has a torch that is too old, and the hooks of two installs, which ask each other."""
+    source = (STARTUP / "sitecustomize.py").read_text()
+    ast.parse(source, feature_version=(3, 6))
+    with folder_with(other__sitecustomize=source, old__torch="VERSION = 1") as cwd:
+        env = {"PYTHONPATH": f"{STARTUP}:{cwd / 'other'}:{cwd / 'old'}"}
+        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "marks": {}}'
+        output, errors = python("-c", "import torch; print(torch.VERSION)", cwd=cwd, **env)
+    assert output == "1\n" and "does not reach" in errors
 
 
 @pytest.mark.parametrize(
@@ -137,8 +169,3 @@ def test_bad_arguments_are_refused(arguments, message, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         run.main()
     assert message in capsys.readouterr().err
-
-
-def test_a_python_that_ignores_the_environment_is_refused():
-    _, errors = python("-E", *RUN, "train.py", cwd=ROOT, status=2)
-    assert "-E, -I and -S" in errors

@@ -28,6 +28,12 @@ def stop_handing_on() -> None:
         os.environ.pop("PYTHONPATH", None)
 
 
+def is_cut_off() -> bool:
+    """Whether the program has overwritten PYTHONPATH. To remove our variable is deliberate."""
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return bool(os.environ.get(VARIABLE)) and FOLDER not in paths
+
+
 def received_options(record: Mapping[str, Any]) -> dict[str, Any]:
     options = dict(record["options"])
     if options.get("comm_dtype"):

@@ -1,11 +1,30 @@
 """The class that a wrapper gets under the switch. `torch.save` stores the names in this file."""
 
+import copyreg
 import functools
 from abc import ABCMeta
 from typing import Any
 
 from ..._torch import TorchDDP
 from ..ddp import module
+from . import layers
+
+
+def build(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    """The constructor of torch's class under the switch."""
+    layers.before_building()
+    asked_for: Any = type(wrapper)
+    if not issubclass(asked_for, module.DistributedDataParallel):
+        # A subclass may have its own __setattr__ or __class__, to pass for the model in it.
+        vars(object)["__class__"].__set__(wrapper, switched_class(asked_for))
+    kwargs = {"buffers": "forward", **layers.options(), **kwargs}
+    module.DistributedDataParallel.__init__(wrapper, *args, **kwargs)
+    layers.log_once(wrapper)
+
+
+class _Switched(module.DistributedDataParallel):
+    # A script that wraps anew by `type(wrapper)(model)` does not pass torch's constructor.
+    __init__ = build
 
 
 class _EqualToTorchs(ABCMeta):
@@ -21,8 +40,13 @@ class _EqualToTorchs(ABCMeta):
     __hash__ = ABCMeta.__hash__
 
 
-class DistributedDataParallel(module.DistributedDataParallel, metaclass=_EqualToTorchs):
+class DistributedDataParallel(_Switched, metaclass=_EqualToTorchs):
     """What torch's own class builds."""
+
+
+class _Unregistered:
+    def __init_subclass__(cls) -> None:
+        """Hides that of the subclass, which may want arguments, or refuse a name that it knows."""
 
 
 @functools.cache
@@ -30,14 +54,9 @@ def switched_class(asked_for: Any) -> type:
     """A subclass keeps its own methods, and its `super()` leads to ours before torch's."""
     if asked_for is TorchDDP:
         return DistributedDataParallel
-
-    def reduce(wrapper: Any, protocol: int) -> tuple[Any, ...]:
-        return blank_wrapper, (asked_for,), wrapper.__getstate__()
-
-    members = {"__module__": __name__, "__reduce_ex__": reduce}
-    return type(asked_for.__name__, (asked_for, module.DistributedDataParallel), members)
-
-
-def blank_wrapper(asked_for: Any) -> Any:
-    """For loading, since the class of a switched subclass cannot be imported."""
-    return object.__new__(switched_class(asked_for))
+    # The new class cannot be imported, so a metaclass of its own tells pickle how to make it.
+    metaclass: Any = type("Switched", (type(asked_for),), {})
+    copyreg.pickle(metaclass, lambda _: (switched_class, (asked_for,)))
+    bases = _Unregistered, asked_for, _Switched
+    switched: type = metaclass(asked_for.__name__, bases, {"__module__": __name__})
+    return switched

@@ -2,37 +2,34 @@
 
 import functools
 import gc
-import os
-import tempfile
+import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from ..._errors import logger, shorten, warn_and_log
+from ..._errors import warn_and_log
 from ..._options import SyncOptions, check_choice, parse
 from ..._torch import DDP_BUILDS_REDUCER, TorchDDP
-from ..ddp.module import DistributedDataParallel
-from . import children
-from .classes import switched_class
-from .startup.sitecustomize import remove_mark, report_at_exit, report_if_unused
+from . import children, layers
+from .classes import build
+from .layers import Layer
+from .startup.sitecustomize import report_at_exit, report_if_unused
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _BEYOND_SYNC = {"overlap": (True, False), "buffers": ("forward", "broadcast", "mean", None)}
 
-_switches: list["Switch"] = []  # Those that are on, the oldest first.
 _replaced: dict[str, tuple[Any, Any]] = {}  # Methods of torch's class: the old one, and ours.
 
 
 class Switch:
     """What `patch` returns. Call `undo`, or use it as a context manager."""
 
-    def __init__(self, options: dict[str, Any], marks: dict[str, int], is_inherited: bool) -> None:
-        self._options, self._marks, self._is_inherited = options, marks, is_inherited
-        self._has_logged = False
-        _switches.append(self)
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        layers.active.append(layer)
         _apply()
 
     def undo(self) -> None:
@@ -40,14 +37,14 @@ class Switch:
         self._end(has_failed=False)
 
     def _end(self, has_failed: bool) -> None:
-        if self in _switches:
-            _switches.remove(self)
+        if self._layer in layers.active:
+            layers.active.remove(self._layer)
             _apply()
-            for mark, owner in self._marks.items():
+            for mark, owner in self._layer.marks.items():
                 report_if_unused(mark, owner, has_failed)
 
     def __enter__(self) -> "Switch":
-        if self not in _switches:
+        if self._layer not in layers.active:
             raise RuntimeError("this switch was undone. Call lazyreduce.patch() again.")
         return self
 
@@ -65,17 +62,17 @@ def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> S
     in torch. A call under another switch adds its options to those of that one.
     """
     checked = _check({**options} if overlap is None else {**options, "overlap": overlap})
-    if not _switches:
+    if not layers.active:
         _warn_if_late()
     # A child that runs its parent's script again may only load data. The parent reports for all.
-    marks = {} if any(switch._is_inherited for switch in _switches) else _new_mark()
+    marks = {} if any(layer.is_inherited for layer in layers.active) else layers.new_mark()
     report_at_exit(marks)
-    return Switch(checked, marks, is_inherited=False)
+    return Switch(Layer(checked, marks))
 
 
 def inherit(record: Mapping[str, Any]) -> None:
     """`sitecustomize` calls this with what the parent has handed on."""
-    Switch(children.received_options(record), record["marks"], is_inherited=True)
+    Switch(Layer(children.received_options(record), record["marks"], is_inherited=True))
 
 
 def _check(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,24 +88,10 @@ def _check(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**own, **{name: getattr(parsed, name) for name in others}}
 
 
-def _new_mark() -> dict[str, int]:
-    descriptor, path = tempfile.mkstemp(prefix="lazyreduce-unused-")
-    os.close(descriptor)
-    return {path: os.getpid()}
-
-
-def _options() -> dict[str, Any]:
-    return {name: value for switch in _switches for name, value in switch._options.items()}
-
-
-def _marks() -> dict[str, int]:
-    return {mark: owner for switch in _switches for mark, owner in switch._marks.items()}
-
-
 def _apply() -> None:
-    """Makes torch's class and the environment follow `_switches`."""
-    if _switches:
-        children.hand_on(_options(), _marks())
+    """Makes torch's class and the environment follow the switches that are on."""
+    if layers.active:
+        children.hand_on(layers.options(), layers.marks())
         for name, replacement in _REPLACEMENTS.items():
             if name not in _replaced and name in vars(TorchDDP):
                 _replace(name, replacement)
@@ -125,51 +108,26 @@ def _replace(name: str, replacement: Callable[..., None]) -> None:
 
     @functools.wraps(old)
     def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        call = functools.partial(old, self, *args, **kwargs)
-        if _switches:
-            replacement(call, self, args, kwargs)
+        if layers.active:
+            replacement(old, self, args, kwargs)
         else:
-            call()
+            old(self, *args, **kwargs)
 
     _replaced[name] = old, method
     setattr(TorchDDP, name, method)
 
 
-def _build_ours(_: Any, wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    options = _options()
-    if lost := [name for name, value in options.items() if value == children.LOST]:
-        raise RuntimeError(
-            f"the switch cannot carry {lost[0]}= into this process, since it holds objects of the "
-            f"parent. Call lazyreduce.patch({lost[0]}=...) in this process, or exclude by name."
-        )
-    for mark in _marks():
-        remove_mark(mark)
-    if not isinstance(wrapper, DistributedDataParallel):
-        wrapper.__class__ = switched_class(wrapper.__class__)
-    DistributedDataParallel.__init__(wrapper, *args, **{"buffers": "forward", **options, **kwargs})
-    _log_once(wrapper, options)
+def _build_ours(_: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
+    build(wrapper, *args, **kwargs)
 
 
-def _log_once(wrapper: DistributedDataParallel, options: Mapping[str, Any]) -> None:
-    switch = _switches[-1]
-    if switch._has_logged or (dist.is_initialized() and dist.get_rank(wrapper.process_group)):
-        return
-    switch._has_logged = True
-    given = "".join(f", {name}={shorten(repr(value), 60)}" for name, value in options.items())
-    # A lower level would not be shown by default.
-    logger.warning(
-        f"lazyreduce takes the place of torch's DDP: {type(wrapper).__name__}"
-        f"({type(wrapper.module).__name__}{given})"
-    )
-
-
-def _warn_and_build_torchs(call: Callable[[], None], wrapper: Any, *_: Any) -> None:
+def _warn_and_build_torchs(old: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
     warn_and_log(
         f"torch's own {type(wrapper).__name__} is being built in spite of lazyreduce's switch, as "
         "happens when one is loaded or copied. Wrap its .module anew.",
         RuntimeWarning,
     )
-    call()
+    old(wrapper, *args, **kwargs)
 
 
 # Every way to make torch's wrapper builds the reducer in the second of these.
@@ -188,6 +146,12 @@ def _warn_if_late() -> None:
             "already, which stays torch's. Call it before the model is wrapped.",
             RuntimeWarning,
         )
+    if _has_foreign_constructor():
+        warn_and_log(
+            "lazyreduce.patch() comes too late for the code that has replaced the __init__ of "
+            "torch's DDP, which will not run under the switch. Call it before that code.",
+            RuntimeWarning,
+        )
     if children.has_fork_server():
         warn_and_log(
             "lazyreduce.patch() comes too late for multiprocessing's fork server, whose children "
@@ -196,6 +160,13 @@ def _warn_if_late() -> None:
         )
 
 
+def _has_foreign_constructor() -> bool:
+    code = getattr(vars(TorchDDP)["__init__"], "__code__", None)
+    torchs = inspect.unwrap(TorchDDP.no_sync).__code__.co_filename
+    return getattr(code, "co_filename", None) not in (torchs, _replace.__code__.co_filename)
+
+
 def _torchs_wrappers() -> list[Any]:
-    found = (item for item in gc.get_objects() if TorchDDP in type(item).__mro__)
+    # Unlike isinstance, this runs no code of the program's objects or of their metaclasses.
+    found = (item for item in gc.get_objects() if type.__subclasscheck__(TorchDDP, type(item)))
     return [item for item in found if "reducer" in vars(item)]

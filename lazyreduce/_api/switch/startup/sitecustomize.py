@@ -1,11 +1,12 @@
 """Python runs this as it starts, in each process that a process under the switch has started.
 
 It imports nothing but the standard library until the program imports torch, so other programs
-do not pay for it, and a script can still set torch's environment variables.
+do not pay for it, and a script can still set torch's environment variables. Those programs may
+run on any Python, so it keeps to the syntax of 3.6.
 """
 
 import atexit
-import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -27,7 +28,7 @@ def remove_mark(mark: str) -> bool:
 def report_if_unused(mark: str, owner: int, has_failed: bool) -> None:
     """After an error, this would only be taken for its cause."""
     if os.getpid() == owner and remove_mark(mark) and not has_failed:
-        _log(
+        _say(
             "lazyreduce's switch has had no effect: no DistributedDataParallel was built under it, "
             "in this process or in its children on this host. Many programs build one only when "
             "they are launched on several ranks."
@@ -42,18 +43,25 @@ def report_at_exit(marks: dict) -> None:
     atexit.register(report)
 
 
-def _log(message: str) -> None:
-    importlib.import_module("logging").getLogger("lazyreduce").warning(message)
+def _say(message: str) -> None:
+    """Not by `logging`: the program may have disabled our logger, or closed its handlers."""
+    if sys.stderr is not None:
+        sys.stderr.write(f"{message}\n")
 
 
 class _AfterImport:
     """Turns the switch on after the import of torch, or of lazyreduce if that imports torch."""
 
+    _is_asking_others = False  # They may ask us in turn. Python's import lock guards this.
+
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in ("torch", "lazyreduce"):
+        if name not in ("torch", "lazyreduce") or self._is_asking_others:
             return None
-        others = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in others)), None)
+        self._is_asking_others = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_asking_others = False
         if spec is not None and spec.loader is not None:
             self._follow(spec.loader)
         return spec
@@ -74,11 +82,12 @@ class _AfterImport:
 
 def _inherit() -> None:
     # The parent may have found the package by its working directory.
-    sys.path.append(root := os.path.normpath(os.path.join(FOLDER, *[os.pardir] * 4)))
+    root = os.path.normpath(os.path.join(FOLDER, *[os.pardir] * 4))
+    sys.path.append(root)
     try:
         importlib.import_module("lazyreduce._api.switch.patch").inherit(_RECORD)
     except Exception as error:  # Another interpreter, whose program must still run.
-        _log(f"lazyreduce's switch does not reach {sys.executable}, which keeps DDP: {error!r}")
+        _say(f"lazyreduce's switch does not reach {sys.executable}, which keeps DDP: {error!r}")
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(root)]
 
@@ -96,7 +105,7 @@ def _run_the_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    if VARIABLE in os.environ:
+    if os.environ.get(VARIABLE):
         _RECORD = json.loads(os.environ[VARIABLE])
         report_at_exit(_RECORD["marks"])  # For `run`, whose script has the same pid.
         if "torch" in sys.modules:
