@@ -6,6 +6,7 @@ import itertools
 import warnings
 from functools import partial
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -301,6 +302,42 @@ def test_a_joined_rank_steps_its_shard_of_a_zero_redundancy_optimizer(loop, orde
     train(twin, adamw(twin.parameters()), lambda step: [r for r in range(3) if step < counts[r]])
     assert_matches(model, twin)
     assert zero.param_groups[0]["lr"] == pytest.approx(0.02 * 0.7 ** counts[rank])
+
+
+@pytest.mark.parametrize("number", [numpy.float32, torch.tensor], ids=["numpy", "tensor"])
+@on_ranks(2)
+def test_a_sharded_step_has_any_kind_of_learning_rate_and_leaves_nothing_behind(number):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def train(net, optimizer, ranks_at):
+        for step in itertools.takewhile(ranks_at, itertools.count()):
+            optimizer.param_groups[0]["lr"] = number(0.5 / (1 + step))
+            for rank in ranks_at(step):
+                (squared(net, rank, step) / (2 if net is twin else 1)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    counts, rank, model = (1, 3), dist.get_rank(), mlp(4, 5, 6)
+    twin, net = copy.deepcopy(model), DDP(model)
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=1.0)
+    plain = torch.optim.SGD(twin.parameters())
+    for _ in range(2):
+        with Join([net, zero]):
+            train(net, zero, lambda step: [rank] * (step < counts[rank]))
+        train(twin, plain, lambda step: [r for r in range(2) if step < counts[r]])
+        assert_matches(model, twin)
+        assert all(parameter.grad is None for parameter in model.parameters())
+        assert lazyreduce.last_report(net).total_weight == 2
+
+
+@on_ranks(2)
+def test_gradients_that_a_rank_has_zeroed_in_place_are_zero_after_the_join():
+    net = DDP(mlp(4, 4))
+    with net.join():
+        for step in range(own((1, 2))):
+            squared(net, step).backward()
+        net.zero_grad(set_to_none=False)
+    assert not any(parameter.grad.any() for parameter in net.parameters())
 
 
 @on_ranks(2)

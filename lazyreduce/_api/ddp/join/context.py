@@ -5,15 +5,17 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 
+from torch import Tensor
 from torch.distributed.algorithms.join import Join
 
 from .... import _torch
+from ...._pipeline.collect.inventory import parameters_of
 from ...._pipeline.collect.names import parameters_in
 from ...._pipeline.ledger.reader import Reader
 from ...optim.wrapper import WrappedOptimizer
 from .announcer import Announcer, RoundAnnouncer
 from .model import ModelHook
-from .zero import following_steps
+from .zero import follow_steps
 
 _WRAPPED_OPTIMIZER = (
     "a rank that has joined takes no part in the step of a wrapped optimizer. Inside join, step a "
@@ -48,6 +50,7 @@ class _Adopted(Join):
     def __enter__(self) -> Any:
         self._own_loop: Announcer | None = None
         hooks, is_enabled, throws = _torch.join_settings(self)
+        self._zeros = list(filter(None, map(_torch.optimizer_of_join_hook, hooks)))
         self._models = [hook for hook in hooks if isinstance(hook, ModelHook) and is_enabled]
         with ExitStack() as stack:
             if is_enabled:
@@ -61,14 +64,13 @@ class _Adopted(Join):
             raise NotImplementedError(_ONLY_IN_JOIN)
         first = self._models[0].wrapper
         depth = stack.enter_context(_nested(first.process_group))
-        zeros = list(filter(None, map(_torch.optimizer_of_join_hook, hooks)))
-        if self._is_plain and len(self._models) + len(zeros) == len(hooks):
+        if self._is_plain and len(self._models) + len(self._zeros) == len(hooks):
             # We know all that these do. So any loop works, and joined ranks wait as in a sync.
             options = first._current_options()
             self._own_loop = announcer = Announcer(options, throws, depth)
-            for zero in zeros:
+            for zero in self._zeros:
                 _torch.keep_from_notifying(zero)
-                stack.enter_context(following_steps(zero, announcer, options))
+                stack.enter_context(follow_steps(zero, announcer, options))
         else:
             _refuse_wrapped_optimizers([model.wrapper for model in self._models])
         for joinable, hook in zip(_torch.joinables_of(self), hooks):
@@ -81,7 +83,9 @@ class _Adopted(Join):
             stack.enter_context(hook.attached(announcer))
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
-        with self._attachments:
+        parameters = parameters_in([model.wrapper for model in self._models])
+        parameters = [*parameters, *(p for zero in self._zeros for p in parameters_of(zero))]
+        with self._attachments, _restoring_gradients(parameters):
             if self._own_loop is None or kind is not None:
                 for model in self._models if kind is None else ():
                     assert isinstance(model.announcer, RoundAnnouncer)
@@ -92,6 +96,17 @@ class _Adopted(Join):
             for model in self._models:
                 model.post_hook(self._own_loop.progress[0])
         return None
+
+
+@contextmanager
+def _restoring_gradients(parameters: list[Tensor]) -> Iterator[None]:
+    """Or a joined rank's next epoch might add to the last result of the others."""
+    own = [(parameter, parameter.grad) for parameter in parameters if parameter.is_leaf]
+    try:
+        yield
+    finally:
+        for parameter, grad in own:
+            parameter.grad = grad
 
 
 @contextmanager

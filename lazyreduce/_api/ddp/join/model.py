@@ -11,7 +11,6 @@ from ...._options import Options
 from ...._pipeline.agree.agreement import Proposal, agree, agree_on
 from ...._pipeline.call import call
 from ...._pipeline.collect.inventory import Inventory, collect, scope_of
-from ...._pipeline.collect.names import parameters_in
 from ...._pipeline.ledger.ledger import Occasion
 from ...._pipeline.ledger.reader import Reader
 from ...._pipeline.masks import union
@@ -37,7 +36,6 @@ class ModelHook(JoinHook):
 
     def __init__(self, wrapper: Any, counts_joined_ranks: bool) -> None:
         self.wrapper, self._counts_joined_ranks = wrapper, counts_joined_ranks
-        self._own_gradients: list[tuple[Any, Any]] = []
 
     @contextmanager
     def attached(self, announcer: Announcer) -> Iterator[None]:
@@ -51,9 +49,6 @@ class ModelHook(JoinHook):
         finally:
             syncer.join = outer
             del reader, announcer.followers[:]
-            while self._own_gradients:  # Or the next epoch might add to the others' last result.
-                parameter, grad = self._own_gradients.pop()
-                parameter.grad = grad
 
     @never_compiled
     def before_forward(self) -> None:
@@ -119,11 +114,11 @@ class ModelHook(JoinHook):
         for i, parameter in enumerate(agreement.local.parameters if has_joined else ()):
             if not agreement.notice.mask >> i & 1:
                 parameter.grad = None
+            elif parameter.grad is not None and options.takes_mean:
+                parameter.grad = parameter.grad.clone()  # It gets its own back after the join.
 
     def _follow(self, kind: str, _: News) -> None:
         wrapper = self.wrapper
-        if not self._own_gradients:
-            self._own_gradients = [(p, p.grad) for p in parameters_in([wrapper.module])]
         if kind == "buffers":
             wrapper._sync_buffers()
         elif kind == "sync":

@@ -1,21 +1,24 @@
 """A ZeroRedundancyOptimizer's part in a join: a joined rank goes on stepping its shard."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from numbers import Integral, Real
 from typing import Any
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from .... import _torch
 from ...._options import Options
 from ...._pipeline.call import call
-from ...._pipeline.collect.inventory import parameters_of, scope_of
+from ...._pipeline.collect.inventory import scope_of
 from ...._pipeline.ledger.ledger import Occasion
+from ...._pipeline.report import Reports
 from ...._pipeline.steps import agree_on_sync, finish_sync
 from .announcer import Announcer, News
 
 
-@contextmanager
-def following_steps(zero: Any, announcer: Announcer, options: Options) -> Iterator[None]:
-    position, own_gradients = len(announcer.followers), list[tuple[Any, Any]]()
+def follow_steps(zero: Any, announcer: Announcer, options: Options) -> RemovableHandle:
+    position = len(announcer.followers)
 
     @_torch.never_compiled
     def after_local_step(*_: Any) -> None:
@@ -25,20 +28,15 @@ def following_steps(zero: Any, announcer: Announcer, options: Options) -> Iterat
             _share_gradients(zero, options, news)
 
     def follow(_: str, news: News) -> None:
-        own_settings = _settings_of(zero)
-        if not own_gradients:
-            own_gradients.extend((p, p.grad) for p in parameters_of(zero))
+        own_settings = [dict(group) for group in zero.param_groups]
+        zero.zero_grad()
         _apply(zero, _share_gradients(zero, options, news))
         zero.step()
         _apply(zero, own_settings)
 
     announcer.followers.append(follow)
-    try:
-        with zero.optim.register_step_post_hook(after_local_step):
-            yield
-    finally:
-        for parameter, grad in own_gradients:
-            parameter.grad = grad
+    handle: RemovableHandle = zero.optim.register_step_post_hook(after_local_step)
+    return handle
 
 
 def _share_gradients(zero: Any, given: Options, news: News) -> list[dict[str, Any]]:
@@ -51,15 +49,28 @@ def _share_gradients(zero: Any, given: Options, news: News) -> list[dict[str, An
         weight = float(state.group.rank == source)
         options = Options(weight=weight, verify=False, transport=given.transport)
         agreement = agree_on_sync(state, scope_of(zero), options, Occasion.TOLD)
-        finish_sync(state, agreement, record=False)
+        unreported = copy.copy(state)
+        unreported.reports = Reports()  # `last_report` stays that of the model's sync.
+        finish_sync(unreported, agreement, record=False)
         return list(state.group.exchange(_settings_of(zero) if weight else None)[source])
 
 
 def _settings_of(zero: Any) -> list[dict[str, Any]]:
-    def is_plain(value: Any) -> bool:
-        return all(map(is_plain, value)) if type(value) is tuple else type(value) in (int, float)
+    plain = [
+        {k: _plain(v) for k, v in group.items() if k != "params"} for group in zero.param_groups
+    ]
+    return [{k: v for k, v in group.items() if v is not None} for group in plain]
 
-    return [{k: v for k, v in group.items() if is_plain(v)} for group in zero.param_groups]
+
+def _plain(value: Any) -> Any:
+    """A schedule may give numpy's numbers, or tensors. None for what is not made of numbers."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, (tuple, list)):
+        return None if None in (numbers := tuple(map(_plain, value))) else numbers
+    return None
 
 
 def _apply(zero: Any, settings: list[dict[str, Any]]) -> None:
