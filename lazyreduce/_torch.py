@@ -5,7 +5,7 @@ None is needed to import this module, and those that serve only speed have a fal
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import reduce
 from types import SimpleNamespace
@@ -363,6 +363,17 @@ def group_timeout(group: dist.ProcessGroup, device_type: str) -> timedelta:
 
 def all_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
+
+
+def gloo_collectives_begun(device_type: str) -> int:
+    """By this rank so far, in all of torch's groups."""
+    count = 0
+    for group in all_groups():
+        with suppress(
+            RuntimeError
+        ):  # It has no backend for the device, or one that does not count.
+            count += group_backend(group, device_type)._get_sequence_number_for_group()
+    return count
 
 
 def abort_all_groups() -> None:

@@ -140,6 +140,7 @@ def test_a_changing_model_is_as_in_one_process_and_keeps_its_buckets(overlap):
 @on_ranks(2)
 def test_power_sgd_keeps_its_state_through_a_changing_model():
     model, state = Changing(), power_sgd()
+    state.orthogonalization_epsilon = 1e-8  # Some gradients have rank 1.
     del model.phase
     model.phase = 1
     net = hooked(model, state, power.powerSGD_hook, **TINY_BUCKETS)
@@ -148,8 +149,61 @@ def test_power_sgd_keeps_its_state_through_a_changing_model():
         net(step, dist.get_rank()).backward()
         assert_equal_on_all_ranks(grads(model.experts))
         assert sum(expert.weight.grad is None for expert in model.experts) == 3
+        assert all(grad is None or grad.isfinite().all() for grad in grads(model.experts))
     assert state.iter == 6
     assert len(state.error_dict) > 2
+
+
+@pytest.mark.parametrize("epsilon", [0, 1e-8])
+@on_ranks(2)
+def test_power_sgd_trains_a_parameter_that_it_has_seen_unused(epsilon):
+    class Experts(nn.ModuleList):
+        def forward(self, choice):
+            return self[choice](data(choice, shape=(1, 8))).sum()
+
+    model = Experts(nn.Linear(8, 8, bias=False) for _ in range(3))
+    state = power.PowerSGDState(None, 1, 2, orthogonalization_epsilon=epsilon)
+    twin, net = copy.deepcopy(model), hooked(model, state, power.powerSGD_hook, **TINY_BUCKETS)
+    for choice in (0, 0, 0, 1, 2, 0, 1):
+        for each in (net, twin):
+            each.zero_grad()
+            each(choice).backward()
+        # The gradients have rank 1, so compression loses nothing.
+        torch.testing.assert_close(grads(model), grads(twin), rtol=1e-3, atol=1e-4)
+
+
+@on_ranks(2)
+def test_a_hook_may_start_collectives_from_its_callbacks():
+    def in_two_rounds(_, bucket):
+        def again(first):
+            dist.all_reduce(first.value())
+            return first.value() / 2
+
+        return default.allreduce_hook(None, bucket).then(again)
+
+    model = mlp(4, 8, 7, 6, 5, 4)
+    twin = copy.deepcopy(model)
+    hooked(model, None, in_two_rounds, **TINY_BUCKETS)(data(dist.get_rank())).sum().backward()
+    mean_over_ranks(lambda rank: twin(data(rank)).sum()).backward()
+    torch.testing.assert_close(grads(model), grads(twin))
+
+
+@on_ranks(2)
+def test_as_in_torch_a_parameter_may_be_empty_and_a_result_padded():
+    class Model(nn.Module):
+        def forward(self):
+            return (self.empty.sum() + self.full.sum()) * dist.get_rank()
+
+    def padded(_, bucket):
+        dist.all_reduce(rows := nn.functional.pad(bucket.buffer(), (0, 2)).view(2, -1))
+        return done(rows / 2)
+
+    for wrap in (TorchDDP, DDP):
+        model = Model()
+        model.empty, model.full = nn.Parameter(torch.ones(0, 3)), nn.Parameter(torch.ones(2, 2))
+        net = hooked(model, None, padded, wrap)
+        net().backward()
+        torch.testing.assert_close(grads(model), [model.empty, model.full / 2])
 
 
 @on_ranks(2)
@@ -162,7 +216,7 @@ def test_a_hook_may_hold_its_futures_back_until_the_last_bucket():
             buffer, held_back = waiting.pop()
             dist.all_reduce(buffer)
             held_back.set_result(buffer / 2)
-        return future
+        return future.then(lambda held_back: held_back.value())
 
     model = mlp(4, 8, 8, 4)
     twin = copy.deepcopy(model)

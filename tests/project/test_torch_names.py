@@ -220,3 +220,12 @@ def list_groups_and_make_one():
     assert dist.ProcessGroupGloo(dist.HashStore(), 0, 1, options).options._timeout.seconds == 7
     assert _torch.all_groups() == [dist.group.WORLD]
     assert callable(dist.distributed_c10d._abort_process_group)  # Only NCCL can run it.
+
+
+@on_ranks(2)
+def test_gloo_counts_the_collectives_of_each_group():
+    for group in (None, dist.new_group()):
+        before = _torch.gloo_collectives_begun("cpu")
+        work = dist.all_reduce(torch.ones(0), group=group, async_op=True)
+        assert _torch.gloo_collectives_begun("cpu") == before + 1
+        work.wait()

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from ..._group import gloo
 from ..._group.group import Group
-from ..._torch import copy_each, multiply_each, profiled, unflatten
+from ..._torch import copy_each, gloo_collectives_begun, multiply_each, profiled, unflatten
 from ..collect.gradients import sparse_by_nature
 from ..collect.inventory import Inventory
 from ..collect.manifest import Spec
 from ..masks import indices_in
+from .power_sgd import recover_from_zeros
 
 _DEFAULT_BUCKET_MB = 25  # DDP's.
 
@@ -86,11 +87,11 @@ class CommHook:
         return isinstance(self.state, PostLocalSGDState)
 
     @property
-    def chains_collectives(self) -> bool:
-        """From callbacks, which on Gloo would start those of two buckets in any order."""
-        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+    def may_chain_collectives(self) -> bool:
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
 
-        return isinstance(self.state, PowerSGDState)
+        single = (hooks.allreduce_hook, hooks.fp16_compress_hook, hooks.bf16_compress_hook)
+        return self.function not in single
 
 
 class HookedReduction:
@@ -105,8 +106,10 @@ class HookedReduction:
         bucket_mb: float | None,
     ) -> None:
         self._group, self._hook, self._inventory = group, hook, inventory
-        specs = inventory.manifest.specs
-        self._positions = {_Place.of(hook.target, specs[i]): i for i in indices_in(wanted)}
+        specs, numels = inventory.manifest.specs, inventory.manifest.numels
+        self._positions = {
+            _Place.of(hook.target, specs[i]): i for i in indices_in(wanted) if numels[i]
+        }
         if new := self._positions.keys() - {place for row in hook.buckets for place in row}:
             self._add_buckets(map(self._positions.__getitem__, new), bucket_mb)
 
@@ -117,7 +120,7 @@ class HookedReduction:
             if not self._positions.keys().isdisjoint(places):
                 rows.append((index, places))
         # As in torch, a hook sees all buckets before any of its futures has to finish.
-        pending, nbytes, in_turn = [], 0, hook.chains_collectives
+        pending, nbytes = [], 0
         for index, places in rows:
             with profiled("pack"):
                 bucket = self._bucket(index, places, is_last=index == rows[-1][0])
@@ -131,9 +134,9 @@ class HookedReduction:
                     bucket.buffer().mul_(factor)
             nbytes += bucket.buffer().nbytes
             with profiled("transfer"):
-                pending.append((bucket, own, bucket.buffer().shape, self._start(bucket)))
-            while pending and (in_turn or bucket.is_last()):
-                self._finish(*pending.pop(0), after)
+                pending.append((bucket, own, bucket.buffer().numel(), self._start(bucket)))
+        while pending:
+            self._finish(*pending.pop(0), after)
         return nbytes
 
     def _add_buckets(self, new: Iterable[int], bucket_mb: float | None) -> None:
@@ -166,27 +169,39 @@ class HookedReduction:
         return GradBucket(index, _as_real(buffer).view(-1), parameters, is_last)
 
     def _start(self, bucket: GradBucket) -> Any:
+        link, kind = self._group.link, bucket.buffer().device.type
+        is_on_gloo = link is not None and link.backend_names.get(kind) == "gloo"
+        may_chain = is_on_gloo and self._hook.may_chain_collectives
+        begun = gloo_collectives_begun(kind) if may_chain else 0
         future = self._hook.function(self._hook.state, bucket)
         if not hasattr(future, "add_done_callback"):
             raise TypeError(
                 f"the communication hook returned {type(future).__name__}. It must return a "
                 "torch.futures.Future of the bucket's reduced buffer."
             )
+        # Gloo runs callbacks in its own two threads. If those of several buckets began collectives,
+        # they would pair them in any order, or wait for a free thread. So buckets go in turn,
+        # unless the hook may be holding the future back for a later bucket.
+        may_be_held_back = isinstance(future, torch.futures.Future)  # Not from `then`, or a work.
+        if may_chain and not may_be_held_back and gloo_collectives_begun(kind) != begun:
+            self._result_of(future)
         return future
 
     def _finish(
-        self, bucket: GradBucket, own: dict[int, Tensor], shape: Any, future: Any, after: float
+        self, bucket: GradBucket, own: dict[int, Tensor], numel: int, future: Any, after: float
     ) -> None:
         with profiled("wait"):
             result = self._result_of(future)
-        if not isinstance(result, Tensor) or result.shape != shape:
+        if not isinstance(result, Tensor) or result.numel() < numel:
             got = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
             raise TypeError(
-                f"the communication hook's future holds {got}. It must hold one tensor of the "
-                f"shape of bucket.buffer(), {tuple(shape)}."
+                f"the communication hook's future holds {got}. It must hold one tensor like "
+                f"bucket.buffer(), of {numel} elements."
             )
+        if len(own) < len(bucket.parameters()):
+            recover_from_zeros(self._hook.state, bucket.index())
         if own:
-            bucket.set_buffer(result.contiguous())
+            bucket.set_buffer(result.contiguous().view(-1))
             views = bucket.gradients()
             copy_each(list(own.values()), [views[n] for n in own])
             if after != 1:
