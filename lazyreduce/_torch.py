@@ -369,9 +369,8 @@ def gloo_collectives_begun(device_type: str) -> int:
     """By this rank so far, in all of torch's groups."""
     count = 0
     for group in all_groups():
-        with suppress(
-            RuntimeError
-        ):  # It has no backend for the device, or one that does not count.
+        # It may have no backend for the device, or one that does not count.
+        with suppress(RuntimeError):
             count += group_backend(group, device_type)._get_sequence_number_for_group()
     return count
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import inspect
-import pickle
 import warnings
 from functools import partial
 from unittest import mock
@@ -270,13 +269,16 @@ def test_buffers_can_be_broadcast_by_hand_and_the_group_replaced():
 
 
 @on_ranks(2)
-def test_a_whole_wrapper_that_torch_has_saved_loads_as_ours():
-    state = pickle.loads(pickle.dumps(TorchDDP(build()).__getstate__()))
-    net = DDP.__new__(DDP)
-    net.__setstate__(state)
-    net.module[1].running_mean.fill_(dist.get_rank())
-    backward(net.eval())
-    assert_equal_on_all_ranks([grads(net), net.state_dict()])
+def test_a_subclass_may_have_another_module_among_its_bases():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+    class Both(DDP, Counting):
+        pass
+
+    assert Both(build()).calls == 0
 
 
 @pytest.mark.parametrize("register_hook", [True, False])

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 from torch.distributed.algorithms.join import Joinable
 
 from ... import _torch
@@ -20,7 +19,7 @@ class Base(_torch.TorchDDP):
 
     def __init__(self) -> None:
         """Not DDP's, which would build its reducer. A subclass that skips ours lands here too."""
-        nn.Module.__init__(self)
+        super(_torch.TorchDDP, self).__init__()  # A subclass may have a base behind torch's.
         Joinable.__init__(self)
 
     @property

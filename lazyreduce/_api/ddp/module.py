@@ -166,8 +166,6 @@ class DistributedDataParallel(CommHooks, Internals):
     def __setstate__(self, state: dict[str, Any]) -> None:
         format_1 = ("_trigger", "_forwards_to_watch", "_since_forward")
         super().__init__()
-        if "_options" not in state:
-            state = _from_torchs_class(state)
         nn.Module.__setstate__(self, {k: v for k, v in state.items() if k not in format_1})
         self._assign_modules_buffers()
         self._syncer = Syncer(self, self._overlaps)
@@ -192,15 +190,6 @@ def _parse(given: dict[str, Any]) -> Options:
     modes = (None, "broadcast", "mean", "forward")
     buffers = check_choice("buffers", given.get("buffers", "broadcast"), modes)
     return replace(parse({**given, "buffers": None}), buffers=buffers)
-
-
-def _from_torchs_class(state: dict[str, Any]) -> dict[str, Any]:
-    """Under the switch, a whole wrapper that torch's class has saved is loaded as ours."""
-    ours = {key: value for key, value in state.items() if key not in vars(Internals)}
-    ours.setdefault("forward_sync_buffers", ours.pop("broadcast_buffers", True))
-    device = state["device"] if state["device_ids"] else None
-    ours.update(_input_device=device, _has_buffer_hook="buffer_hook" in state)
-    return {**ours, "_options": Options(buffers="forward")}
 
 
 def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:
