@@ -1,6 +1,5 @@
 """Merges all ranks' messages: in one round trip if they are few, or up and down a tree."""
 
-import ctypes
 import marshal
 import struct
 import time
@@ -11,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from . import gloo
 from .link import Link
@@ -22,17 +20,6 @@ _LEAST_ROOM = 244
 _SLACK = 64  # A message that grows a little, as by a checksum, must not need a second round.
 # Long enough for loops that alternate between models, or between `lockstep` and `sync`.
 _MEMORY = 8
-
-
-def to_bytes(contiguous: Tensor) -> bytes:
-    """The memory of a CPU tensor. torch offers no buffer without NumPy."""
-    start, nbytes, step = contiguous.data_ptr(), contiguous.nbytes, 1 << 30  # It takes a C int.
-    pieces = range(0, nbytes, step)
-    return b"".join([ctypes.string_at(start + at, min(step, nbytes - at)) for at in pieces])
-
-
-def from_bytes(data: bytes) -> Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def _encode(message: Any) -> bytes:
@@ -84,7 +71,7 @@ class _Hop:
             bodies = [b"".join(parts) for parts in zip(bodies, tails.received)]
         if recurring:
             self._recent.append(max((longest // _SLACK + 2) * _SLACK, _LEAST_ROOM))
-        return list(map(marshal.loads, bodies))  # It ignores what follows a message.
+        return list(map(marshal.loads, bodies))  # `loads` ignores a frame's padding.
 
     def _send(self, frames: _Frames, data: bytes) -> None:
         self.bytes_sent += frames.size
@@ -103,19 +90,13 @@ class Channel:
         self.shortcut: Callable[[bytes], list[Any] | None] | None = None
 
     @property
-    def device(self) -> torch.device:
-        """Where a tensor must be to travel as the messages do."""
-        link = self._link
-        return torch.device("cpu") if link.connections.subgroups else device_in_group(link)
-
-    @property
     def bytes_sent(self) -> int:
         """Counts a frame once, however many ranks it goes to."""
         downward = [hop for hop, leads in self._downward if leads]
         return sum(hop.bytes_sent for hop in self._upward + downward)
 
     def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
-        """Which hops are crossed, and with what frames, depends on neither of the first two."""
+        """Ranks that pass another kind of `message` or `combine` still exchange equal frames."""
         if not self._upward:
             self._open()
         if self.shortcut and (bodies := self.shortcut(_encode(message))):

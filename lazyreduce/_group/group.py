@@ -1,5 +1,6 @@
 """A process group, as the pipeline sees it: who is in it, and how to hear from them."""
 
+import secrets
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -25,7 +26,8 @@ def _concatenate(lists: list[list[Any]]) -> list[Any]:
 class Group:
     """With one rank it has no link, and an exchange returns the rank's own message.
 
-    Messages are made of plain built-in values. Only a `recurring` one sizes later frames.
+    Messages are made of plain built-in values. Only those of `merge`, which serves every step, set
+    the size of later frames.
     """
 
     def __init__(self, link: Link | None = None, own_rank: int = 0) -> None:
@@ -111,10 +113,14 @@ class Group:
         """
         return self._merge(message, combine, recurring=True)
 
-    def exchange(self, message: Any, *, recurring: bool = False) -> list[Any]:
+    def exchange(self, message: Any) -> list[Any]:
         """Every rank's message, in the order of the group's ranks. All must enter it together."""
-        messages: list[Any] = self._merge([message], _concatenate, recurring)
+        messages: list[Any] = self._merge([message], _concatenate, recurring=False)
         return messages
+
+    def shared_token(self) -> str:
+        """A new random name, the same on every rank."""
+        return str(self.merge(secrets.token_hex(16), lambda tokens: tokens[0]))
 
     def failures(self, reason: str | None) -> dict[int, str]:
         """Why each rank that has failed did, by global rank."""

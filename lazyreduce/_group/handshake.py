@@ -79,16 +79,20 @@ class Handshake:
         )
 
     def fresh_prefix(self) -> str:
-        """A store outlives restarts, so each rank believes only an answer to its own nonce."""
+        """A prefix of the store that no earlier run has used, the same on all ranks.
+
+        The store may hold a prefix from before a restart. So each rank posts a random token under
+        the one that it finds, and accepts that prefix only once rank 0 has echoed the token.
+        """
         store: Any = self._store
-        nonce = secrets.token_hex(8)
+        token = secrets.token_hex(8)
         if self._rank == 0:
-            store.set("prefix", nonce)
-            keys = [f"{nonce}/here/{rank}" for rank in range(1, self._size)]
-            self._poll(lambda: store.check(keys))
-            answers = [f"{nonce}/seen/{rank}" for rank in range(1, self._size)]
+            store.set("prefix", token)
+            keys = [f"{token}/here/{rank}" for rank in range(1, self._size)]
+            self.poll(lambda: store.check(keys))
+            answers = [f"{token}/seen/{rank}" for rank in range(1, self._size)]
             store.multi_set(answers, [theirs.decode() for theirs in store.multi_get(keys)])
-            return nonce
+            return token
 
         prefix = ""
 
@@ -96,10 +100,10 @@ class Handshake:
             nonlocal prefix
             if (offered := peek(store, "prefix")) != prefix:
                 prefix = offered
-                store.set(f"{prefix}/here/{self._rank}", nonce)
-            return peek(store, f"{prefix}/seen/{self._rank}") == nonce
+                store.set(f"{prefix}/here/{self._rank}", token)
+            return peek(store, f"{prefix}/seen/{self._rank}") == token
 
-        self._poll(seen)
+        self.poll(seen)
         return prefix
 
     def absent(self) -> list[int]:
@@ -107,6 +111,14 @@ class Handshake:
         store, prefix = self._store, peek(self._store, "prefix")
         others = range(1, self._size) if prefix else ()
         return [rank for rank in others if not store.check([f"{prefix}/here/{rank}"])] or [0]
+
+    def poll(self, done: Callable[[], bool]) -> None:
+        """Waits until `done`, and asks less often the more ranks share the store."""
+        pause = 0.001
+        while not done():
+            if self._cancelled.wait(pause):
+                raise InterruptedError("the handshake was cancelled")
+            pause = min(2 * pause, 0.05 + self._size / 5000)
 
     def _listen(self, address: str | None, *, check: bool = True) -> dict[tree.Place, Any]:
         places = tree.places_of(self._rank, self._size)
@@ -157,12 +169,5 @@ class Handshake:
                 tally = store.add(question, 0)
             return tally % base == self._size
 
-        self._poll(counted)
+        self.poll(counted)
         return tally < base
-
-    def _poll(self, done: Callable[[], bool]) -> None:
-        pause = 0.001
-        while not done():
-            if self._cancelled.wait(pause):
-                raise InterruptedError("the handshake was cancelled")
-            pause = min(2 * pause, 0.05 + self._size / 5000)

@@ -9,7 +9,6 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import asdict
 from datetime import timedelta
@@ -50,12 +49,13 @@ def _meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Sto
     store = _open_store(launch.rank, timeout)
     if launch.size == 1:
         return store, _answers([mine])[0]
-    meeting = _Meeting(dist.PrefixStore(f"lazyreduce-init{launch.job}", store), launch)
-    result, seconds = in_background(lambda: meeting.attend(mine)), timeout.total_seconds()
+    rendezvous = _Rendezvous(dist.PrefixStore(f"lazyreduce-init{launch.job}", store), launch)
+    result = in_background(lambda: rendezvous.join(mine))
+    seconds = timeout.total_seconds()
     deadline = time.monotonic() + seconds
     try:
         while wait([result], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
-            absent = _name_absent(meeting)
+            absent = _name_absent(rendezvous)
             if time.monotonic() >= deadline:
                 raise PeerError(
                     f"timed out after {seconds:g} s of waiting for {absent} to join. Call "
@@ -65,7 +65,7 @@ def _meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Sto
                 "rank %d is waiting for %s to call lazyreduce.init.", launch.rank, absent
             )
     finally:
-        meeting.cancelled.set()
+        rendezvous.cancelled.set()
     return result.result()
 
 
@@ -83,7 +83,7 @@ def _open_store(rank: int, timeout: timedelta) -> dist.Store:
     return store
 
 
-class _Meeting:
+class _Rendezvous:
     """Rank 0 alone reads what all report, so the others' traffic does not grow with the job."""
 
     def __init__(self, store: dist.Store, launch: Launch) -> None:
@@ -92,19 +92,19 @@ class _Meeting:
         self._handshake = Handshake(store, self._rank, self._size, self.cancelled)
         self._fresh: dist.Store | None = None
 
-    def attend(self, mine: Resources) -> tuple[dist.Store, dict[str, Any]]:
+    def join(self, mine: Resources) -> tuple[dist.Store, dict[str, Any]]:
         """Blocks until all ranks are there, so it runs in the background until `cancelled`."""
         store: Any = dist.PrefixStore(self._handshake.fresh_prefix(), self._store)
         self._fresh = store
         store.set(f"resources/{self._rank}", json.dumps(asdict(mine)))
         store.add("reported", 1)
         if self._rank == 0:
-            self._poll(lambda: store.add("reported", 0) == self._size)
+            self._handshake.poll(lambda: store.add("reported", 0) == self._size)
             reports = store.multi_get([f"resources/{rank}" for rank in range(self._size)])
             answers = _answers([_decode(report) for report in reports])
             keys = [f"answer/{rank}" for rank in range(self._size)]
             store.multi_set(keys, [json.dumps(answer) for answer in answers])
-        self._poll(lambda: store.check([f"answer/{self._rank}"]))
+        self._handshake.poll(lambda: store.check([f"answer/{self._rank}"]))
         answer = json.loads(store.get(f"answer/{self._rank}"))
         if "error" in answer:
             self._let_all_read(store)
@@ -118,17 +118,10 @@ class _Meeting:
     def _let_all_read(self, store: dist.Store) -> None:
         """The store may end with rank 0, which is about to raise."""
         if self._rank == 0:
-            self._poll(lambda: store.add("refused", 0) == self._size - 1)
+            self._handshake.poll(lambda: store.add("refused", 0) == self._size - 1)
         else:
             with contextlib.suppress(dist.DistNetworkError):  # It may end before its reply.
                 store.add("refused", 1)
-
-    def _poll(self, done: Callable[[], bool]) -> None:
-        pause = 0.001
-        while not done():
-            if self.cancelled.wait(pause):
-                raise InterruptedError("the meeting was cancelled")
-            pause = min(2 * pause, 0.05 + self._size / 5000)
 
 
 def _decode(report: bytes) -> Resources:
@@ -145,8 +138,8 @@ def _answers(ranks: list[Resources]) -> list[dict[str, Any]]:
         return [{"error": type(error).__name__, "message": str(error)}] * len(ranks)
 
 
-def _name_absent(meeting: _Meeting) -> str:
-    absent = in_background(meeting.absent)
-    return (
-        name_ranks(absent.result()) if wait([absent], _STORE_SECONDS).done else "the store's host"
-    )
+def _name_absent(rendezvous: _Rendezvous) -> str:
+    absent = in_background(rendezvous.absent)
+    if wait([absent], _STORE_SECONDS).not_done:
+        return "the store's host"
+    return name_ranks(absent.result())

@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 
 from .._group import gloo
-from .._group.channel import device_in_group, to_bytes
+from .._group.channel import device_in_group
 from .._group.group import Group
+from .raw import to_bytes
 
 _ROUND_BYTES = 64 << 20  # What the first rank receives at a time.
 
@@ -33,7 +34,10 @@ def gather_bytes(group: Group, data: memoryview) -> list[bytearray]:
         if is_gloo:
             options.timeout = gloo.NEVER
         work = backend.gather([pieces] if pieces else [], [mine], options)
-        link.wait_for_gloo(work) if is_gloo else work.wait()
+        if is_gloo:
+            link.wait_for_gloo(work)
+        else:
+            work.wait()
         for whole, piece, length in zip(received, pieces, lengths):
             whole += to_bytes(piece[: max(0, length - start)].cpu())
     return received

@@ -4,7 +4,6 @@ The ranks reach a collective of the user's, such as SyncBatchNorm's, at differen
 plan. On one backend, the two would be paired.
 """
 
-import secrets
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -53,9 +52,7 @@ def open_separate(group: Group, device: torch.device) -> SeparateTransport | Non
     name = link.backend_names.get(device.type, "gloo" if link.private is not None else "")
     if not link.connections.subgroups or (name != "gloo" and not _torch.backend_maker(name)):
         return None
-    store = dist.PrefixStore(
-        group.merge(secrets.token_hex(8), lambda tokens: tokens[0]), link.store
-    )
+    store = dist.PrefixStore(group.shared_token(), link.store)
 
     def connect() -> Any:
         if name == "gloo":

@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import mmap
 import os
-import secrets
 import select
 import socket
 import struct
@@ -179,8 +178,7 @@ class SharedMemoryTransport:
                     f"{next(iter(failed.values()))} on {name_ranks(failed)}"
                 )
 
-        name = group.merge(secrets.token_hex(16), lambda names: names[0])
-        address = f"\0lazyreduce-{name}"
+        address = f"\0lazyreduce-{group.shared_token()}"
 
         with contextlib.ExitStack() as cleanup:
             endpoint: socket.socket

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from faulty import fail_in_transfer, lost_ranks, new_ranks, on, set_fan_out, step
 from together import together
 
+from lazyreduce._group.channel import device_in_group
 from lazyreduce._pipeline.state import state_of
 from lazyreduce._transport.route import Route
 
@@ -64,7 +65,7 @@ def devices_of_the_fallback():
     ours, devices = state_of(group).group, []
     for device in ("cpu", "cuda:3", "meta", "cpu"):
         ours.prefer_device(torch.device(device))
-        devices.append(str(ours.channel.device))
+        devices.append(str(device_in_group(ours.link)))
     return devices
 
 

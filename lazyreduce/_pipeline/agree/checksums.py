@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..._errors import MismatchError, compose
-from ..._group.channel import to_bytes
 from ..._group.group import Group
 from ..._torch import inner_tensors
+from ..._transport.raw import to_bytes
 from ..collect.layouts import as_coo
 from . import explain
 from .records import DIFFERENT, same

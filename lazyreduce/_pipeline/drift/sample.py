@@ -1,12 +1,11 @@
 """Checksums of a few weights, taken on their device and read later, so that no host waits."""
 
-import ctypes
 import zlib
 
 import torch
 from torch import Tensor, nn
 
-from ..._group.channel import to_bytes
+from ..._transport.raw import to_bytes
 from ..agree.checksums import as_real, dense_parts, sampled
 
 _MOST_VALUES = 1 << 16  # Of one tensor. Each sample of a larger one has other rows.
@@ -50,7 +49,7 @@ class Sample:
 def _checksum(part: Tensor) -> int | Tensor:
     if part.is_cpu:  # On a small model, even one of torch's operations would show in the step.
         part = part if part.is_contiguous() else part.detach().contiguous()
-        return zlib.adler32(ctypes.string_at(part.data_ptr(), part.nbytes))
+        return zlib.adler32(to_bytes(part))
     # Integer sums of the bits wrap around, so they come out the same in any order.
     part = as_real(part.detach())
     return part.view(_INTEGERS[part.element_size()]).sum(dtype=_INTEGERS[part.element_size()])
