@@ -1,4 +1,4 @@
-"""Describes the software, the machines and the ways between them."""
+"""Describes the software, the machines, and how the ranks communicate."""
 
 import os
 import platform
@@ -31,7 +31,7 @@ def describe(device: torch.device) -> None:
         variables=" ".join(variables) or "none",
     )
     lazyreduce.broadcast(torch.zeros(1, device=device))  # The first call opens the channel.
-    _show(**_ways(device))
+    _show(**_channel_and_transport(device))
 
 
 def _show(**facts: str) -> None:
@@ -62,7 +62,7 @@ def _name(device: torch.device) -> str:
     return f"{indexed} {get_name(indexed)}" if get_name else str(indexed)
 
 
-def _ways(device: torch.device) -> dict[str, str]:
+def _channel_and_transport(device: torch.device) -> dict[str, str]:
     """The only look inside lazyreduce. All ranks must take it together."""
     state = state_of(None)
     if state.group.link is None:

@@ -19,11 +19,11 @@ from .training import ENTRY_POINTS, EntryPoint, Share, shares_of_ranks, train_al
 def compare_all(device: torch.device) -> list[str]:
     """Prints a table, and returns the problems, the same on every rank."""
     shares, problems = shares_of_ranks(count_ranks()), []
-    say("", "Training against one process", "", _row("", (way.title for way in ENTRY_POINTS)))
+    say("", "Training against one process", "", _row("", (entry.title for entry in ENTRY_POINTS)))
     for kind in MODELS:
-        found = [_compare(kind, way, shares, device) for way in ENTRY_POINTS]
+        found = [_compare(kind, entry, shares, device) for entry in ENTRY_POINTS]
         say(_row(kind.title, ("WRONG" if problem else "ok" for problem in found)))
-        problems += [f"{kind.title}, {w.title}: {p}" for w, p in zip(ENTRY_POINTS, found) if p]
+        problems += [f"{kind.title}, {e.title}: {p}" for e, p in zip(ENTRY_POINTS, found) if p]
     return problems
 
 
@@ -32,15 +32,15 @@ def _row(title: str, cells: Iterable[str]) -> str:
 
 
 def _compare(
-    kind: type[Model], way: EntryPoint, shares: list[Share], device: torch.device
+    kind: type[Model], entry: EntryPoint, shares: list[Share], device: torch.device
 ) -> str | None:
     # The ranks start from different weights, which the entry point must make the first rank's.
     model, start = _build(kind, own_rank()).to(device), _build(kind, 0)
     role, rows = shares[own_rank()]
     reference, refusal = copy.deepcopy(start), None
-    train_alone(reference, shares, way)
+    train_alone(reference, shares, entry)
     try:
-        way.train(model, Share(role, rows.to(device)))
+        entry.train(model, Share(role, rows.to(device)))
         lazyreduce.check_replicas(model)
     except lazyreduce.MismatchError as error:  # All ranks raise it, and can go on.
         refusal = f"MismatchError: {error}"

@@ -17,7 +17,7 @@ from .ranks import gather, own_rank, say
 _LAYERS = 12
 _STEPS_PER_TURN = 3
 _LEAST_ROUNDS = 3
-# All ways run the same kernels on the same values, TF32 or not. Only the order of the sum differs.
+# All run the same kernels on the same values, TF32 or not. Only the order of the sum differs.
 _TOLERANCE = 1e-2
 
 _ALONE, _DDP, _VIEWS = "no communication", "torch DDP", "torch DDP, bucket views"
@@ -89,7 +89,7 @@ def _contenders(device: torch.device, width: int, rows: int) -> dict[str, _Conte
             contenders[name] = _Contender(ddp, inputs)
     wrapper = lazyreduce.DistributedDataParallel(copy.deepcopy(model))
     return contenders | {
-        _SYNC: _Contender(synced, inputs, True),
+        _SYNC: _Contender(synced, inputs, calls_sync=True),
         _CLASS: _Contender(wrapper, inputs),
     }
 

@@ -41,13 +41,13 @@ class Connections:
         """The neighbours that have gone without a word, and the reason of one that gave up."""
         if not self.subgroups:
             return self.closed_in_group(), None
-        words = {rank: word for sub in self.subgroups for rank, word in sub.departed().items()}
-        farewell = next(filter(None, words.values()), None)
-        silent = [rank for rank, word in words.items() if not word]
-        return silent, Failure.decode(farewell) if farewell else None
+        gone = {rank: text for sub in self.subgroups for rank, text in sub.departed().items()}
+        reason = next(filter(None, gone.values()), None)
+        silent = [rank for rank, text in gone.items() if not text]
+        return silent, Failure.decode(reason) if reason else None
 
     def closed_in_group(self) -> list[int]:
-        """By the group's own Gloo. It reaches all ranks, so in a large group asking is dear."""
+        """The ranks that the group's own Gloo has lost. It probes them all, which is slow."""
         for device_type in self.on_groups_gloo:
             return gloo.disconnected(_torch.group_backend(self.group, device_type), self._peers)
         return []
@@ -55,7 +55,7 @@ class Connections:
     def release_others(self, failure: Failure) -> None:
         """Fails what is pending on Gloo, here and on the peers."""
         for subgroup in self.subgroups:
-            subgroup.bid_farewell(failure.encode())
+            subgroup.send_reason(failure.encode())
         if self.subgroups:
             time.sleep(gloo.TICK_SECONDS)  # Closing discards what the network has yet to deliver.
         self.abort_own()

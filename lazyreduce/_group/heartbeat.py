@@ -59,9 +59,13 @@ def _blocking_call() -> str | None:
     return f"in your own torch.distributed.{call} ({place}), which the other ranks have not entered"
 
 
-def stamped(text: str) -> str:
+def with_token(text: str) -> str:
     """Differs each time, which shows that the writer is alive."""
     return f"{secrets.token_hex(4)} {text}"
+
+
+def without_token(value: str) -> str:
+    return value.partition(" ")[2]
 
 
 class Heartbeat:
@@ -131,9 +135,9 @@ class Heartbeat:
     def announce(self, failure: Failure, *, repeat: bool) -> Failure:
         """Tells the others why this rank gives up. The first reason holds for all.
 
-        A rank that has yet to `start` takes a reason for an earlier run's, unless we `repeat` it.
+        A rank that has yet to `start` would take it for an earlier run's, unless we `repeat` it.
         """
-        offered = stamped(failure.encode())
+        offered = with_token(failure.encode())
 
         def offer() -> str:
             self.start()
@@ -146,7 +150,7 @@ class Heartbeat:
     def _if_new(self, reason: str | None) -> Failure | None:
         if not reason or self._old_reason in (None, reason):
             return None
-        return Failure.decode(reason.partition(" ")[2])
+        return Failure.decode(without_token(reason))
 
     def _ask(self, request: Callable[[], Result]) -> Result | None:
         """None if the store is dead or stuck."""
@@ -157,14 +161,14 @@ class Heartbeat:
         return future.result() if future.done() and not future.exception() else None
 
     def _post(self, status: str) -> None:
-        self._store.set(f"status/{self._rank}", stamped(status))
+        self._store.set(f"status/{self._rank}", with_token(status))
 
     def _watch(self) -> None:
         previous = None
         with contextlib.suppress(RuntimeError, OSError):  # The store has gone.
             while not self._stopped.wait(self._period) and self._group_exists():
                 if self._repeated_reason:
-                    self._store.set("failure", stamped(self._repeated_reason))
+                    self._store.set("failure", with_token(self._repeated_reason))
                 status = self._status()
                 if status is not None and status in (previous, WAITING):
                     self._post(status)

@@ -117,7 +117,7 @@ class Link:
         if isinstance(error, ConnectionError):
             deadline += _ORPHAN_SECONDS
         while True:
-            closed, told = self._look_around()
+            closed, told = self._find_departed()
             if told:
                 return self._give_up(told)
             if closed:
@@ -159,7 +159,7 @@ class Link:
             waited = time.monotonic() - started
             if waited >= next_check:
                 next_check = waited + self._heartbeat.roll_call_seconds + waited / 100
-                closed, told = self._look_around()
+                closed, told = self._find_departed()
                 if told:
                     raise self._give_up(told)
                 first_loss = first_loss or (waited if closed else None)
@@ -172,7 +172,7 @@ class Link:
                 return
             lines = absent.reason.splitlines()
             if waited >= last_roll_call:
-                closed, told = self._look_around()
+                closed, told = self._find_departed()
                 if told or closed:
                     raise self._give_up(told) if told else self._lost(closed)
                 headline = f"timed out after {timeout:g} s of waiting for other ranks."
@@ -192,10 +192,10 @@ class Link:
         ahead_of_gloo = max(limit / 2, limit - 3 * self._heartbeat.roll_call_seconds)
         return min(self.timeout, limit), min(self.timeout, ahead_of_gloo)
 
-    def _look_around(self) -> tuple[list[int], Failure | None]:
+    def _find_departed(self) -> tuple[list[int], Failure | None]:
         """The neighbours that have died, and why another rank gave up, if one has."""
-        closed, farewell = self.connections.departed()
-        return closed, self._heartbeat.announced() or farewell
+        closed, reason = self.connections.departed()
+        return closed, self._heartbeat.announced() or reason
 
     def _lost(self, closed: list[int]) -> PeerError:
         lost = tuple(sorted(self.ranks[rank] for rank in closed))

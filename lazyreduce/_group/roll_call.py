@@ -6,7 +6,7 @@ from collections.abc import Callable
 from .._errors import abridge, name_ranks, ranks_by_value
 from . import tree
 from .failure import Failure
-from .heartbeat import SILENT_STORE, WAITING, Heartbeat, stamped
+from .heartbeat import SILENT_STORE, WAITING, Heartbeat, with_token, without_token
 
 _KEY = "roll-call"
 _CALLING = "calling"
@@ -35,7 +35,7 @@ class RollCall:
             take_over_at = time.monotonic() + 3 * seconds
         while seen is not None:
             if time.monotonic() >= take_over_at:
-                claim = stamped(_CALLING)
+                claim = with_token(_CALLING)
                 now = heartbeat.replace(_KEY, seen, claim)
                 if now == claim:
                     return self._call_for_all(claim)
@@ -45,13 +45,13 @@ class RollCall:
                 now = heartbeat.read(_KEY)
             if now != seen:
                 if now and not now.endswith(_CALLING):
-                    return Failure.decode(now.partition(" ")[2])
+                    return Failure.decode(without_token(now))
                 seen, take_over_at = now, time.monotonic() + 3 * seconds if now else 0.0
         return Failure(SILENT_STORE)
 
     def _call_for_all(self, claim: str) -> Failure | None:
         absent = self._call()
-        self._heartbeat.replace(_KEY, claim, stamped(absent.encode()) if absent else "")
+        self._heartbeat.replace(_KEY, claim, with_token(absent.encode()) if absent else "")
         return absent
 
     def _call(self) -> Failure | None:
@@ -62,7 +62,7 @@ class RollCall:
         if before is None or after is None:
             return Failure(SILENT_STORE)
         doing = [
-            (new.partition(" ")[2] or _SILENT) if new != old else _SILENT
+            (without_token(new) or _SILENT) if new != old else _SILENT
             for old, new in zip(before, after)
         ]
         doing[self._rank] = WAITING

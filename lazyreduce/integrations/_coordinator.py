@@ -2,7 +2,7 @@
 
 Scripts written for DDP read and clip gradients as soon as backward returns, so that is when to
 sync. But a rank may skip backward. So the ranks also agree before they clip or step, and one that
-gets there early waits, and joins the syncs of those still in backward.
+gets there early waits, and takes part in the syncs of those still in backward.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ class Position(NamedTuple):
 
     in_backward: Annotated[bool, any]
     waits_to: Annotated[str, same_unless_empty]  # "clip" or "step".
-    has_joined: Annotated[bool, any]  # It took part in a sync while it was waiting.
+    synced_while_waiting: Annotated[bool, any]
     has_edited: Annotated[bool, any]  # The script has changed gradients since the last backward.
     has_loss: Annotated[bool, any]
     alive: Annotated[int, intersection]
@@ -107,7 +107,7 @@ class Coordinator:
         due = self.models.with_gradients(early.taken_ids if early else ()) & ~self.models.deferred()
         if due or (early and early.sender) or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, restoring_on_error(early):
-                if agreement := self._meet(state, "", due, early=early)[1]:
+                if agreement := self._compare_positions(state, "", due, early=early)[1]:
                     finish_sync(state, agreement)
         self.models.mark_gradients()
 
@@ -147,20 +147,22 @@ class Coordinator:
         return lambda: self.before("step", scaler, closure(), optimizer)
 
     def _wait_for_all(self, state: GroupState, action: str, loss: Any) -> Any:
-        has_joined = False
+        synced_while_waiting = False
         while True:
             due = self.models.with_gradients()
-            position, agreement = self._meet(state, action, due, has_joined, is_number(loss))
+            position, agreement = self._compare_positions(
+                state, action, due, synced_while_waiting, is_number(loss)
+            )
             if not position.in_backward:
                 break
             if agreement:
                 finish_sync(state, agreement)
-            has_joined = True
+            synced_while_waiting = True
             self.models.forget_marks()
         if agreement and agreement.notice.held.anywhere & ~agreement.notice.ledger.synced:
             finish_sync(state, agreement)
-        elif agreement and position.has_joined:
-            self._copy_edits(state, position, has_joined)
+        elif agreement and position.synced_while_waiting:
+            self._copy_edits(state, position, synced_while_waiting)
         if not position.has_loss:
             return loss
         scaling = scaling_of(position.weights, self._options, [torch.float64])
@@ -168,12 +170,12 @@ class Coordinator:
         device = device_of(self.models.parameters())
         return average_loss(state, loss, factor, device, self._options.transport)
 
-    def _meet(
+    def _compare_positions(
         self,
         state: GroupState,
         action: str,
         due: int,
-        has_joined: bool = False,
+        synced_while_waiting: bool = False,
         has_loss: bool = False,
         early: Early | None = None,
     ) -> tuple[Position, Agreement[Notice, Local] | None]:
@@ -190,7 +192,7 @@ class Coordinator:
             mine = Position(
                 in_backward=not action,
                 waits_to=action,
-                has_joined=has_joined,
+                synced_while_waiting=synced_while_waiting,
                 has_edited=bool(action) and self.models.were_edited(),
                 has_loss=has_loss,
                 alive=self.models.alive(),
@@ -202,8 +204,8 @@ class Coordinator:
             terms = {"models set up": len(self.models), "exclude": self.models.globs}
             return Proposal("training step", terms, None, mine, (mine, sync))
 
-        met = agree(group, "training step", propose)
-        position, (mine, sync) = met.notice, met.local
+        agreed = agree(group, "training step", propose)
+        position, (mine, sync) = agreed.notice, agreed.local
         _check_order(group, position, mine)
         # Ranks collect a dropped model at different times, so it counts only while all have it.
         if not (models := self.models.among(position.due & position.alive)):
@@ -217,12 +219,14 @@ class Coordinator:
             state, _scope_of(models), options, occasion, early
         )
 
-    def _copy_edits(self, state: GroupState, position: Position, has_joined: bool) -> None:
-        """The script may have clipped since the sync, which a rank that only joined has missed."""
+    def _copy_edits(
+        self, state: GroupState, position: Position, synced_while_waiting: bool
+    ) -> None:
+        """The script may have clipped since the sync. A rank that was waiting has missed that."""
         models = self.models.among(position.due & position.alive)
         options = replace(
             self.models.options_for(models),
-            weight=float(not has_joined),
+            weight=float(not synced_while_waiting),
             loss_reduction="mean",
             divisor=None,
             unused="skip",

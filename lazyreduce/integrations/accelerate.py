@@ -26,9 +26,8 @@ _CURE = "Take it out of the arguments and of `accelerate config`, or train witho
 class LazyReduceAccelerator(Accelerator):
     """Takes the place of `Accelerator`. `prepare` returns each model without a DDP wrapper.
 
-    It takes `Accelerator`'s arguments, and
-    as keywords `overlap` and the options of `lazyreduce.sync`.
-    `buffers` defaults to "broadcast".
+    It takes `Accelerator`'s arguments, and as keywords `overlap` and the options of
+    `lazyreduce.sync`. `buffers` defaults to "broadcast".
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -110,13 +109,14 @@ class LazyReduceAccelerator(Accelerator):
         if self.num_processes == 1:
             return super().join_uneven_inputs(*args, **kwargs)
         raise NotImplementedError(
-            "lazyreduce has no join. Iterate with lazyreduce.lockstep(loader); on a rank that "
-            "has run out, skip backward but still clip and step."
+            "join_uneven_inputs needs a DDP wrapper, which this adapter leaves out. Iterate with "
+            "lazyreduce.lockstep(loader); on a rank that has run out, skip backward but still clip "
+            "and step."
         )
 
 
 class _SettlingOptimizer(AcceleratedOptimizer):
-    """Waits for the other ranks before a step. `torch.save` stores this name."""
+    """Waits for the other ranks before a step. `torch.save` stores this name, so it must stay."""
 
     _coordinator: Coordinator | None = None
 

@@ -111,7 +111,8 @@ class LazyReduceStrategy(DDPStrategy):
         return result
 
     def _wait_to(self, action: str, optimizer: Optimizer | None = None) -> None:
-        self._coordinator.before(action, getattr(self.precision, "scaler", None), None, optimizer)
+        scaler = getattr(self.precision, "scaler", None)
+        self._coordinator.before(action, scaler, optimizer=optimizer)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:

@@ -83,6 +83,7 @@ class LazyReduceStrategy(DDPStrategy):
 
     def configure_ddp(self) -> None:
         assert self.model is not None
+        # Each `fit` comes here, perhaps with another model.
         self._coordinator = Coordinator(self._options, overlaps=self._overlaps)
         self._hook.register_on(self._coordinator)
         self._coordinator.adopt(self.model)

@@ -102,7 +102,8 @@ class WrappedOptimizer(Optimizer):
         if not evaluated:
             raise RuntimeError(
                 f"{type(self.optimizer).__name__} stepped without calling the closure, so on "
-                "gradients that were not synced. Run backward yourself, and call step() bare."
+                "gradients that were not synced. Run backward yourself, and call step() without "
+                "a closure."
             )
         return result
 
@@ -180,7 +181,7 @@ class WrappedOptimizer(Optimizer):
     def full_state_dict(self) -> dict[str, Any] | None:
         """Call it on all ranks. The first gets the plain optimizer's `state_dict`, on the CPU.
 
-        The others get None. It serves with and without `shard`.
+        The others get None. It works with and without `shard`.
         """
         if self._shards is None:
             is_first = state_of(self._options.group).group.rank == 0

@@ -1,4 +1,4 @@
-"""A group's drift watches; and the local notice for weights whose gradients no sync sees."""
+"""A group's drift watches, and the warning about steps on gradients that no sync has seen."""
 
 import gc
 import math
@@ -23,19 +23,19 @@ from .watch import NO_READING, Reading, Watch
 _MOST_WATCHES = 256
 _UNSYNCED_STEPS = 5
 
-# Optimizers belong to no group, so this and `_Looks` are the process's.
+# Optimizers belong to no group, so this and `_Window` are the process's.
 _monitors: list["DriftMonitor"] = []
 
 
-class _Looks:
-    """Every few steps of an optimizer, we look whether a sync has come since the last time."""
+class _Window:
+    """A few steps of one optimizer. At their end, we check that a sync came among them."""
 
-    latest = 0.0
-    of: ClassVar["weakref.WeakKeyDictionary[Optimizer, _Looks]"] = weakref.WeakKeyDictionary()
+    latest = 0.0  # When the newest window of any optimizer began.
+    of: ClassVar["weakref.WeakKeyDictionary[Optimizer, _Window]"] = weakref.WeakKeyDictionary()
 
     def __init__(self) -> None:
         self.steps = 0
-        self.since = _Looks.latest = time.monotonic()
+        self.since = _Window.latest = time.monotonic()
 
 
 class DriftMonitor:
@@ -61,7 +61,7 @@ class DriftMonitor:
             watch = self.watches[fingerprint] = Watch(inventory)
         if warning := watch.synced(self._group, inventory, merged, trained):
             self.warnings.append(warning)
-        if watch.noted_at <= _Looks.latest:
+        if watch.noted_at <= _Window.latest:
             watch.noted_at = time.monotonic()
             self.note_gradients_seen(inventory, watch.noted_at)
 
@@ -85,19 +85,20 @@ def _follow_optimizers() -> None:
 
 @never_compiled
 def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
+    """Without `counts`, it only samples the weights again after the same step."""
     if waiting := [w for monitor in _monitors for w in monitor.watches.values() if w.awaits_step]:
         parameters = parameters_of(optimizer)
         weights = dict(zip(keys_of(parameters), parameters))
         for watch in waiting:
             watch.stepped(weights)
-    looks = _Looks.of.get(optimizer) or _Looks.of.setdefault(optimizer, _Looks())
-    looks.steps += counts
-    if looks.steps == _UNSYNCED_STEPS:
-        _Looks.of[optimizer] = _Looks()
-        _notice_unsynced(optimizer, looks.since)
+    window = _Window.of.get(optimizer) or _Window.of.setdefault(optimizer, _Window())
+    window.steps += counts
+    if window.steps == _UNSYNCED_STEPS:
+        _Window.of[optimizer] = _Window()
+        _warn_of_unsynced(optimizer, window.since)
 
 
-def _notice_unsynced(optimizer: Optimizer, since: float) -> None:
+def _warn_of_unsynced(optimizer: Optimizer, since: float) -> None:
     parameters = parameters_of(optimizer)
     keys = keys_of(parameters)
     unseen: dict[int, Replica] = {}

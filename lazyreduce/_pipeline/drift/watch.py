@@ -47,7 +47,7 @@ class Watch:
         self.keys, self.key_set = inventory.keys, frozenset(inventory.keys)
         self._has_seen_step = False  # In this round.
         self.awaits_step = self._has_warned = False
-        self.noted_at = 0.0  # When the local notice last heard of this target.
+        self.noted_at = 0.0  # When the monitor last marked this target's parameters as synced.
         self._trusts_steps, self._patience = True, _PATIENCE_AT_FIRST
         self._syncs = self._rounds = 0
         self._round_began = -_ROUND
