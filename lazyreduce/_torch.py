@@ -3,6 +3,7 @@
 None is needed to import this module, and those that serve only speed have a fallback.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -187,6 +188,12 @@ def walk_module(
         if child is not None:
             inner = prefix if name in (wrapped, COMPILED_CHILD) else f"{prefix}{name}."
             walk_module(child, inner, names, tensors, buffers, ancestors)
+
+
+def torchs_wrappers() -> list[nn.Module]:
+    """All that torch's own class has built. The search is slow."""
+    found = (item for item in gc.get_objects() if TorchDDP in type(item).__mro__)
+    return [item for item in found if "reducer" in vars(item)]
 
 
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:

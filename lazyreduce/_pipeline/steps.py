@@ -200,7 +200,7 @@ def agreed_scaling(
         raise state.group.on_all_ranks(error) from None
 
 
-class _Carried(NamedTuple):
+class Carried(NamedTuple):
     mask: Annotated[int, union]
 
 
@@ -210,7 +210,7 @@ def _refuse_to_count_twice(
     carried = facts.carried
     if not carried and not options.takes_mean and facts.synced_somewhere & pending:
         # Some ranks took these for finished, and so have not looked at the values.
-        mine = _Carried(state.ledger.carried(inventory.parameters, pending))
+        mine = Carried(state.ledger.carried(inventory.parameters, pending))
         carried = agree_on(state.group, "sync of changed gradients", {}, mine).mask
     if carried:
         names = inventory.manifest.names(indices_in(carried))

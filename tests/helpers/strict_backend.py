@@ -25,6 +25,8 @@ def register(device_type="cpu"):
     """The backend carries tensors of one kind of device, and refuses all others."""
     create = functools.partial(StrictGroup, device_type)
     dist.Backend.register_backend("strict", create, devices=[device_type])
+    # torch 2.16 cannot attach its recorder to a group that is written in Python.
+    dist.distributed_c10d._maybe_attach_flight_recorder = lambda *_: None
 
 
 def _raw(tensor):

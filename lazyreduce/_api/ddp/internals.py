@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ..._pipeline.pack.hooked import DDP_BUCKET_MB
 from .buffers import Buffers
 from .reducer import NO_REDUCER, Absent, Logger, Reducer, do_nothing, refusal
 
@@ -18,7 +19,7 @@ _NO_STEPS_IN_BACKWARD = (
     "Step after backward: with ZeroRedundancyOptimizer(overlap_with_ddp=False), for example, or "
     "with lazyreduce.wrap_optimizer."
 )
-_NO_MIXED_PRECISION = "Use torch.autocast, and comm_dtype= for the traffic."
+NO_MIXED_PRECISION = "Use torch.autocast, and comm_dtype= for the traffic."
 _NO_JOIN_STEPS = "Use `with model.join():`, which takes all the steps of a joined rank."
 
 
@@ -51,7 +52,9 @@ class Internals(Buffers):
     )
     named_module_buffers: Any = derived(Buffers._shared_buffers)
     modules_buffers: Any = derived(lambda self: list(self._shared_buffers().values()))
-    bucket_bytes_cap: Any = derived(lambda self: int((self._options.bucket_mb or 25) * _MIB))
+    bucket_bytes_cap: Any = derived(
+        lambda self: int((self._options.bucket_mb or DDP_BUCKET_MB) * _MIB)
+    )
     bucket_bytes_cap_default: Any = derived(lambda self: self._options.bucket_mb is None)
     broadcast_bucket_size = 250 * _MIB
     reducer: Any = derived(Reducer)
@@ -117,7 +120,7 @@ def _refuse(cure: str, *names: str) -> None:
 
 
 _refuse(_NO_STEPS_IN_BACKWARD, "_register_fused_optim")
-_refuse(_NO_MIXED_PRECISION, "_root_copy_hook", "_module_wait_for_copy_hook")
+_refuse(NO_MIXED_PRECISION, "_root_copy_hook", "_module_wait_for_copy_hook")
 _refuse(_NO_JOIN_STEPS, "_match_all_reduce_for_bwd_pass", "_match_unused_params_allreduce")
 _refuse(_NO_JOIN_STEPS, "_check_and_sync_module_buffers")
 _refuse(NO_REDUCER, "_register_accum_grad_hook", "_fire_reducer_autograd_hook")

@@ -17,7 +17,7 @@ from ..._pipeline.collect.inventory import scope_of
 from ..._pipeline.collect.names import parameters_in
 from ..replicas import copy_replica
 from .comm_hooks import CommHooks
-from .internals import Internals
+from .internals import NO_MIXED_PRECISION, Internals
 from .join.context import adopt_calling_join
 from .join.model import ModelHook
 from .syncer import Syncer
@@ -78,8 +78,7 @@ class DistributedDataParallel(CommHooks, Internals):
                     raise TypeError("init_sync must be a bool. Pass process_group by keyword.")
                 if mixed_precision is not None:
                     raise NotImplementedError(
-                        "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
-                        "for the traffic."
+                        f"mixed_precision= is not supported. {NO_MIXED_PRECISION}"
                     )
                 self._options = _parse(given)
                 self._overlaps = check_choice("overlap", overlap, (True, False))

@@ -130,7 +130,9 @@ class Syncer:
                 if state.group.size > 1:
                     _refuse_steps_in_backward(request, inventory)
 
-            news = self._meet(state, request, has_overlapped=bool(early and early.sender))
+            news = self._agree_that_it_syncs(
+                state, request, has_overlapped=bool(early and early.sender)
+            )
             if news is None:
                 return
             if self.join and news.some_have_joined:
@@ -141,7 +143,9 @@ class Syncer:
                 finish_sync(state, agreement)
         self.await_futures()
 
-    def _meet(self, state: GroupState, request: Request, has_overlapped: bool) -> News | None:
+    def _agree_that_it_syncs(
+        self, state: GroupState, request: Request, has_overlapped: bool
+    ) -> News | None:
         """None for a doubtful pass that was a rank's own work: the others come with another."""
         is_doubtful, reached = request.is_doubtful and not has_overlapped, request.reached_outputs
         if self.join:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from ..._errors import warn_and_log
 from ..._options import SyncOptions, check_choice, parse
-from ..._torch import DDP_BUILDS_REDUCER, TorchDDP
+from ..._torch import DDP_BUILDS_REDUCER, TorchDDP, torchs_wrappers
 from . import children, layers
 from .classes import build
 from .layers import Layer
@@ -138,9 +138,9 @@ _REPLACEMENTS: dict[str, Callable[..., None]] = {
 
 
 def _warn_if_late() -> None:
-    if _torchs_wrappers():
+    if torchs_wrappers():
         gc.collect()  # They may be garbage.
-    if wrappers := _torchs_wrappers():
+    if wrappers := torchs_wrappers():
         warn_and_log(
             f"lazyreduce.patch() comes too late for the {type(wrappers[0]).__name__} that exists "
             "already, which stays torch's. Call it before the model is wrapped.",
@@ -164,9 +164,3 @@ def _has_foreign_constructor() -> bool:
     code = getattr(vars(TorchDDP)["__init__"], "__code__", None)
     torchs = inspect.unwrap(TorchDDP.no_sync).__code__.co_filename
     return getattr(code, "co_filename", None) not in (torchs, _replace.__code__.co_filename)
-
-
-def _torchs_wrappers() -> list[Any]:
-    # Unlike isinstance, this runs no code of the program's objects or of their metaclasses.
-    found = (item for item in gc.get_objects() if type.__subclasscheck__(TorchDDP, type(item)))
-    return [item for item in found if "reducer" in vars(item)]

@@ -1,6 +1,5 @@
 """A group's drift watches, and the warning about steps on gradients that no sync has seen."""
 
-import gc
 import math
 import time
 import weakref
@@ -8,13 +7,12 @@ from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..._errors import DriftWarning, abridge, warn_and_log
 from ..._group.group import Group
-from ..._torch import never_compiled
+from ..._torch import never_compiled, torchs_wrappers
 from ..agree.verify import Replica, Replicas, Unverified
 from ..collect.inventory import Inventory, parameters_of
 from ..identity import keys_of
@@ -130,6 +128,5 @@ def _has_gradient(parameter: Tensor) -> bool:
 
 
 def _synced_by_torch() -> set[int]:
-    """A program may use `broadcast` beside torch's own DDP. This search is slow, and rare."""
-    found = [item for item in gc.get_objects() if issubclass(type(item), DistributedDataParallel)]
-    return set(keys_of(p for item in found if "reducer" in vars(item) for p in item.parameters()))
+    """A program may use `broadcast` beside torch's own DDP."""
+    return set(keys_of(p for wrapper in torchs_wrappers() for p in wrapper.parameters()))

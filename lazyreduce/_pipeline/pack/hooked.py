@@ -22,7 +22,7 @@ from ..collect.manifest import Spec
 from ..masks import indices_in
 from .power_sgd import recover_from_zeros
 
-_DEFAULT_BUCKET_MB = 25  # DDP's.
+DDP_BUCKET_MB = 25
 
 
 class GradBucket:
@@ -146,7 +146,7 @@ class HookedReduction:
         # Torch's order, as a rule: that in which backward comes to them. Ranks may differ in it.
         mine = sorted(dense, key=manifest.positions.__getitem__, reverse=True)
         order = self._group.merge(mine, lambda orders: orders[0])
-        capacity = (bucket_mb or _DEFAULT_BUCKET_MB) * 2**20
+        capacity = (bucket_mb or DDP_BUCKET_MB) * 2**20
         filling: dict[tuple[Any, ...], tuple[list[_Place], int]] = {}
         for place in [_Place.of(self._hook.target, manifest.specs[i]) for i in order]:
             bucket, filled = filling.get((place.dtype, place.device), ([], 0))

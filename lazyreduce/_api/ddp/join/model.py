@@ -13,16 +13,11 @@ from ...._pipeline.call import call
 from ...._pipeline.collect.inventory import Inventory, collect, scope_of
 from ...._pipeline.ledger.ledger import Occasion
 from ...._pipeline.ledger.reader import Reader
-from ...._pipeline.masks import union
 from ...._pipeline.state import GroupState
-from ...._pipeline.steps import Local, Notice, finish_sync, propose_sync
+from ...._pipeline.steps import Carried, Local, Notice, finish_sync, propose_sync
 from ...._torch import never_compiled
 from ...replicas import copy_replica, share_buffers
 from .announcer import Announcer, News, RoundAnnouncer
-
-
-class _Kept(NamedTuple):
-    mask: Annotated[int, union]
 
 
 class _LastJoiner(NamedTuple):
@@ -104,10 +99,10 @@ class ModelHook(JoinHook):
         """An earlier result that is synced again stays as it is only if all ranks bring it."""
         scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
 
-        def propose(ignored: frozenset[str]) -> Proposal[_Kept, Inventory]:
+        def propose(ignored: frozenset[str]) -> Proposal[Carried, Inventory]:
             inventory = collect(state.manifests, scope, options, ignored)
             among = 0 if has_joined else inventory.manifest.all_parameters
-            kept = _Kept(state.ledger.carried(inventory.parameters, among))
+            kept = Carried(state.ledger.carried(inventory.parameters, among))
             return Proposal("sync inside join", {}, inventory, kept, inventory)
 
         agreement = agree(state.group, "sync inside join", propose)
