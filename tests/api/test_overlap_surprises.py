@@ -123,6 +123,7 @@ def test_blocks_on_two_groups_may_be_nested():
 @on_ranks(2)
 def test_a_sync_of_what_has_been_sent_is_refused():
     run = Run()
+    run.model.zero_grad()
     with (
         pytest.raises(RuntimeError, match="while an overlap was sending"),
         lazyreduce.overlap(run.model, **OPTIONS),
@@ -230,9 +231,9 @@ def test_unverified_twins_may_be_reached_in_different_orders():
 
 @on_ranks(2)
 def test_a_rank_without_weight_does_not_keep_its_gradients_beside_the_results():
-    run, kept = Run(weight=dist.get_rank()), []
+    run = Run(weight=dist.get_rank())
+    run.model.zero_grad()
     with lazyreduce.overlap(run.model, **run.options):
-        run.model.zero_grad()
         plain(run.model, dist.get_rank()).backward()
         kept = [grad.untyped_storage().nbytes() for grad in grads(run.model)]
     assert kept == [4] * 6

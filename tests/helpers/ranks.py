@@ -105,6 +105,7 @@ def _serve(rank, size, backend, env, folder, pipe):
     warnings.simplefilter("error", FutureWarning)
     warnings.simplefilter("error", importlib.import_module("lazyreduce").DriftWarning)
     warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
+    warnings.filterwarnings("default", "`torch.jit.script` is deprecated")  # torch calls it itself.
     if backend == "strict":
         strict_backend.register()
     if backend == "simulated":

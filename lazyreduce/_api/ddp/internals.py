@@ -74,7 +74,8 @@ class Internals(Buffers):
     mixed_precision = _delay_grad_buffer = None
     batched_grad_copy = skip_all_reduce_unused_params = use_side_stream_for_tensor_copies = False
     _use_python_reducer = _force_to_disable_cpp_reducer = _delay_all_reduce_all_params = False
-    _ddp_sink_clone = require_manual_backward_finalization = False
+    _ddp_sink_clone = False
+    require_manual_backward_finalization = _require_manual_backward_finalization = False
     _lazy_init_ran = _static_graph_delay_allreduce_enqueued = True
     bucket_bytes_cap_list: Any = derived(lambda _: [])
     _accum_grad_hooks: Any = derived(lambda _: [])
