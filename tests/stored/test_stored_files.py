@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import from_all_ranks, on_ranks
+from ranks import on_ranks
 from torch import nn
 from training import mean_over_ranks
 
@@ -25,28 +25,35 @@ def load(path):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
+def check_that_it_syncs_all_but_the_excluded_bias(wrapper):
+    def scaled(model, rank):  # Behind a BatchNorm, other data alone leave that gradient as it is.
+        return (rank + 1) * loss(model, rank)
+
+    joint, alone = build(), build()
+    scaled(wrapper, dist.get_rank()).backward()
+    mean_over_ranks(lambda rank: scaled(joint, rank)).backward()
+    scaled(alone, dist.get_rank()).backward()
+    torch.testing.assert_close(wrapper.module[0].weight.grad, joint[0].weight.grad)
+    torch.testing.assert_close(wrapper.module[2].bias.grad, alone[2].bias.grad)
+    assert not torch.allclose(alone[2].bias.grad, joint[2].bias.grad, rtol=0.1)
+
+
 @FORMATS
 @on_ranks(2)
 def test_a_whole_wrapper_syncs_with_its_options(folder):
-    wrapper, twin = load(folder / "wrapper.pt"), build()
+    wrapper = load(folder / "wrapper.pt")
     assert type(wrapper) is lazyreduce.DistributedDataParallel
     assert wrapper.module[1].num_batches_tracked == 1
-    loss(wrapper, dist.get_rank()).backward()
-    mean_over_ranks(lambda rank: loss(twin, rank)).backward()
-    torch.testing.assert_close(wrapper.module[0].weight.grad, twin[0].weight.grad)
-    assert not torch.equal(*from_all_ranks(wrapper.module[2].bias.grad))  # It is excluded.
+    check_that_it_syncs_all_but_the_excluded_bias(wrapper)
 
 
 @pytest.mark.parametrize("folder", FOLDERS[1:], ids=lambda folder: folder.name)
 @on_ranks(2)
 def test_wrappers_that_the_switch_built_sync_without_it(folder):
-    wrappers, twin = load(folder / "switched.pt"), build()
+    wrappers = load(folder / "switched.pt")
     assert [isinstance(wrapper, Subclass) for wrapper in wrappers] == [False, True]
-    mean_over_ranks(lambda rank: loss(twin, rank)).backward()
     for wrapper in wrappers:
-        loss(wrapper, dist.get_rank()).backward()
-        torch.testing.assert_close(wrapper.module[0].weight.grad, twin[0].weight.grad)
-        assert not torch.equal(*from_all_ranks(wrapper.module[2].bias.grad))
+        check_that_it_syncs_all_but_the_excluded_bias(wrapper)
 
 
 @FORMATS
