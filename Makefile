@@ -12,8 +12,9 @@ TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 demo: $(VENV)/.core
 	$(TORCHRUN) examples/demo.py $(TEXT)
 
+# Two files at a time, since tests of faults mostly wait. A file's tests share their ranks.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-libraries: $(LIBRARIES_VENV)/.libraries
 	$(LIBRARIES_VENV)/bin/python -m pytest tests/libraries $(ARGS)
