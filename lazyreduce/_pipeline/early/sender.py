@@ -112,7 +112,8 @@ class Sender:
         for transfer in transfers:
             if not transfer.start:
                 with self._changed:
-                    for self._awaited in transfer.positions:
+                    # The last to come first, so that backward wakes us once for a bucket.
+                    for self._awaited in reversed(transfer.positions):
                         while self._awaited not in self._taken and not self._is_released:
                             self._changed.wait()
                 self._make_writable(transfer.positions)
