@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import itertools
 import logging
 import pickle
 import weakref
@@ -168,6 +169,23 @@ def test_a_compressed_sparse_parameter_is_broadcast_and_reduced():
     lazyreduce.sync(parameter)
     assert parameter.grad.layout is torch.sparse_csr
     assert torch.equal(parameter.grad.to_dense(), 2 * torch.eye(3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.complex64])
+@on_ranks(3)
+def test_sparse_terms_of_one_two_or_three_ranks_add_up_in_order(dtype):
+    def term(rank, sparse_dim):
+        dense = torch.zeros(9, 9, 2, dtype=dtype)
+        dense[[4, 8 - rank, rank], [4, rank, 7]] = rank + 1
+        return dense.to_sparse(sparse_dim)
+
+    rank, parameter = dist.get_rank(), nn.Parameter(torch.zeros(9, 9, 2, dtype=dtype))
+    for holders, sparse_dim in itertools.product((1, 2, 3), repeat=2):
+        parameter.grad = term(rank, sparse_dim) if rank < holders else None
+        lazyreduce.sync(parameter, divisor=2)
+        wanted = sum(term(holder, sparse_dim).to_dense() for holder in range(holders)) / 2
+        assert torch.equal(parameter.grad.indices(), wanted.to_sparse(sparse_dim).indices())
+        torch.testing.assert_close(parameter.grad.to_dense(), wanted)
 
 
 @on_ranks(4)

@@ -21,9 +21,16 @@ def as_coo(sparse: Tensor) -> Tensor:
     return (sparse if sparse.is_sparse else sparse.to_sparse()).coalesce()
 
 
-def coo(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+def coo(
+    indices: Tensor, values: Tensor, shape: torch.Size, is_coalesced: bool | None = None
+) -> Tensor:
     return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, check_invariants=False
+        indices,
+        values,
+        shape,
+        device=values.device,
+        check_invariants=False,
+        is_coalesced=is_coalesced,
     )
 
 

@@ -30,6 +30,10 @@ class SparseSum:
         return self.spec.shape[self.sparse_dim :]
 
     @property
+    def roomy_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, self.wire_dtype)
+
+    @property
     def bytes_as_rows(self) -> int:
         row_bytes = math.prod(self.row_shape) * self.wire_dtype.itemsize
         return sum(self.counts) * (row_bytes + 8 * self.sparse_dim)
@@ -61,16 +65,28 @@ def add_up(
         )
     results = []
     for total, read in zip(sums, readers):
-        indices, values = read()
-        roomy = torch.promote_types(total.dtype, total.wire_dtype)
-        result = coo(indices, values.to(roomy), total.spec.shape).coalesce()
+        result = _merge(total, read())
         if after != 1:
             result.values().mul_(after)
         results.append(result.to(total.dtype))
     return results
 
 
-_Reader = Callable[[], tuple[Tensor, Tensor]]
+_Rows = tuple[Tensor, Tensor]  # Indices, in order and each once, and their values.
+_Reader = Callable[[], list[_Rows]]
+
+
+def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
+    shape, dtype = total.spec.shape, total.roomy_dtype
+    if not terms:
+        none = torch.empty(total.sparse_dim, 0, dtype=torch.int64, device=total.spec.device)
+        terms = [(none, none.new_empty(0, *total.row_shape))]
+    # The CPU adds two without sorting, five times as fast. For more terms, one sort is faster.
+    if len(terms) == 2 and total.spec.device.type == "cpu" and dtype is not torch.float16:
+        first, second = (coo(i, values.to(dtype), shape, is_coalesced=True) for i, values in terms)
+        return (first + second).coalesce()
+    indices, values = zip(*terms)
+    return coo(torch.cat(indices, 1), torch.cat(values).to(dtype), shape).coalesce()
 
 
 class _StandIns:
@@ -97,14 +113,7 @@ class _StandIns:
                     values.copy_(self._scaled(total))
                 self._add(total, Route(rank), block)
                 parts.append((indices, values))
-
-        def read() -> tuple[Tensor, Tensor]:
-            if not parts:
-                none = torch.empty(total.sparse_dim, 0, dtype=torch.int64, device=total.spec.device)
-                return none, none.new_empty(0, *total.row_shape, dtype=total.wire_dtype)
-            return torch.cat([part[0] for part in parts], 1), torch.cat([part[1] for part in parts])
-
-        return read
+        return lambda: parts
 
     def add_dense(self, total: SparseSum) -> _Reader:
         shape, device = total.spec.shape, total.spec.device
@@ -116,16 +125,15 @@ class _StandIns:
             values[rows], present[rows] = self._scaled(total), 1
         self._add(total, Route(), values, present)
 
-        def read() -> tuple[Tensor, Tensor]:
+        def read() -> list[_Rows]:
             indices = present.nonzero().T
-            return indices, values[tuple(indices)]
+            return [(indices, values[tuple(indices)])]
 
         return read
 
     def _scaled(self, total: SparseSum) -> Tensor:
         assert total.mine is not None
-        roomy = torch.promote_types(total.dtype, total.wire_dtype)
-        values = total.mine.values().to(roomy)
+        values = total.mine.values().to(total.roomy_dtype)
         return (values if self._scale == 1 else values * self._scale).to(total.wire_dtype)
 
     def _add(self, total: SparseSum, route: Route, *tensors: Tensor) -> None:
