@@ -20,13 +20,14 @@ class _Sizes(NamedTuple):
     # How many buckets make a slice of a tensor that travels where it lies.
     slice_buckets: float
     one_way_slice_buckets: float  # If it comes from one rank, or goes to one.
+    lone_slice_buckets: float  # If it is a gradient that one rank has and all need.
 
 
-# Gloo needs several slices in flight to keep a link busy. A rank asks for a one-way slice behind
-# the data that it is sending itself, so with long ones the two directions would take turns.
-# NCCL slices a call by itself.
-_ON_CPU = _Sizes(8 << 20, 8, 2, 1 / 8)
-_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16)
+# Gloo needs several slices in flight to keep a link busy. A rank asks for another's gradient behind
+# the data that it is sending itself, so with long slices the two directions would take turns. On
+# one host, short ones slow a sharded step by up to a quarter. NCCL slices a call by itself.
+_ON_CPU = _Sizes(8 << 20, 8, 2, 1, 1 / 8)
+_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16, 16)
 # Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
 _BROADCAST_SHARE = 32
 
@@ -97,13 +98,20 @@ def schedule(
                 by_key.setdefault(summed, []).extend(small)
                 by_key[key] = [item for item in by_key[key] if item.numel >= little]
     # Taking turns between the routes keeps both directions of a link busy.
-    turns = zip_longest(*(_fill(key, by_key[key], _capacity(key, bucket_mb)) for key in by_key))
+    turns = zip_longest(*(_fill(key, by_key[key], bucket_mb, zeros_elsewhere) for key in by_key))
     return tuple(filter(None, chain.from_iterable(turns)))
 
 
-def _fill(key: BucketKey, items: list[Item], capacity: int) -> list[Transfer]:
-    sizes = _sizes(key)
-    buckets = sizes.slice_buckets if key.route == Route() else sizes.one_way_slice_buckets
+def _fill(
+    key: BucketKey, items: list[Item], bucket_mb: float | None, are_gradients: bool
+) -> list[Transfer]:
+    sizes, capacity = _sizes(key), _capacity(key, bucket_mb)
+    if key.route == Route():
+        buckets = sizes.slice_buckets
+    elif are_gradients and key.route.destination is None:
+        buckets = sizes.lone_slice_buckets
+    else:
+        buckets = sizes.one_way_slice_buckets
     length = math.ceil(capacity * (buckets if key.wire_dtype == key.dtype else min(1, buckets)))
     transfers: list[Transfer] = []
     bucket: list[int] = []

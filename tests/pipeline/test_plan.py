@@ -63,6 +63,13 @@ def test_two_ranks_own_gradients_take_turns_in_short_slices():
     assert [transfer.key.route.source for transfer in plan.transfers] == [0, 1] * 4
 
 
+def test_a_sharded_step_keeps_to_slices_of_a_bucket_both_ways():
+    manifest = manifest_of([2**22])
+    to_owner = plan_gradients(manifest, holders_of([1, 1]), (), (0,), None, None).transfers
+    back = schedule([Item(0, 2**22, to_owner[0].key._replace(route=Route(source=0)))], None)
+    assert [transfer.numel for transfer in to_owner + back] == [2**21] * 4
+
+
 def test_a_changing_set_of_gradients_does_not_rebuild_the_manifest():
     parameters = [with_grad(None) for _ in range(8)]
     lazyreduce.sync(parameters)
