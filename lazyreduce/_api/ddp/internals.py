@@ -73,6 +73,7 @@ class Internals(Buffers):
     device_mesh: Any = None
     mixed_precision = _delay_grad_buffer = None
     batched_grad_copy = skip_all_reduce_unused_params = use_side_stream_for_tensor_copies = False
+    lazy_bucket_allocation = False
     _use_python_reducer = _force_to_disable_cpp_reducer = _delay_all_reduce_all_params = False
     _ddp_sink_clone = False
     require_manual_backward_finalization = _require_manual_backward_finalization = False

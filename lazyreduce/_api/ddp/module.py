@@ -92,6 +92,7 @@ class DistributedDataParallel(CommHooks, Internals):
             self.static_graph, self.device_mesh = static_graph, device_mesh
             self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
             self.batched_grad_copy = batched_grad_copy
+            self.lazy_bucket_allocation = lazy_bucket_allocation
             self.parameters_to_ignore = _torch.names_ignored_by_ddp(module)
             self.require_backward_grad_sync = True
             self.require_forward_param_sync = True
