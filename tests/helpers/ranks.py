@@ -85,7 +85,8 @@ class Ranks:
     def close(self):
         self.alive = False
         for process in self.processes:
-            process.kill()
+            if process.is_alive():  # The fork server reaps it, so its id may be another's by now.
+                process.kill()
         for process, pipe in zip(self.processes, self._pipes):
             process.join()
             pipe.close()
