@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..._torch import metadata_guard
 from ..masks import indices_in, mask_at, mask_of
 from .inventory import Inventory, parameters_of
-from .layouts import as_coo, coo, in_layout_of, is_dense
+from .layouts import as_coo, empty_coo, in_layout_of, is_dense
 from .manifest import Manifests
 
 
@@ -116,9 +116,8 @@ def zero_gradients(inventory: Inventory, mask: int) -> None:
             parameter.grad = blank_gradient(parameter, dtype).zero_()
             continue
         sparse_dim = 1 if parameter.layout is torch.strided else parameter.sparse_dim()
-        no_rows = torch.empty(sparse_dim, 0, dtype=torch.int64, device=parameter.device)
-        values = no_rows.new_empty(0, *parameter.shape[sparse_dim:], dtype=dtype)
-        parameter.grad = in_layout_of(parameter, coo(no_rows, values, parameter.shape).coalesce())
+        zeros = empty_coo(parameter.shape, sparse_dim, dtype, parameter.device)
+        parameter.grad = in_layout_of(parameter, zeros)
 
 
 def sparse_by_nature(inventory: Inventory) -> set[int]:

@@ -34,6 +34,13 @@ def coo(
     )
 
 
+def empty_coo(
+    shape: torch.Size, sparse_dim: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    no_rows = torch.empty(sparse_dim, 0, dtype=torch.int64, device=device)
+    return coo(no_rows, no_rows.new_empty(0, *shape[sparse_dim:], dtype=dtype), shape).coalesce()
+
+
 def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
     """A COO tensor in the compressed layout of `tensor`, if that has one."""
     if tensor.layout in (torch.strided, torch.sparse_coo):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._transport.route import Route
-from ..collect.layouts import coo
+from ..collect.layouts import coo, empty_coo
 from ..collect.manifest import Spec
 from ..plan import BucketKey, Item, schedule
 from .buckets import BucketRunner
@@ -79,14 +79,16 @@ _Reader = Callable[[], list[_Rows]]
 def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
     shape, dtype = total.spec.shape, total.roomy_dtype
     if not terms:
-        none = torch.empty(total.sparse_dim, 0, dtype=torch.int64, device=total.spec.device)
-        terms = [(none, none.new_empty(0, *total.row_shape))]
-    # The CPU adds two without sorting, five times as fast. For more terms, one sort is faster.
+        return empty_coo(shape, total.sparse_dim, dtype, total.spec.device)
+    # The CPU adds two without sorting, five times as fast, but cannot in float16. For more terms,
+    # one sort is faster.
     if len(terms) == 2 and total.spec.device.type == "cpu" and dtype is not torch.float16:
         first, second = (coo(i, values.to(dtype), shape, is_coalesced=True) for i, values in terms)
         return (first + second).coalesce()
-    indices, values = zip(*terms)
-    return coo(torch.cat(indices, 1), torch.cat(values).to(dtype), shape).coalesce()
+    indices, values = terms[0]
+    if len(terms) > 1:  # A lone term may be most of a table, which `cat` would copy.
+        indices, values = torch.cat([t[0] for t in terms], 1), torch.cat([t[1] for t in terms])
+    return coo(indices, values.to(dtype), shape).coalesce()
 
 
 class _StandIns:
