@@ -13,7 +13,10 @@ Value = TypeVar("Value", bound=Hashable)
 
 
 class MismatchError(RuntimeError):
-    """The ranks disagree. Every rank raises it, nothing was changed, and the group still works."""
+    """The ranks disagree, or their replicas differ. The group still works.
+
+    Every rank raises it, and nothing was changed, unless the message says otherwise.
+    """
 
     __module__ = "lazyreduce"
 
@@ -33,7 +36,7 @@ class PeerError(RuntimeError):
 
 
 class DriftWarning(UserWarning):
-    """The replicas have come to differ, or are trained on gradients that were never synced."""
+    """With `verify="warn"`: the replicas differ, or were trained on gradients never synced."""
 
     __module__ = "lazyreduce"
 

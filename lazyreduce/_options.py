@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ._errors import shorten
 
+Verify = bool | Literal["warn"]
 Excluded = str | Tensor | nn.Module | Iterable[str | Tensor | nn.Module]
 
 
@@ -27,9 +28,9 @@ class SyncOptions(TypedDict, total=False):
     divisor: float | Tensor | None
     unused: Literal["skip", "zeros", "error"]
     exclude: Excluded
-    buffers: Literal["broadcast", "mean", "forward"] | None
+    buffers: Literal["statistics", "broadcast", "mean", "forward"] | None
     tag: int | str | None
-    verify: bool
+    verify: Verify
     bucket_mb: float | None
     comm_dtype: torch.dtype | None
     transport: Literal["auto", "collective", "shm"]
@@ -44,9 +45,9 @@ class Options:
     divisor: float | None = None
     unused: str = "skip"
     exclude: tuple[str | Tensor | nn.Module, ...] = ()
-    buffers: str | None = None
+    buffers: str | None = "statistics"
     tag: int | str | None = None
-    verify: bool = True
+    verify: Verify = True
     bucket_mb: float | None = None
     comm_dtype: torch.dtype | None = None
     transport: str = "auto"
@@ -58,6 +59,11 @@ class Options:
         """Whether averaging the result again would leave it as it is."""
         return self.loss_reduction == "mean" and self.divisor is None
 
+    @property
+    def syncs_buffers(self) -> bool:
+        """Whether a sync moves buffers along with the gradients."""
+        return self.buffers not in (None, "forward")
+
     def without_buffers(self) -> "Options":
         return dataclasses.replace(self, buffers=None)
 
@@ -67,6 +73,7 @@ class Options:
 
 
 DEFAULTS = Options()
+BUFFER_MODES = ("statistics", "broadcast", "mean", None)  # The class also has "forward".
 _LONGEST_WAIT = 1e9  # Thirty years. Much longer overflows torch's clocks.
 _NAMES = tuple(SyncOptions.__annotations__)
 _LOCAL = ("group", "weight", "exclude", "timeout")
@@ -146,7 +153,7 @@ def _buffers(name: str, value: Any) -> str | None:
             f"{name}='forward' needs a wrapper around forward: lazyreduce.DistributedDataParallel "
             "or lazyreduce.patch. Here, pass 'broadcast', which does it after backward."
         )
-    return cast(str | None, check_choice(name, value, (None, "broadcast", "mean")))
+    return cast(str | None, check_choice(name, value, BUFFER_MODES))
 
 
 def _one_of(*choices: Any) -> Any:
@@ -162,7 +169,7 @@ _CHECKS: dict[str, Any] = {
     "exclude": _exclude,
     "buffers": _buffers,
     "tag": _tag,
-    "verify": _one_of(True, False),
+    "verify": _one_of(True, "warn", False),
     "bucket_mb": _optional_number,
     "comm_dtype": _one_of(None, torch.bfloat16, torch.float16, torch.float32),
     "transport": _one_of("auto", "collective", "shm"),

@@ -141,6 +141,13 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
+
+
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold the data of a wrapper subclass, such as a quantized weight."""
     if not hasattr(tensor, "__tensor_flatten__"):
@@ -196,8 +203,34 @@ def torchs_wrappers() -> list[nn.Module]:
     return [item for item in found if "reducer" in vars(item)]
 
 
+def norm_layers(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> list[nn.Module]:
+    """The batch and instance norms that have buffers.
+
+    `modules` takes several times as long, and this runs in every step.
+    """
+    found: list[Any] = [module] if isinstance(module, nn.modules.batchnorm._NormBase) else []
+    ancestors += (module,)
+    for child in module._modules.values():
+        if child is not None and (child._buffers or child._modules) and child not in ancestors:
+            found += norm_layers(child, ancestors)
+    return found
+
+
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+@contextmanager
+def ignoring_in_ddp(module: nn.Module, names: set[str]) -> Iterator[None]:
+    """Inside, the module asks DDP, and frameworks that imitate it, to leave these alone too."""
+    attribute, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
+    own = {attribute: attributes[attribute]} if attribute in attributes else {}
+    attributes[attribute] = [*names_ignored_by_ddp(module), *names]
+    try:
+        yield
+    finally:
+        del attributes[attribute]
+        attributes.update(own)
 
 
 def run_buffer_hook(registered: Any, buffers: dict[str, Tensor]) -> Any:
@@ -429,6 +462,12 @@ def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., An
         yield list(hooks.values())
     finally:
         optimizer._optimizer_step_post_hooks = hooks
+
+
+def all_optimizers() -> list[Optimizer]:
+    """All that exist in this process, less mere wrappers. The search is slow."""
+    found = (item for item in gc.get_objects() if Optimizer in type(item).__mro__)
+    return [item for item in found if "param_groups" in vars(item)]
 
 
 def has_optimizer_in_backward(parameter: Tensor) -> bool:

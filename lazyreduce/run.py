@@ -17,6 +17,8 @@ from ._api.switch.patch import patch
 
 __all__: list[str] = []
 
+_VERIFY = {"true": True, "warn": "warn", "false": False}
+
 
 def main() -> NoReturn:
     """Replaces this process by a new Python, so the script runs exactly as it does without us."""
@@ -34,6 +36,8 @@ def main() -> NoReturn:
     kind = "-m" if options.pop("is_module", False) else "--"
     if options.get("buffers") == "none":
         options["buffers"] = None
+    if options.get("verify"):
+        options["verify"] = _VERIFY[options["verify"]]
     if "comm_dtype" in options:
         options["comm_dtype"] = getattr(torch, options["comm_dtype"])
     try:
@@ -55,13 +59,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--overlap", action="store_true", help="send gradients while backward runs")
     add("--comm-dtype", choices=["bfloat16", "float16", "float32"], help="of the traffic")
-    add("--buffers", help="forward (the default), broadcast, mean or none")
+    add("--buffers", help="forward (the default), statistics, broadcast, mean or none")
     add("--unused", help="skip (the default), zeros or error")
     add("--exclude", action="append", metavar="GLOB", help="names to keep local; may be repeated")
     add("--loss-reduction", help="mean (the default) or sum")
     add("--weight", type=float, help="this rank's share of the mean")
     add("--divisor", type=float, help="divides the sum")
     add("--tag", help="must be equal on all ranks")
+    add("--verify", type=str.lower, choices=_VERIFY, help="warn: drift is a warning, not an error")
     add("--no-verify", action="store_false", dest="verify", help="do not compare the replicas")
     add("--bucket-mb", type=float, help="the size of a transfer")
     add("--transport", help="auto (the default), collective or shm")

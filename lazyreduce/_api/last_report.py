@@ -15,4 +15,4 @@ def last_report(target: Target) -> Report | None:
     """
     parameters = named_parameters(scope_of(target))[1]
     found = [entry for state in all_states() for entry in state.reports.about(parameters)]
-    return max(found, key=lambda entry: entry.serial).report if found else None
+    return max(found)[1] if found else None

@@ -1,15 +1,18 @@
 """Making the ranks' models equal, and checking that they are."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
 
-from .._errors import name_ranks
-from .._options import Excluded, Options, check_choice, parse
+from .._errors import MismatchError, compose, name_ranks
+from .._options import Excluded, Options, Verify, check_choice, parse
 from .._pipeline.agree.agreement import Agreement, Proposal, agree, checking
-from .._pipeline.agree.checksums import checksum, require_equal
+from .._pipeline.agree.checksums import checksum, differences_by_name, require_equal
+from .._pipeline.agree.explain import FORWARD
 from .._pipeline.call import call
 from .._pipeline.collect.inventory import Inventory, Scope, Target, collect, scope_of
 from .._pipeline.pack.buckets import BucketRunner
@@ -17,7 +20,10 @@ from .._pipeline.pack.buffers import sync_buffers
 from .._pipeline.pack.values import copy_values
 from .._pipeline.scaling import Weights
 from .._pipeline.state import GroupState
+from .._pipeline.steps import note_replicas
 from .._torch import never_compiled
+from .optim.shards import is_sharded
+from .optim.state import checksums_of, copy_optimizer, layout_of
 
 
 @never_compiled
@@ -27,28 +33,48 @@ def broadcast(
     src: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     exclude: Excluded = (),
+    verify: Verify = True,
 ) -> None:
     """Copies the parameters and buffers of `target` from global rank `src` to all ranks.
 
-    By default `src` is the group's first rank. After PeerError, the copy may be partial.
+    Of an optimizer it also copies the state and the settings, such as the learning rate. By
+    default `src` is the group's first rank. After PeerError, the copy may be partial.
+
+    From then on, a step on gradients that no sync has seen raises. With `verify="warn"` it gives
+    a DriftWarning, and with `verify=False` nothing.
     """
     with call("broadcast", {"group": group}) as state:
         ranks = state.group.ranks
         with checking(state.group, "broadcast"):
-            scope, options = scope_of(target), parse({"exclude": exclude})
+            scope, options = scope_of(target), parse({"exclude": exclude, "verify": verify})
             if src is not None and (not isinstance(src, int) or src not in ranks):
                 raise ValueError(
                     f"src must be a global rank in the group ({name_ranks(ranks)}), not {src!r}."
                 )
-        copy_replica(state, scope, options, 0 if src is None else ranks.index(src))
+        source, optimizers = 0 if src is None else ranks.index(src), _optimizers_in(scope)
+        inventory = copy_replica(state, scope, options, source, optimizers=optimizers)
+        for optimizer in optimizers if state.group.size > 1 else ():
+            copy_optimizer(state, optimizer, inventory, options, source, not is_sharded(optimizer))
+
+
+def _optimizers_in(scope: Scope) -> list[Optimizer]:
+    return [part for _, part in scope.parts if isinstance(part, Optimizer)]
 
 
 def copy_replica(
-    state: GroupState, scope: Scope, options: Options, source: int = 0, with_buffers: bool = True
-) -> None:
+    state: GroupState,
+    scope: Scope,
+    options: Options,
+    source: int = 0,
+    with_buffers: bool = True,
+    optimizers: Sequence[Optimizer] = (),
+) -> Inventory:
+    """Copies the weights. The ranks also agree that they have the same kinds of `optimizers`."""
     terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
     del terms["tag"]
-    agreement = _agree_on_tensors(state, "broadcast", scope, options, with_buffers, terms)
+    agreement = _agree_on_tensors(
+        state, "broadcast", scope, options, with_buffers, terms, optimizers
+    )
     inventory, manifest = agreement.local, agreement.local.manifest
     options = replace(options, bucket_mb=None)
     runner = BucketRunner(state, manifest.device_types, options, agreement.same_strides)
@@ -57,6 +83,8 @@ def copy_replica(
         copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
     if options.verify and state.group.size > 1:
         state.drift.copied(inventory)
+    note_replicas(state, inventory, options, is_sync=False)
+    return inventory
 
 
 class _Sources(NamedTuple):
@@ -67,12 +95,13 @@ class _Sources(NamedTuple):
 def share_buffers(
     state: GroupState, module: nn.Module, options: Options, from_last: bool = False
 ) -> None:
-    """What a sync does to the buffers, without the gradients. Any mode but "mean" broadcasts."""
+    """What a sync does to the buffers, without the gradients. The mode "forward" broadcasts."""
     rank, weight, mode = state.group.rank, options.weight, options.buffers
     sources = _Sources(Weights.of(rank, weight), rank if weight else -1)
-    options, scope = replace(options, buffers="broadcast"), Scope((), module)
+    options = options if options.syncs_buffers else replace(options, buffers="broadcast")
+    scope = Scope((), module)
     terms = {"buffers": mode, "transport": options.transport, "bucket_mb": options.bucket_mb}
-    terms["after a join"], operation = from_last, "a forward that broadcasts buffers"
+    terms["after a join"], operation = from_last, FORWARD
 
     def propose(ignored: frozenset[str]) -> Proposal[_Sources, Inventory]:
         inventory = collect(state.manifests, scope, options, ignored)
@@ -95,13 +124,15 @@ def check_replicas(
 ) -> None:
     """Raises MismatchError on every rank, naming the tensors whose values differ between ranks.
 
-    NaNs in the same places count as equal. It reads every value, so call it now and then.
+    Of an optimizer it also compares the state and the settings. NaNs in the same places count as
+    equal. It reads every value, so call it now and then.
     """
     with call("check_replicas", {"group": group}) as state:
         with checking(state.group, "check_replicas"):
             scope, options = scope_of(target), parse({"exclude": exclude})
             with_buffers = check_choice("include_buffers", include_buffers, (True, False))
-        terms = {"include_buffers": with_buffers}
+        optimizers = _optimizers_in(scope)
+        terms = {"include_buffers": with_buffers, "optimizers": len(optimizers)}
         agreement = _agree_on_tensors(state, "check_replicas", scope, options, with_buffers, terms)
         inventory = agreement.local
         if state.group.size > 1:
@@ -112,6 +143,11 @@ def check_replicas(
                 "Look for a step without a sync, or an update that depends on the rank. "
                 "lazyreduce.broadcast makes the ranks equal again.",
             )
+        for optimizer in optimizers if state.group.size > 1 else ():
+            mine = checksums_of(optimizer, inventory, with_state=not is_sharded(optimizer))
+            if table := differences_by_name(state.group, mine):
+                cure = "lazyreduce.broadcast(optimizer) makes the ranks equal again."
+                raise MismatchError(compose("the ranks hold different values.", table, cure))
 
 
 def _agree_on_tensors(
@@ -121,11 +157,14 @@ def _agree_on_tensors(
     options: Options,
     with_buffers: bool,
     terms: dict[str, Any],
+    optimizers: Sequence[Optimizer] = (),
 ) -> Agreement[None, Inventory]:
     options = replace(options, buffers="broadcast" if with_buffers else None)
 
     def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
         inventory = collect(state.manifests, scope, options, ignored)
-        return Proposal(operation, terms, inventory, None, inventory)
+        layouts = [(type(o).__name__, layout_of(o, inventory).hex()[:8]) for o in optimizers]
+        all_terms = {**terms, "optimizers and their groups": layouts}
+        return Proposal(operation, all_terms, inventory, None, inventory)
 
     return agree(state.group, operation, propose)

@@ -31,17 +31,19 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
         unused: For a trainable parameter without a gradient on any rank: "skip", "zeros"
             or "error".
         exclude: Parameters, modules or name globs that stay local.
-        buffers: None, "broadcast" or "mean".
+        buffers: "statistics" averages the running statistics of torch's norm layers. "broadcast"
+            and "mean" apply to all buffers, and None to none.
         tag: An int or a string that must be equal on all ranks, such as the step.
         verify: Whether to check that the parameters are equal on all ranks: each new one in
-            full, and from then on a rotating sample, which gives a DriftWarning.
+            full, and from then on a rotating sample. With "warn", drift gives a DriftWarning in
+            place of the error.
         bucket_mb: The size of a bucket in MiB.
         comm_dtype: The dtype in which real floating gradients travel.
         transport: "auto", "collective" or "shm".
         timeout: Seconds to wait for the other ranks; by default the group's timeout.
 
     Raises:
-        MismatchError: The ranks disagree. No gradient has changed.
+        MismatchError: The ranks disagree, or their replicas differ. No gradient has changed.
         PeerError: A rank died or timed out. The group is unusable from then on.
     """
     with call("sync", options) as state:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import _torch
 from .._errors import MismatchError, PeerError
 from . import gloo
 from .background import in_background
@@ -126,6 +127,12 @@ class Group:
         """Why each rank that has failed did, by global rank."""
         own = [(self.ranks[self.rank], reason)] if reason else []
         return dict(self._merge(own, _concatenate, recurring=False))
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether it has several ranks, and the program has not destroyed it."""
+        group = self.link.group if self.link else None
+        return group is not None and _torch.group_store(group) is not None
 
     @property
     def has_fast_channel(self) -> bool:

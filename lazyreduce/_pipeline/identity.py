@@ -9,8 +9,9 @@ import gc
 import sys
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,6 +35,40 @@ class TensorTable(dict[int, Value]):
     def put(self, tensor: Tensor, value: Value) -> None:
         self[_anchors.hold(tensor)] = value
         self.changes += 1
+
+
+@dataclass(slots=True, eq=False)
+class _Shared(Generic[Value]):
+    keys: list[int] | None  # None once some of these tensors have been given another value.
+    value: Value
+
+
+class TargetTable(Generic[Value]):
+    """Gives all tensors of a target one value, so that a steady step writes just once."""
+
+    def __init__(self) -> None:
+        self._table: TensorTable[_Shared[Value]] = TensorTable()
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._table
+
+    def put(self, tensors: list[Tensor], keys: list[int], value: Value) -> None:
+        earlier = set(map(self._table.get, keys))
+        if len(earlier) == 1 and (shared := next(iter(earlier))) and shared.keys == keys:
+            shared.value = value
+            return
+        for shared in filter(None, earlier):
+            shared.keys = None
+        shared = _Shared(keys, value)
+        for tensor in tensors:
+            self._table.put(tensor, shared)
+
+    def get(self, key: int) -> Value | None:
+        return shared.value if (shared := self._table.get(key)) else None
+
+    def values_of(self, keys: list[int]) -> list[Value]:
+        """The value of each target that has some of these tensors."""
+        return [shared.value for shared in set(map(self._table.get, keys)) if shared]
 
 
 class _Anchors:

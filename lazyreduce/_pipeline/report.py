@@ -1,7 +1,6 @@
 """What `sync` returns, and the latest for each parameter."""
 
 import itertools
-from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
@@ -9,7 +8,7 @@ from torch import Tensor
 from .._errors import abridge
 from .collect.inventory import Inventory
 from .collect.manifest import Manifest
-from .identity import TensorTable, keys_of
+from .identity import TargetTable, keys_of
 from .masks import indices_in
 
 
@@ -55,29 +54,13 @@ class Report:
 _serials = itertools.count()
 
 
-@dataclass(slots=True)
-class Latest:
-    """One for all parameters of a target, so that a steady sync writes just once."""
-
-    keys: list[int] | None  # None once some of them have been synced in another target.
-    report: Report
-    serial: int
-
-
 class Reports:
     def __init__(self) -> None:
-        self._latest: TensorTable[Latest] = TensorTable()
+        self._latest: TargetTable[tuple[int, Report]] = TargetTable()
 
     def note(self, inventory: Inventory, report: Report) -> None:
-        keys = inventory.keys
-        if keys and (latest := self._latest.get(keys[0])) and latest.keys == keys:
-            latest.report, latest.serial = report, next(_serials)
-            return
-        for earlier in self.about(inventory.parameters):
-            earlier.keys = None
-        latest = Latest(keys, report, next(_serials))
-        for parameter in inventory.parameters:
-            self._latest.put(parameter, latest)
+        self._latest.put(inventory.parameters, inventory.keys, (next(_serials), report))
 
-    def about(self, parameters: list[Tensor]) -> list[Latest]:
-        return list(filter(None, map(self._latest.get, keys_of(parameters))))
+    def about(self, parameters: list[Tensor]) -> list[tuple[int, Report]]:
+        """The latest reports of these parameters, each after a number that grows with time."""
+        return self._latest.values_of(keys_of(parameters))

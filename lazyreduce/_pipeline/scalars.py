@@ -17,7 +17,7 @@ def device_of(parameters: Iterable[Tensor]) -> torch.device:
 
 def add_across_ranks(state: GroupState, number: Tensor, transport: str) -> Tensor:
     for carrier in state.transports.choose([number.device.type], transport).values():
-        if wait := carrier.start(number.view(1), Route(), 1.0):
+        if wait := carrier.start(number.view(-1), Route(), 1.0):
             wait()
     return number
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch
-from .._errors import logger
 from .._group.gloo import keep_forever
 from .._group.group import Group
 from .._group.launchers import is_one_of_several
@@ -20,6 +19,7 @@ from .collect.manifest import Manifests
 from .drift.monitor import DriftMonitor
 from .early.forecast import Forecasts
 from .ledger.ledger import Ledger
+from .ledger.sums import Sums
 from .owners import assign_owners
 from .pack.inline import InlineGradients
 from .pack.staging import Staging
@@ -37,7 +37,7 @@ class GroupState:
         self.transports = Transports(group)
         self.replicas = Replicas()
         self.drift = DriftMonitor(group, self.replicas)
-        self.ledger = Ledger()
+        self.ledger, self.sums = Ledger(), Sums()
         self.reports = Reports()
         self.manifests = Manifests()
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
@@ -56,14 +56,12 @@ class GroupState:
         if self.group.link and not self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP):
             self.group.link.break_off()
             self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP)
-        self.drift.close()
         self.transports.close()
         self.group.close()
 
     def disown(self) -> None:
         """For a forked child, such as a data loader's worker, which would hide a rank's death."""
         self.group.disown()
-        self.drift.close()
         self.transports.close()
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
 
@@ -83,7 +81,7 @@ def state_of(group: Any) -> GroupState:
     """The state of a process group, or of the world for None. It does not communicate."""
     if group is None:
         if not dist.is_initialized():
-            _warn_if_launched()
+            _refuse_if_launched()
             return _ALONE
         group = dist.group.WORLD
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -106,15 +104,15 @@ def state_of(group: Any) -> GroupState:
 
 
 def all_states() -> list[GroupState]:
-    return [_ALONE, *(state for state, _ in _states.values())]
+    return [_ALONE, *[state for state, _ in _states.values()]]
 
 
-@functools.cache
-def _warn_if_launched() -> None:
+def _refuse_if_launched() -> None:
     if is_one_of_several():
-        logger.warning(
-            "a launcher has started several ranks, but there is no process group, so lazyreduce "
-            "runs this one alone. Call lazyreduce.init() first."
+        raise RuntimeError(
+            "a launcher has started several ranks, but there is no process group, so each would "
+            "train alone. Call lazyreduce.init() first. If they are separate runs, as in a sweep, "
+            "set WORLD_SIZE=1."
         )
 
 

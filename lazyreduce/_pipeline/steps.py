@@ -15,19 +15,22 @@ from .agree.verify import Unverified
 from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
 from .collect.manifest import Manifest
-from .drift.watch import NO_READING, Reading
+from .drift.monitor import Readings, common_readings
+from .drift.unsynced import note_call
 from .early.ending import WITHOUT_OVERLAP, Early, require_same_sender, way_of
 from .early.hold import claim
+from .ledger.edits import edited_since_backward, forget_writes
 from .ledger.entry import SyncRecord
 from .ledger.ledger import Facts, Occasion
 from .masks import indices_in, mask_of, union
 from .pack.buckets import BucketRunner
-from .pack.buffers import mention_running_statistics, sync_buffers
+from .pack.buffers import sync_buffers
 from .pack.inline import Inline
 from .pack.reduce import Reduction
 from .report import Report
 from .scaling import Scaling, Weights, scaling_of
 from .state import GroupState
+from .step_hooks import follow_optimizers
 
 
 class Notice(NamedTuple):
@@ -42,7 +45,7 @@ class Notice(NamedTuple):
     taken: Annotated[int, union]  # By an overlap, as a mask of its own manifest.
     ways: Annotated[int, union]  # Not a mask: see early/ending.py.
     unverified: Unverified
-    drift: Reading
+    drift: Annotated[Readings, common_readings]
     ledger: Facts
     inline: Inline
     extra: Any  # The entry point's own record.
@@ -53,6 +56,7 @@ class Local:
     inventory: Inventory
     gradients: LocalGradients
     options: Options
+    occasion: Occasion
     earlier_factor: float
     early: Early | None
 
@@ -105,13 +109,14 @@ def finish_sync(
     require_same_sender(notice.ways)
     pending = manifest.all_parameters & ~notice.ledger.synced
     _refuse_to_count_twice(state, inventory, notice.ledger, pending, options)
+    if edited := notice.ledger.edited & pending:
+        message = explain.edited_before_sync(manifest.names(indices_in(edited)))
+        raise state.group.on_all_ranks(RuntimeError(message))
     scaling = agreed_scaling(state, notice.weights, options, manifest)
     held = notice.held.within(pending & notice.real)
     reduced = held.anywhere | (sender.in_terms_of(inventory, notice.taken) if sender else 0)
     unused = notice.idle & pending & ~reduced
-    is_new = state.replicas.verify(state.group, inventory, notice.unverified, pending)
-    if is_new and options.buffers is None:
-        mention_running_statistics(inventory.scope)
+    _compare_replicas(state, agreement, pending, reduced)
     report = Report(manifest, reduced, unused, 0, notice.weights.total)
     if unused and options.unused == "error" and notice.weights.total:
         raise MismatchError(explain.unused_parameters(report.unused))
@@ -140,7 +145,7 @@ def finish_sync(
     if local.early and not notice.ways & WITHOUT_OVERLAP:
         state.forecasts.note_sync(local.early.forecast)
         state.transports.open_separate(manifest.main_devices, options.transport)
-    return Outcome(report, _note(state, agreement, pending, reduced, scaling, is_new, record))
+    return Outcome(report, _note(state, agreement, pending, scaling, record))
 
 
 def propose_sync(
@@ -168,10 +173,15 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     facts, stand_ins, factor = state.ledger.facts(parameters, occasion, options.takes_mean, rank)
-    unverified, reading = Unverified(), NO_READING
+    if occasion is Occasion.STEP and held and state.group.size > 1:
+        facts = facts._replace(edited=edited_since_backward(inventory))
+    if not options.takes_mean:
+        left = state.sums.left_in(inventory, manifest.all_parameters & ~facts.synced)
+        facts = facts._replace(carried=facts.carried | left)
+    unverified, readings = Unverified(), Readings()
     if options.verify and state.group.size > 1:
         unverified = state.replicas.notice(inventory)
-        reading = state.drift.notice(unverified)
+        readings = state.drift.readings()
     notice = Notice(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -182,12 +192,12 @@ def propose_sync(
         taken=early.sender.taken if early and early.sender else 0,
         ways=way_of(early),
         unverified=unverified,
-        drift=reading,
+        drift=readings,
         ledger=facts,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
         extra=extra,
     )
-    local = Local(inventory, gradients, options, factor, early)
+    local = Local(inventory, gradients, options, occasion, factor, early)
     return Proposal("sync", options.terms(), inventory, notice, local)
 
 
@@ -217,6 +227,18 @@ def _refuse_to_count_twice(
         raise state.group.on_all_ranks(RuntimeError(explain.counted_twice(names)))
 
 
+def _compare_replicas(
+    state: GroupState, agreement: Agreement[Notice, Local], pending: int, trained: int
+) -> None:
+    """Compares new parameters in full, and moves the drift watch on."""
+    notice, inventory = agreement.notice, agreement.local.inventory
+    unverified, verify = notice.unverified, agreement.local.options.verify
+    if state.replicas.verify(state.group, inventory, unverified, pending):
+        unverified = state.replicas.notice(inventory)
+    if verify and pending and state.group.size > 1 and not unverified.new:
+        state.drift.synced(inventory, unverified.fingerprint, notice.drift, trained, verify)
+
+
 def _buffer_weights(notice: Notice, local: Local) -> tuple[Weights, float]:
     """An earlier sync for this step may have left a rank out, and its buffers with it."""
     if notice.ledger.synced:
@@ -228,12 +250,10 @@ def _note(
     state: GroupState,
     agreement: Agreement[Notice, Local],
     pending: int,
-    reduced: int,
     scaling: Scaling,
-    is_new: bool,
     record: bool,
 ) -> float:
-    """Tells the ledger and the drift watch. Returns how many times this rank counted."""
+    """Notes that the gradients are synced. Returns how many times this rank counted."""
     notice, local = agreement.notice, agreement.local
     inventory, options = local.inventory, local.options
     if not pending and notice.ledger.synced:
@@ -243,10 +263,16 @@ def _note(
         state.ledger.record(inventory.parameters, SyncRecord(factor, options.takes_mean))
         if spoiled := [inventory.parameters[i] for i in indices_in(notice.ledger.spoiled)]:
             state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
-    if state.group.size > 1 and inventory.parameters:
-        unverified = state.replicas.notice(inventory) if is_new else notice.unverified
-        if options.verify and not unverified.new:
-            state.drift.synced(inventory, unverified.fingerprint, notice.drift, reduced)
-        else:
-            state.drift.note_gradients_seen(inventory)
+    forget_writes(inventory.parameters)
+    if local.occasion is Occasion.TOLD and not options.takes_mean:
+        state.sums.note(inventory)
+        follow_optimizers()
+    note_replicas(state, inventory, options, is_sync=True)
     return factor
+
+
+def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
+    """From now on, an optimizer's steps on these parameters are checked as `options` say."""
+    note_call(state.group, inventory, options, is_sync=is_sync)
+    if state.group.size > 1:
+        follow_optimizers()

@@ -6,14 +6,18 @@ gets there early waits, and takes part in the syncs of those still in backward.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.utils import clip_grads_with_norm_
 
 from .._api.ddp.comm_hooks import with_comm_hook
+from .._api.optim import joint
 from .._api.replicas import copy_replica
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._group.group import Group
@@ -21,6 +25,7 @@ from .._options import Options
 from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, check_globs
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty
 from .._pipeline.call import call
+from .._pipeline.collect.gradients import values_of
 from .._pipeline.collect.inventory import Scope, collect, parameters_of, scope_of
 from .._pipeline.early.begin import try_overlap
 from .._pipeline.early.ending import Early, restoring_on_error
@@ -43,6 +48,7 @@ class Position(NamedTuple):
     synced_while_waiting: Annotated[bool, any]
     has_edited: Annotated[bool, any]  # The script has changed gradients since the last backward.
     has_loss: Annotated[bool, any]
+    has_local_parameters: Annotated[bool, any]
     alive: Annotated[int, intersection]
     due: Annotated[int, union]
     matched_globs: Annotated[int, union]
@@ -62,6 +68,7 @@ class Coordinator:
         self._overlaps = overlaps
         self._steps_after_clipping = steps_after_clipping
         self._has_just_clipped = self._has_checked_globs = False
+        self.has_local_parameters = False  # Trainable and excluded ones, on any rank.
 
     @never_compiled
     def adopt(self, model: nn.Module) -> None:
@@ -129,12 +136,46 @@ class Coordinator:
                 state.ledger.used(parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
+        if action == "step":
+            self.models.follow_backward()
         if scaler is not None:
             # A scaler makes its scale when it sees a loss, and an idle rank may not have had one.
             if (grad := next(self.models.gradients(), None)) is not None:
                 scaler.scale(torch.empty(0, device=grad.device))
-            self.models.warn_of_local_gradients("the scaler's check for overflow")
+            if optimizer is not None and self.has_local_parameters and scaler.is_enabled():
+                self._share_overflow(scaler, optimizer)
         return loss
+
+    def _share_overflow(self, scaler: Any, optimizer: Any) -> None:
+        """Has all scalers skip this step if one rank's excluded parameter has overflowed."""
+        parameters = parameters_of(optimizer)
+        scaler.scale(torch.empty(0, device=device_of(parameters)))
+        with call("sync", {}, self._options) as state:
+            found = joint.find_overflow(state, scaler, optimizer, False, self._options.transport)
+            # A scaler that has yet to unscale looks at the gradients again, and must find it there.
+            for grad in islice((p.grad for p in parameters if p.grad is not None), 1):
+                values_of(grad).masked_fill_(found.bool().to(grad.device), math.nan)
+
+    @never_compiled
+    def clip_norm(
+        self, parameters: list[Tensor], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor | None:
+        """Clips shared and excluded parameters by one norm, taken over all ranks, and returns it.
+
+        Call it after `before("clip")`. None if the framework's own clipping will do, since it
+        cannot make the shared parameters differ.
+        """
+        if not self.has_local_parameters:
+            return None
+        local = set(map(id, self.models.local_parameters()))
+        if not (shared := [parameter for parameter in parameters if id(parameter) not in local]):
+            return None
+        own = [parameter for parameter in parameters if id(parameter) in local]
+        with call("clip", {}, self._options) as state:
+            norm = joint.total_norm(state, shared, own, self._options.transport, float(norm_type))
+        norm = norm.to(torch.promote_types(shared[0].real.dtype, torch.float32))
+        clip_grads_with_norm_(parameters, max_norm, norm)
+        return norm
 
     @never_compiled
     def after_step(self, optimizer: Any) -> None:
@@ -195,6 +236,7 @@ class Coordinator:
                 synced_while_waiting=synced_while_waiting,
                 has_edited=bool(action) and self.models.were_edited(),
                 has_loss=has_loss,
+                has_local_parameters=bool(self.models.local_parameters()),
                 alive=self.models.alive(),
                 due=due,
                 matched_globs=0 if self._has_checked_globs else self.models.matched_globs(),
@@ -207,6 +249,7 @@ class Coordinator:
         agreed = agree(group, "training step", propose)
         position, (mine, sync) = agreed.notice, agreed.local
         _check_order(group, position, mine)
+        self.has_local_parameters = position.has_local_parameters and group.size > 1
         # Ranks collect a dropped model at different times, so it counts only while all have it.
         if not (models := self.models.among(position.due & position.alive)):
             return position, None

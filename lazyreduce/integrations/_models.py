@@ -1,7 +1,6 @@
 """The models that a framework has set up. Sets of them are masks, by their order of arrival."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -18,6 +17,7 @@ from .._pipeline.collect.names import (
     named_tensors,
     parameters_in,
 )
+from .._pipeline.ledger.edits import BackwardWrites
 from .._pipeline.ledger.reader import Reader
 from .._pipeline.masks import mask_at, mask_of
 
@@ -28,8 +28,8 @@ class Models:
     def __init__(self, options: Options) -> None:
         self.options, self.globs = options, globs_in(options.exclude)
         self._models: list[tuple[weakref.ref[nn.Module], Reader]] = []
+        self._writes: list[BackwardWrites] = []  # One for each model.
         self._deferred: list[nn.Module] = []
-        self._has_warned = False
 
     def __len__(self) -> int:
         return len(self._models)
@@ -41,6 +41,8 @@ class Models:
         if model not in self:
             reader = Reader.of_module(model, may_sum=not self.options.takes_mean)
             self._models.append((weakref.ref(model), reader))
+            self._writes.append(BackwardWrites())
+            self.follow_backward()
 
     def alive(self) -> int:
         return mask_at(self._living())
@@ -108,19 +110,16 @@ class Models:
     def matched_globs(self) -> int:
         return mask_of(map(bool, self._matches(list(self._living().values())).values()))
 
-    def warn_of_local_gradients(self, reader: str) -> None:
-        """`reader` decides the step from all gradients, which must then be equal on all ranks."""
-        if self._has_warned or not self.options.exclude:
-            return
-        shared = set(map(id, self.shared_parameters()))
-        if any(p.requires_grad and id(p) not in shared for p in self.parameters()):
-            self._has_warned = True
-            warnings.warn(
-                f"lazyreduce: if {reader} covers the parameters in exclude=, it differs between "
-                "ranks, and the shared parameters drift apart. Leave them out of it, or turn it "
-                "off.",
-                stacklevel=3,
-            )
+    def local_parameters(self) -> list[Tensor]:
+        """The trainable ones that stay each rank's own."""
+        if not (local := ids_in(self.options_for(list(self._living().values())).exclude)):
+            return []
+        return [p for p in self.parameters() if id(p) in local and p.requires_grad]
+
+    def follow_backward(self) -> None:
+        """Parameters may have been added or replaced since the last time."""
+        for number, model in self._living().items():
+            self._writes[number].follow(parameters_in([model]))
 
     def _matches(self, models: list[nn.Module]) -> dict[str, list[Tensor]]:
         named = [entry for model in models if self.globs for entry in named_tensors(model)]

@@ -1,7 +1,6 @@
 """lazyreduce for Hugging Face Accelerate."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -96,9 +95,10 @@ class LazyReduceAccelerator(Accelerator):
             super().backward(loss, **kwargs)
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        if max_norm != math.inf:
-            self._coordinator.models.warn_of_local_gradients("the clipping norm")
-        return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        self.unscale_gradients()
+        norm = self._coordinator.clip_norm(parameters, max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type) if norm is None else norm
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
         # Both of Accelerate's ways to clip start here, with or without a scaler.

@@ -92,10 +92,25 @@ class LazyReduceStrategy(DDPStrategy):
         with self._coordinator.backward():
             super().backward(tensor, module, *args, **kwargs)
 
-    def clip_gradients_norm(self, *args: Any, **kwargs: Any) -> Tensor:
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
         self._wait_to("clip")
-        self._coordinator.models.warn_of_local_gradients("the clipping norm")
-        return super().clip_gradients_norm(*args, **kwargs)
+        self.precision.unscale_gradients(optimizer)
+        parameters: list[Tensor] = list(self.precision.main_params(optimizer))
+        if (norm := self._coordinator.clip_norm(parameters, max_norm, norm_type)) is None:
+            return nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, error_if_nonfinite)
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(
+                "the norm of the ranks' gradients is non-finite, so they cannot be clipped. To "
+                "go on all the same, pass error_if_nonfinite=False."
+            )
+        return norm
 
     def clip_gradients_value(self, *args: Any, **kwargs: Any) -> None:
         self._wait_to("clip")

@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 
 from .._api.optim.shards import needs_closure
 from .._pipeline.collect.inventory import parameters_of
+from .._pipeline.collect.names import excluded_names
+from .._torch import ignoring_in_ddp
 from ._coordinator import Coordinator
 from ._setup import (
     HookChoice,
@@ -24,7 +26,7 @@ with needing("lightning"):
     from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 
 if TYPE_CHECKING:
-    from lightning.pytorch import LightningModule
+    from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.accelerators import Accelerator
     from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, Precision
     from typing_extensions import Unpack
@@ -81,12 +83,31 @@ class LazyReduceStrategy(DDPStrategy):
         check_precision(self.precision_plugin)
         super().setup_environment()
 
+    def setup(self, trainer: "Trainer") -> None:
+        assert self.model is not None
+        # Outside `fit`, Lightning itself broadcasts all but what DDP is told to ignore.
+        with ignoring_in_ddp(self.model, excluded_names(self.model, self._options.exclude)):
+            super().setup(trainer)
+
+    def teardown(self) -> None:
+        vars(self.precision_plugin).pop("clip_grad_by_norm", None)
+        super().teardown()
+
+    def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        plugin, coordinator = self.precision_plugin, self._coordinator
+        if coordinator.has_local_parameters:
+            coordinator.before("clip")
+        if coordinator.clip_norm(list(plugin.main_params(optimizer)), clip_val) is None:
+            type(plugin).clip_grad_by_norm(plugin, optimizer, clip_val)
+
     def configure_ddp(self) -> None:
         assert self.model is not None
         # Each `fit` comes here, perhaps with another model.
         self._coordinator = Coordinator(self._options, overlaps=self._overlaps)
         self._hook.register_on(self._coordinator)
         self._coordinator.adopt(self.model)
+        # Lightning clips through the precision plugin, without asking the strategy.
+        vars(self.precision_plugin)["clip_grad_by_norm"] = self._clip_by_norm
 
     @contextlib.contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
@@ -124,10 +145,6 @@ class LazyReduceStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> Any:
         scaler = getattr(self.precision_plugin, "scaler", None)
-        assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
-        if trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value":
-            self._coordinator.models.warn_of_local_gradients("the clipping norm")
 
         def synced_closure() -> Any:
             loss = closure()

@@ -195,7 +195,7 @@ def test_a_static_model_ends_as_with_torch_ddp_and_each_loads_the_others_checkpo
     assert isinstance(ours, TorchDDP)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     torch.testing.assert_close(list(ours.parameters()), list(theirs.parameters()))
-    torch.testing.assert_close(ours.state_dict(), from_all_ranks(theirs.state_dict())[0])
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
     ours.load_state_dict(theirs.state_dict())
     theirs.load_state_dict(ours.state_dict())
 

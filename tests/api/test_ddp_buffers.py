@@ -2,11 +2,9 @@
 
 import contextlib
 import copy
-import logging
 import random
 import threading
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -19,8 +17,6 @@ from training import data
 
 import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
-
-AT_FORWARD = partial(DDP, buffers="forward")
 
 
 class Model(nn.Module):
@@ -68,7 +64,7 @@ def everything_seen(wrap, seed):
 @pytest.mark.parametrize("overlap", [False, True])
 @inline_and_in_buckets(2)
 def test_every_rank_sees_the_buffers_that_torch_would_give_it(overlap):
-    ours = everything_seen(partial(AT_FORWARD, overlap=overlap), overlap)
+    ours = everything_seen(partial(DDP, overlap=overlap), overlap)
     torch.testing.assert_close(ours, everything_seen(TorchDDP, overlap))
 
 
@@ -78,18 +74,18 @@ def test_a_frozen_teacher_has_its_buffers_broadcast(compiled):
     def run(wrap):
         torch.manual_seed(0)
         net = wrap(Model()).requires_grad_(False)
-        net = torch.compile(net, backend="eager") if compiled and wrap is AT_FORWARD else net
+        net = torch.compile(net, backend="eager") if compiled and wrap is DDP else net
         outputs = [net(data(dist.get_rank(), step)) for step in range(3)]
         with torch.no_grad():
             return outputs + [net(data(dist.get_rank(), step)) for step in range(3)]
 
-    torch.testing.assert_close(run(AT_FORWARD), run(TorchDDP))
+    torch.testing.assert_close(run(DDP), run(TorchDDP))
 
 
 @pytest.mark.parametrize("flag", ["broadcast_buffers", "forward_sync_buffers"])
 @on_ranks(2)
 def test_torchs_arguments_switch_it_off(flag):
-    net = AT_FORWARD(Model(), **{flag: False})
+    net = DDP(Model(), **{flag: False})
     net.module.norm.running_mean += dist.get_rank()
     net.eval()(data(0)).backward()
     assert differs(net.module.norm.running_mean)
@@ -99,23 +95,18 @@ def test_torchs_arguments_switch_it_off(flag):
 
 
 @on_ranks(2)
-def test_it_honours_exclude_and_weight_and_survives_a_copy_without_a_word():
+def test_it_honours_exclude_and_weight_and_survives_a_copy():
     rank = dist.get_rank()
-    net = copy.deepcopy(AT_FORWARD(Model(), exclude="*.running_var", weight=rank))
+    net = copy.deepcopy(DDP(Model(), exclude="*.running_var", weight=rank))
     for buffer in net.buffers():
         buffer.fill_(rank + 1)
-    with (
-        mock.patch("lazyreduce._pipeline.pack.buffers._has_mentioned_statistics", False),
-        mock.patch.object(logging.getLogger("lazyreduce"), "warning") as warning,
-    ):
-        net.eval()(data(0)).backward()
-    warning.assert_not_called()
+    net.eval()(data(0)).backward()
     assert (net.module.norm.running_mean[0], net.module.norm.running_var[0]) == (2, rank + 1)
 
 
 @on_ranks(2)
 def test_without_buffers_to_share_a_rank_may_run_a_forward_alone():
-    for net in (AT_FORWARD(nn.Linear(4, 4)), AT_FORWARD(Model(), exclude=["centre", "norm.*"])):
+    for net in (DDP(nn.Linear(4, 4)), DDP(Model(), exclude=["centre", "norm.*"])):
         if dist.get_rank() == 0:
             net(data(0))
         dist.barrier()
@@ -123,17 +114,18 @@ def test_without_buffers_to_share_a_rank_may_run_a_forward_alone():
 
 @on_ranks(2)
 def test_a_forward_on_one_rank_alone_is_not_paired_with_a_sync():
-    net = AT_FORWARD(Model())
+    net = DDP(Model())
     loss = net(data(0))
-    with pytest.raises(lazyreduce.MismatchError, match=r"buffers on rank 0, sync on rank 1"):
+    message = r"disagree about a forward.*\n.*buffers on rank 0, sync on rank 1\n.*\.module"
+    with pytest.raises(lazyreduce.MismatchError, match=message):
         net(data(0)) if dist.get_rank() == 0 else loss.backward()
 
 
 def forward_alone():
-    net = AT_FORWARD(Model())
+    net = DDP(Model())
     net._options = lazyreduce._options.parse({"timeout": 0.2}, net._options)
     if dist.get_rank() == 0:
-        with pytest.raises(lazyreduce.PeerError, match=r"(?s)timed out.*rank 1"):
+        with pytest.raises(lazyreduce.PeerError, match=r"(?s)timed out.*rank 1.*\.module"):
             net(data(0))
 
 
@@ -145,12 +137,14 @@ def test_a_forward_on_one_rank_alone_times_out_and_names_the_others():
 def test_only_the_class_takes_the_timing_of_forward():
     with pytest.raises(ValueError, match="forward"):
         lazyreduce.sync(Model(), buffers="forward")
-    with pytest.raises(ValueError, match="'forward', not 'backward'"):
+    with pytest.raises(ValueError, match=r"'forward', .*not 'backward'"):
         DDP(Model(), buffers="backward")
 
 
 @pytest.mark.parametrize("location", list(Location))
-@pytest.mark.parametrize("wrap", [DDP, AT_FORWARD], ids=["default", "forward"])
+@pytest.mark.parametrize(
+    "wrap", [DDP, partial(DDP, buffers="broadcast")], ids=["default", "broadcast"]
+)
 @on_ranks(2)
 def test_a_buffer_hook_takes_the_place_of_the_broadcast(wrap, location):
     def average(calls, buffers):

@@ -86,11 +86,7 @@ def take_step(net, optimizer, number, actions, factor=1):
 def train(ours, loop, repeats):
     """The gradients of each step, and whether a DriftWarning came."""
     torch.manual_seed(0)
-    net = (
-        lazyreduce.DistributedDataParallel(Model(), buffers="forward")
-        if ours
-        else TorchDDP(Model())
-    )
+    net = lazyreduce.DistributedDataParallel(Model(), verify="warn") if ours else TorchDDP(Model())
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
@@ -134,9 +130,7 @@ def test_ours_gives_torchs_gradients_or_equal_ones_or_says_so():
 def train_unevenly(loop, joins, overlap):
     """Rank 0 has data for one step. After that it joins, or else its losses count for nothing."""
     torch.manual_seed(0)
-    net = lazyreduce.DistributedDataParallel(
-        Model(shifts=False), buffers="forward", overlap=overlap
-    )
+    net = lazyreduce.DistributedDataParallel(Model(shifts=False), verify="warn", overlap=overlap)
     optimizer, history = torch.optim.SGD(net.parameters(), 0.1), []
     with net.join(enable=joins), warnings.catch_warnings():
         warnings.simplefilter("ignore", lazyreduce.DriftWarning)  # Some loops never sync.

@@ -255,21 +255,23 @@ def test_the_drift_watch_is_silent_while_a_rank_has_joined_and_awake_afterwards(
             train(own((first, 20)))
     train(20)
     net.module[0].bias.data += dist.get_rank()
-    with pytest.warns(lazyreduce.DriftWarning, match="drifted apart"):
+    with pytest.raises(lazyreduce.MismatchError, match="drifted apart"):
         train(20)
 
 
 @on_ranks(2)
-def test_the_drift_from_momentum_that_has_missed_steps_is_named():
+def test_the_drift_from_a_scheduler_that_has_missed_steps_is_named():
     net = DDP(mlp(4, 4))
-    optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
-    with pytest.warns(lazyreduce.DriftWarning, match="missed steps inside join"):
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+    with pytest.raises(lazyreduce.MismatchError, match="inside join"):
         for steps in (own((1, 3)), 20):
             with net.join():
                 for step in range(steps):
                     optimizer.zero_grad()
                     squared(net, step).backward()
                     optimizer.step()
+                    scheduler.step()
 
 
 @pytest.mark.parametrize("order", ["model first", "optimizer first"])
@@ -301,7 +303,7 @@ def test_a_joined_rank_steps_its_shard_of_a_zero_redundancy_optimizer(loop, orde
         train(net, zero, lambda step: [rank] * (step < counts[rank]))
     train(twin, adamw(twin.parameters()), lambda step: [r for r in range(3) if step < counts[r]])
     assert_matches(model, twin)
-    assert zero.param_groups[0]["lr"] == pytest.approx(0.02 * 0.7 ** counts[rank])
+    assert zero.param_groups[0]["lr"] == pytest.approx(0.02 * 0.7 ** max(counts))
 
 
 @pytest.mark.parametrize("number", [numpy.float32, torch.tensor], ids=["numpy", "tensor"])

@@ -223,7 +223,7 @@ def test_a_subclass_that_skips_every_step_is_told_that_nothing_syncs():
 
     net = Bypassing(mlp(4, 4))
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
-    with pytest.warns(lazyreduce.DriftWarning, match="no sync has seen"):
+    with pytest.raises(lazyreduce.MismatchError, match="no sync has seen"):
         for step in range(5):
             backward(net, step)
             optimizer.step()

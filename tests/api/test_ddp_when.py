@@ -225,6 +225,14 @@ def test_a_step_inside_backward_is_refused(zeroing):
             optimizer.zero_grad(set_to_none=zeroing == "to None")
 
         parameter.register_post_accumulate_grad_hook(step)
+    with pytest.raises(RuntimeError, match=r"body\.2\.bias.\n.*inside backward.*wrap_optimizer"):
+        net(data(dist.get_rank())).backward()
+
+
+@on_ranks(2)
+def test_so_is_a_hook_that_uses_up_a_gradient():
+    net = DDP(Model())
+    net.module.body[0].weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
     with pytest.raises(RuntimeError, match=r"inside backward.*wrap_optimizer.*body\.0\.weight"):
         net(data(dist.get_rank())).backward()
 

@@ -26,7 +26,9 @@ def loss(model, rank, step=0):
 def test_a_method_that_would_step_apart_is_stopped_before_it_writes(shard):
     model = mlp(4, 4)
     twin = copy.deepcopy(model)
-    optimizer = lazyreduce.wrap_optimizer(Sharpness(model.parameters()), shard=shard)
+    optimizer = lazyreduce.wrap_optimizer(
+        Sharpness(model.parameters()), shard=shard, per_parameter=True
+    )
     loss(model, dist.get_rank()).backward()
     assert optimizer.gradient_norm() > 0  # Reading is no harm.
     cure = "shard=False" if shard else r"optimizer\.sync\(\)"
@@ -63,7 +65,9 @@ def test_schedule_free_evaluates_as_one_process_or_is_refused(entry_point):
     if entry_point == "class":
         net = lazyreduce.DistributedDataParallel(model)
     else:
-        optimizer = lazyreduce.wrap_optimizer(optimizer, shard=entry_point == "sharded")
+        optimizer = lazyreduce.wrap_optimizer(
+            optimizer, shard=entry_point == "sharded", per_parameter=True
+        )
     for epoch in range(2):
         optimizer.train(), plain.train()
         for step in range(10):
@@ -113,5 +117,5 @@ def test_opacus_trains_with_the_class_as_with_torchs():
 @needs("opacus")
 @on_ranks(2)
 def test_opacus_in_the_optimizer_wrapper_ignores_the_sync_which_is_named():
-    with pytest.raises(lazyreduce.DriftWarning, match="drifted apart"):
+    with pytest.raises(lazyreduce.MismatchError, match="drifted apart"):
         train_privately(lambda model: model, lazyreduce.wrap_optimizer)

@@ -2,14 +2,12 @@
 
 import copy
 import pickle
-import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from faulty import new_ranks, on, strike
 from ranks import from_all_ranks, on_ranks
-from together import together
 from torch import nn
 from training import adamw, assert_equal_on_all_ranks, data, mlp, with_grad
 
@@ -138,18 +136,6 @@ def test_parameters_on_the_same_memory_are_refused_unless_they_lie_side_by_side(
         lazyreduce.wrap_optimizer(adamw(map(nn.Parameter, (memory, memory.T))), shard=True)
 
 
-@on_ranks(2)
-def test_a_rank_whose_local_state_is_left_out_of_a_checkpoint_is_warned():
-    own = with_grad(1.0)
-    optimizer = lazyreduce.wrap_optimizer(adamw([with_grad(1.0), own]), shard=True, exclude=own)
-    optimizer.step()
-    if dist.get_rank() == 0:
-        assert optimizer.full_state_dict()["state"].keys() == {0, 1}
-    else:
-        with pytest.warns(UserWarning, match="optimizer of their own"):
-            optimizer.full_state_dict()
-
-
 def train_sharded():
     global parameters, optimizer
     parameters = [with_grad(1.0), with_grad(1.0)]
@@ -159,32 +145,23 @@ def train_sharded():
     return optimizer.full_state_dict()
 
 
-def go_on_alone(how, saved):
+def go_on_alone(saved):
     for attempt in (optimizer.step, optimizer.full_state_dict):
         with pytest.raises(lazyreduce.PeerError, match="its share of the optimizer's state along"):
             attempt()
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    if how == "load_state_dict":
-        optimizer.load_state_dict(saved)
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        stepper = optimizer
-        if "again" in how:
-            stepper = lazyreduce.wrap_optimizer(optimizer.optimizer, shard="whole" not in how)
-        for _ in range(2):
-            stepper.zero_grad()
-            sum(parameters).sum().backward()
-            stepper.step()
-    return [str(warning.message) for warning in said if warning.category is RuntimeWarning]
+    sum(parameters).sum().backward()
+    for attempt in (optimizer.step, optimizer.full_state_dict):
+        with pytest.raises(RuntimeError, match="state for 1 was on a rank that is gone"):
+            attempt()
+    optimizer.load_state_dict(saved)
+    optimizer.step()
+    return [optimizer.state[parameter]["step"].item() for parameter in parameters]
 
 
-@pytest.mark.parametrize("how", ["step", "wrap again", "wrap again, whole", "load_state_dict"])
-@together
-def test_state_that_is_lost_with_a_rank_never_restarts_without_a_word(how):
+def test_a_survivor_goes_on_only_with_the_state_that_was_saved():
     with new_ranks(2) as ranks:
         saved, _ = ranks.run(train_sharded)
         strike(ranks, 1, "killed")
-        (messages,) = on(ranks, [0], go_on_alone, how, saved)
-    assert len(messages) == (how != "load_state_dict")
-    assert all("on a rank that is gone, and starts anew: 1." in message for message in messages)
+        assert on(ranks, [0], go_on_alone, saved) == [[2, 2]]

@@ -3,7 +3,6 @@
 import copy
 import gc
 import itertools
-import logging
 import pickle
 import weakref
 from unittest import mock
@@ -12,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from faulty import eventually
-from ranks import Ranks, on_ranks
+from ranks import on_ranks
 from strict_backend import StrictGroup
 from torch import nn
 from training import assert_equal_on_all_ranks, data, mlp, with_grad
@@ -314,20 +313,27 @@ def test_buffers_of_dtypes_that_nccl_lacks_are_broadcast():
     assert (model.count, model.level[0], model.graph.to_dense().sum()) == (2, 6, 3)
 
 
-def _sync_running_statistics_twice():
-    with mock.patch.object(logging.getLogger("lazyreduce"), "warning") as warning:
-        for _ in range(2):
-            model = nn.Sequential(nn.BatchNorm1d(4))
-            backward(model)
-            lazyreduce.sync(model)
-    return [call.args[0] for call in warning.call_args_list], model[0].running_mean
+@on_ranks(2)
+def test_a_computed_tensor_is_no_target_unless_it_comes_among_parameters():
+    parameter = with_grad(float(dist.get_rank()))
+    for target in (parameter.sum(), [parameter.double()], [nn.Linear(1, 1), parameter.exp()]):
+        with pytest.raises(TypeError, match="target is a computed tensor"):
+            lazyreduce.sync(target)
+    assert lazyreduce.sync([parameter, 2 * parameter]).reduced == ("0",)
 
 
-def test_running_statistics_stay_local_and_are_mentioned_once():
-    with Ranks(2) as ranks:
-        (messages, first), (_, second) = ranks.run(_sync_running_statistics_twice)
-    assert len(messages) == 1 and "buffers='broadcast'" in messages[0]
-    assert not torch.equal(first, second)
+@pytest.mark.parametrize("launcher", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
+def test_a_launched_rank_without_a_process_group_does_not_train_alone(launcher, monkeypatch):
+    model = nn.BatchNorm1d(4)
+    wrapper = lazyreduce.DistributedDataParallel(model)
+    monkeypatch.setenv(launcher, "2"), monkeypatch.setenv("SLURM_PROCID", "0")
+    for call in (lazyreduce.sync, lazyreduce.broadcast, lazyreduce.DistributedDataParallel):
+        with pytest.raises(RuntimeError, match=r"no process group.*init\(\).*WORLD_SIZE=1"):
+            call(model)
+    with torch.no_grad():
+        assert wrapper(torch.ones(2, 4)).shape == (2, 4)
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    assert lazyreduce.sync(model).total_weight == 1
 
 
 @on_ranks(2, "strict", LAZYREDUCE_CHANNEL="private")

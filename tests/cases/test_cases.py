@@ -177,10 +177,11 @@ def test_each_optimizer_of_a_gan_reduces_only_its_own_parameters():
     assert_matches(generator, twin)
 
 
+@pytest.mark.parametrize("buffers", ["forward", "broadcast", "statistics"])
 @inline_and_in_buckets(2)
-def test_two_forwards_through_batch_norm_share_one_backward():
+def test_two_forwards_through_batch_norm_share_one_backward(buffers):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-    twin, wrapped = copy.deepcopy(model), lazyreduce.DistributedDataParallel(model)
+    twin, wrapped = copy.deepcopy(model), lazyreduce.DistributedDataParallel(model, buffers=buffers)
 
     def loss(net, rank):
         return (net(data(rank, 0)) - net(data(rank, 1))).square().mean()
@@ -190,6 +191,7 @@ def test_two_forwards_through_batch_norm_share_one_backward():
     local.backward()  # The buffers that the graph saved have been broadcast by now.
     (2 * mean_over_ranks(lambda rank: loss(twin, rank))).backward()
     torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+    wrapped.eval()(data(0))
     assert_equal_on_all_ranks(model.state_dict())
 
 

@@ -10,6 +10,7 @@ import os
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import from_all_ranks, on_ranks
@@ -213,10 +214,40 @@ def check_passes_options_on(train):
     for name, value in model.state_dict().items():
         is_local = name.startswith("net.3.") or "running" in name
         assert torch.equal(*from_all_ranks(value)) != is_local, name
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", lazyreduce.DriftWarning)
-        train(Static(), exclude="*net.3.*")
-    assert any("clipping norm covers" in str(warning.message) for warning in caught)
+
+
+class WithOwnExpert(nn.Module):
+    """The shared gradient is 12, and the ranks' own are 3 and 4, so the norm of all is 13."""
+
+    def __init__(self, overflow):
+        super().__init__()
+        self.shared, self.own = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        self.overflow = overflow
+
+    def forward(self, batch):
+        factor = torch.inf if self.overflow and 11 in batch[:, 0] else 3 + rank()
+        return 12 * self.shared + factor * self.own
+
+
+def check_treats_excluded_gradients_as_one_process(train, precision, clip):
+    """With a scaler, the expert of one rank alone overflows, once in each epoch."""
+    overflows = precision == "fp16"
+    model, expected = WithOwnExpert(overflows), WithOwnExpert(False)
+    scale = train(model, precision=precision, clip=clip, exclude="*own")
+    assert scale == (SCALE / 4 if overflows else None)
+    assert torch.equal(*from_all_ranks(model.shared)) and model.own.isfinite()
+    if clip:
+        optimizer = sgd(expected)
+        for _ in range(STEPS - EPOCHS * overflows):
+            optimizer.zero_grad()
+            (expected(rows()) * clip / 13).backward()
+            optimizer.step()
+        assert_same(model, expected)
+
+
+EXCLUDED = pytest.mark.parametrize(
+    ("precision", "clip"), [(None, CLIP), ("fp16", CLIP), ("fp16", 0)]
+)
 
 
 class Game(nn.Module):

@@ -101,6 +101,12 @@ def test_options_reach_sync():
     cases.check_passes_options_on(train)
 
 
+@cases.EXCLUDED
+@on_two_ranks
+def test_clipping_and_the_scaler_cover_all_ranks_excluded_parameters(precision, clip):
+    cases.check_treats_excluded_gradients_as_one_process(train, precision, clip)
+
+
 @on_two_ranks
 def test_ddp_kwargs_can_turn_the_broadcast_of_buffers_off():
     model = cases.Static()
@@ -201,3 +207,15 @@ def test_sharding_is_refused_as_an_argument_and_from_the_launcher(rival, monkeyp
 def test_bad_options_fail_at_construction():
     with pytest.raises(ValueError, match="unused must be one of"):
         fresh(unused="ignore")
+
+
+@on_two_ranks
+def test_clipping_after_a_bare_backward_raises_before_any_weight_changes():
+    accelerator, model = fresh(), cases.Regression()
+    model, optimizer = accelerator.prepare(model, cases.sgd(model))
+    before = model.weight.clone()
+    model(cases.rows()[cases.rank() :: 2]).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    with pytest.raises(RuntimeError, match=r"(?s)clipping.*the framework's backward"):
+        optimizer.step()
+    assert torch.equal(model.weight, before)

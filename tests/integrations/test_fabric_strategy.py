@@ -122,6 +122,12 @@ def test_options_reach_sync():
     cases.check_passes_options_on(train)
 
 
+@cases.EXCLUDED
+@on_two_ranks
+def test_clipping_and_the_scaler_cover_all_ranks_excluded_parameters(precision, clip):
+    cases.check_treats_excluded_gradients_as_one_process(train, precision, clip)
+
+
 def play(game, fabric):
     generator, first = fabric.setup(game.generator, cases.sgd(game.generator))
     critic, second = fabric.setup(game.critic, cases.sgd(game.critic))

@@ -113,6 +113,12 @@ def test_options_reach_sync():
     cases.check_passes_options_on(train)
 
 
+@cases.EXCLUDED
+@on_two_ranks
+def test_clipping_and_the_scaler_cover_all_ranks_excluded_parameters(precision, clip):
+    cases.check_treats_excluded_gradients_as_one_process(train, precision, clip)
+
+
 @pytest.mark.parametrize("precision", [None, "fp16"])
 @pytest.mark.parametrize("skipped", [(1,), (5,), (1, 5, 16), (16, 17)], ids=str)
 @on_two_ranks
@@ -215,3 +221,20 @@ def test_ddp_arguments_carry_over_and_survive_the_pickling_that_spawn_needs():
     strategy = pickle.loads(pickle.dumps(strategy))
     assert strategy._options.buffers is None
     assert strategy._timeout == timedelta(seconds=7)
+
+
+class Evaluated(Task):
+    def validation_step(self, batch):
+        self.model(batch)
+
+    test_step = predict_step = validation_step
+
+
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+@on_two_ranks
+def test_evaluation_broadcasts_all_but_the_excluded_parameters(stage):
+    task = Evaluated(cases.Static())
+    getattr(make_trainer(LazyReduceStrategy(exclude="*net.3.*")), stage)(task, shard())
+    assert torch.equal(*cases.from_all_ranks(task.model.net[0].weight))
+    assert not torch.equal(*cases.from_all_ranks(task.model.net[3].weight))
+    assert not hasattr(task, "_ddp_params_and_buffers_to_ignore")

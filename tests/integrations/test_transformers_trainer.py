@@ -103,6 +103,11 @@ def test_options_reach_sync():
 
 
 @on_two_ranks
+def test_clipping_covers_all_ranks_excluded_parameters():
+    cases.check_treats_excluded_gradients_as_one_process(train, None, cases.CLIP)
+
+
+@on_two_ranks
 def test_it_mixes_with_a_trainer_that_has_its_own_training_step():
     class Custom(transformers.Trainer):
         def training_step(self, model, inputs, num_items_in_batch=None):

@@ -33,6 +33,8 @@ REDUCTIONS = {
     "divisor": (lambda rank: {"divisor": 1}, (1, 1)),
 }
 
+PLAIN_OPTIMIZER = ("sync", "class", "class with overlap")
+
 
 class Model(nn.ParameterList):
     __call__ = nn.Module.__call__
@@ -157,6 +159,7 @@ def do(action, *arguments):
 
 class BetweenSteps(RuleBasedStateMachine):
     steps = refusals = 0
+    has_stepped = False
 
     def __init__(self, entry_point):
         super().__init__()
@@ -192,7 +195,7 @@ class BetweenSteps(RuleBasedStateMachine):
     @rule(uses=st.tuples(*[USES] * SIZE), accumulates=st.booleans())
     def backward(self, uses, accumulates):
         if "block" in self.entry_point and self.reduced and not self.is_mean:
-            self.zero("None")  # Like `lazyreduce.sync`, it does as it is told.
+            self.zero("None")  # Like `lazyreduce.sync`, it knows only of sums that it took.
         for own, factor in zip(uses, self.factors):
             if factor:
                 self.alone.backward(own, factor)
@@ -204,7 +207,7 @@ class BetweenSteps(RuleBasedStateMachine):
 
     @rule()
     def sync(self):
-        # `lazyreduce.sync` does as it is told, and would add a sum up again.
+        # `lazyreduce.sync` knows only of sums that it took itself, and that no step has used.
         is_told = not self.entry_point.startswith(("adapter", "optimizer", "sharded"))
         if is_told and self.reduced and not self.is_mean:
             self.zero("None")
@@ -216,6 +219,8 @@ class BetweenSteps(RuleBasedStateMachine):
     def clip(self):
         self.alone.clip()
         self.run("clip")
+        # After a step, a plain optimizer cannot tell this from a backward, and asks for a sync.
+        self.local = self.has_stepped and self.entry_point in PLAIN_OPTIMIZER
 
     @rule(
         how=st.sampled_from(
@@ -240,10 +245,11 @@ class BetweenSteps(RuleBasedStateMachine):
 
     @rule()
     def step(self):
-        if self.local and self.entry_point in ("sync", "class", "class with overlap"):
+        if self.local and self.entry_point in PLAIN_OPTIMIZER:
             self.sync()
         if self.run("step"):
             BetweenSteps.steps += 1
+            self.has_stepped = True
             self.local, self.reduced, self.shards = False, True, self.is_sharded
 
     @precondition(lambda self: "overlap" in self.entry_point)

@@ -1,127 +1,105 @@
-"""Replicas that come to differ are named, and right programs are left in peace."""
+"""Replicas that come to differ are an error, and right programs are left in peace."""
 
 import contextlib
 import copy
 import logging
 import re
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from loops import Loop, drift_warnings, ways
 from ranks import from_all_ranks, on_ranks
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from training import Sharpness, adamw, data, mlp
 
 import lazyreduce
-from lazyreduce._options import parse
 from lazyreduce._pipeline.agree import verify
-from lazyreduce.integrations._coordinator import Coordinator
-
-ENTRY_POINTS = pytest.mark.parametrize(
-    "entry_point", ["sync", "by hand", "class", "optimizer", "sharded", "adapter"]
-)
 
 
-def trainer(model, entry_point, lr=0.1, **options):
-    """Returns a function that takes one step."""
-    net, optimizer = model, torch.optim.SGD(model.parameters(), lr)
-    coordinator = Coordinator(parse(options))
-    if entry_point == "class":
-        net = lazyreduce.DistributedDataParallel(model, **options)
-    elif entry_point in ("optimizer", "sharded"):
-        shard = entry_point == "sharded"
-        optimizer = lazyreduce.wrap_optimizer(optimizer, model, shard=shard, **options)
-    elif entry_point == "adapter":
-        coordinator.adopt(model)
-    else:
-        lazyreduce.broadcast(model)
-
-    def step(number):
-        optimizer.zero_grad()
-        net(data(dist.get_rank(), number)).square().mean().backward()
-        if entry_point in ("sync", "by hand"):
-            lazyreduce.sync(model, **options)
-        elif entry_point == "adapter":
-            coordinator.after_backward()
-            coordinator.before("step")
-        if entry_point == "by hand":
-            for parameter in model.parameters():
-                parameter.data = parameter.data - lr * parameter.grad
-        else:
-            optimizer.step()
-
-    return step
+def drift(pattern="drifted apart"):
+    return pytest.raises(lazyreduce.MismatchError, match=pattern)
 
 
-@contextlib.contextmanager
-def drift_warnings():
-    messages = []
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(w.message) for w in said if w.category is lazyreduce.DriftWarning]
-
-
-def run(step, count):
-    with drift_warnings() as messages:
-        for number in range(count):
-            step(number)
-    return messages
+def sync_often(target, count):
+    for _ in range(count):
+        lazyreduce.sync(target)
 
 
 @pytest.mark.parametrize("after", range(1, 7))
-@ENTRY_POINTS
+@ways()
 @on_ranks(3)
-def test_drift_as_a_whole_is_named_once_within_ten_syncs(entry_point, after):
+def test_drift_as_a_whole_raises_on_all_ranks_within_ten_syncs(way, after):
     model = mlp(4, 4, 4)
-    model[0].requires_grad_(entry_point != "sharded")
-    step = trainer(model, entry_point)
-    assert not run(step, after)
+    loop = Loop(model, way)
+    loop.run(after)
     for parameter in model.parameters():
-        parameter.data += dist.get_rank() // 2 * 1e-3
-    if entry_point == "sharded":  # It sends back, and so mends, all that it steps.
-        (message,) = run(step, 20)
-    else:
-        (message,) = run(step, 10)
-    assert "0.weight  differs between ranks 0-1 | rank 2" in message
-    assert len(set(from_all_ranks(message))) == 1
-    assert not run(step, 8)
+        parameter.detach().add_(dist.get_rank() // 2 * 1e-3)
+    with drift(r"0\.weight  differs between ranks 0-1 \| rank 2") as caught:
+        loop.run(10)
+    assert len(set(from_all_ranks(str(caught.value)))) == 1
+    with drift():  # Catching the error is no cure.
+        loop.run(10)
+    lazyreduce.broadcast(model)
+    loop.run(10)
 
 
 @on_ranks(2)
-def test_it_says_about_when_it_began_is_logged_and_starts_anew_after_a_broadcast():
+def test_the_message_lists_the_causes_and_no_gradient_is_changed():
+    parameter = nn.Parameter(torch.zeros(3))
+    lazyreduce.sync(parameter)
+    parameter.data += dist.get_rank()
+    with drift("optimizer state.*random numbers.*max_norm.*skipped batch"):
+        for _ in range(10):
+            parameter.grad = torch.full((3,), float(dist.get_rank()))
+            lazyreduce.sync(parameter)
+    assert parameter.grad.tolist() == [dist.get_rank()] * 3
+
+
+@on_ranks(2)
+def test_a_warning_says_about_when_it_began_is_logged_once_and_comes_anew_after_a_broadcast():
     model = mlp(4, 4)
-    step = trainer(model, "sync")
+    loop = Loop(model, "sync", verify="warn")
     for began in (20, 70):
-        assert not run(step, 20)
+        loop.run(20)
         model[0].bias.data += dist.get_rank()
-        with mock.patch.object(logging.getLogger("lazyreduce"), "warning") as logged:
-            (message,) = run(step, 30)
-        logged.assert_called_once_with(message)
-        first, last = map(int, re.findall(r"sync (\d+)", message))
-        assert began - 15 <= first <= began < last <= began + 15, message
+        logging_ = mock.patch.object(logging.getLogger("lazyreduce"), "warning")
+        with logging_ as logged, drift_warnings() as messages:
+            loop.run(30)
+        logged.assert_called_once_with(*messages)
+        first, last = map(int, re.findall(r"sync (\d+)", messages[0]))
+        assert began - 15 <= first <= began < last <= began + 15, messages
         lazyreduce.broadcast(model)
+
+
+@pytest.mark.parametrize(("verify", "warnings"), [("warn", 1), (False, 0)])
+@ways()
+@on_ranks(2)
+def test_verify_makes_it_a_warning_or_nothing(way, verify, warnings):
+    with drift_warnings() as messages:
+        Loop(mlp(4, 4), way, lr=0.1 + dist.get_rank(), verify=verify).run(20)
+    assert len(messages) == warnings
 
 
 @pytest.mark.parametrize("position", [0, 333, 999])
 @on_ranks(2)
 def test_one_value_among_a_thousand_tensors_is_found_within_a_hundred_syncs(position):
     model = nn.ParameterList(torch.ones(64) for _ in range(1000))
-    for _ in range(6):
-        lazyreduce.sync(model)
+    sync_often(model, 6)
     if dist.get_rank():
         model[position].data[7] = torch.nextafter(torch.tensor(1.0), torch.tensor(2.0))
-    (message,) = run(lambda _: lazyreduce.sync(model), 100)
-    assert "in 1 of 1000" in message and f"\n  {position}  differs" in message
+    with drift(f"in 1 of 1000 .*\n  {position}  differs"):
+        sync_often(model, 100)
 
 
 @on_ranks(2)
 def test_a_small_trained_part_of_a_frozen_model_is_found_within_ten_syncs():
     model = mlp(*[4] * 200).requires_grad_(False)
     model[-2].requires_grad_(True)
-    assert len(run(trainer(model, "optimizer", lr=0.1 + dist.get_rank()), 10)) == 1
+    with drift():
+        Loop(model, "optimizer", lr=0.1 + dist.get_rank()).run(10)
 
 
 @on_ranks(2)
@@ -129,69 +107,175 @@ def test_every_row_of_a_large_tensor_is_sampled_in_time():
     table = nn.Parameter(torch.zeros(3000, 64))
     lazyreduce.sync(table)
     table.data[1502, 9] = dist.get_rank()
-    assert len(run(lambda _: lazyreduce.sync(table), 24)) == 1
+    with drift():
+        sync_often(table, 24)
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("change", ["resized", "replaced", "added", "removed"])
+@on_ranks(2)
+def test_the_watch_goes_on_while_other_tensors_change(change, every):
+    model = nn.ParameterDict({f"kept{i:02}": torch.ones(2) for i in range(20)})
+    model.update({f"spare{i}": torch.ones(2) for i in range(200 // every * (change == "removed"))})
+    model["changing"] = torch.ones(1)
+
+    def run(steps):
+        for step in steps:
+            lazyreduce.sync(model)
+            if step % every == 0 and change == "resized":
+                model["changing"].data = torch.ones(step + 2)
+            elif step % every == 0 and change == "removed":
+                del model[f"spare{step // every}"]
+            elif step % every == 0:
+                model["changing" if change == "replaced" else f"new{step}"] = torch.ones(1)
+
+    run(range(20))
+    model["kept17"].data += dist.get_rank()
+    with drift("kept17  differs"):
+        run(range(20, 200))
 
 
 @on_ranks(2)
-def test_a_filter_makes_it_fatal_and_leaves_the_group_usable():
-    step = trainer(mlp(4, 4), "class", lr=0.1 + dist.get_rank())
-    with pytest.raises(lazyreduce.DriftWarning):
-        for number in range(10):
-            step(number)
-    assert not run(step, 2)
+def test_each_of_two_targets_that_share_a_layer_is_watched():
+    shared, first, second = mlp(4, 4), mlp(4, 4), mlp(4, 4)
+    sync_often([shared, first], 1), sync_often([shared, second], 1)
+    first[0].bias.data += dist.get_rank()
+    with drift(r"1\.0\.bias"):
+        for _ in range(30):
+            sync_often([shared, second], 1), sync_often([shared, first], 1)
 
 
-@ENTRY_POINTS
+@ways("class", "optimizer", "sharded")
 @on_ranks(2)
-def test_verify_false_ends_it(entry_point):
-    assert not run(trainer(mlp(4, 4), entry_point, lr=0.1 + dist.get_rank(), verify=False), 20)
+def test_a_forward_that_writes_weights_is_found(way):
+    model = nn.Embedding(4, 8, max_norm=0.5)
+    loop = Loop(model, way)
+    with drift("different values|max_norm"):
+        loop.run(10, lambda: loop.net(torch.tensor([dist.get_rank()])).sum())
 
 
-@pytest.mark.parametrize("bypass", [".module", "always no_sync", "forgotten sync", "half synced"])
+@pytest.mark.parametrize("setting", ["lr", "weight_decay", "tensor lr"])
 @on_ranks(2)
-def test_training_on_gradients_that_no_sync_has_seen_is_noticed(bypass):
+def test_a_sharded_step_refuses_settings_that_differ_before_it_steps(setting):
+    model = mlp(4, 4)
+    loop = Loop(model, "sharded")
+    loop.run(2)
+    value = 0.1 + dist.get_rank()
+    name, value = ("lr", torch.tensor(value)) if setting == "tensor lr" else (setting, value)
+    loop.optimizer.param_groups[0][name], before = value, model[0].weight.clone()
+    with drift(f"learning rate.*\n  {name} of group 0  differs"):
+        loop.run(1)
+    assert torch.equal(model[0].weight, before)
+    lazyreduce.broadcast(loop.optimizer)
+    loop.run(2)
+
+
+@on_ranks(2)
+def test_a_sharded_step_finds_an_edit_to_a_weight_that_is_stepped_only_later():
     model = mlp(4, 4, 4)
-    net, optimizer = lazyreduce.DistributedDataParallel(model), adamw(model.parameters())
-
-    def step(number):
-        optimizer.zero_grad()
-        with net.no_sync():
-            (net if bypass == "always no_sync" else model)(data(number)).sum().backward()
-        if bypass == "half synced" or (bypass == "forgotten sync" and number < 5):
-            lazyreduce.sync(model[0] if bypass == "half synced" else model)
-        optimizer.step()
-
-    (message,) = run(step, 15)
-    assert not run(lambda number: step(15 + number), 20)
-    assert "no sync has seen" in message and "2.weight" in message
-    assert ("0.weight" in message) == (bypass != "half synced")
+    loop = Loop(model, "sharded")
+    loop.run(1)
+    model[2].requires_grad_(False).bias.add_(dist.get_rank())
+    loop.run(1)
+    model.requires_grad_(True)
+    with drift(r"would mix them.\n  2\.bias  differs"):
+        loop.run(1)
 
 
-@ENTRY_POINTS
+def with_temperature(way, make=adamw, **options):
+    model, temperature = mlp(4, 4), nn.Parameter(torch.zeros(4))
+    if options.pop("excluded", False):
+        options["exclude"] = temperature
+    loop = Loop(model, way, make([*model.parameters(), temperature]), **options)
+    return loop, temperature, lambda: (loop.loss() * temperature.exp()).sum()
+
+
+@ways("sync", "overlap", "class", "switch", "adapter")
 @on_ranks(2)
-def test_no_alarm_for_excluded_parameters_swapped_averages_or_work_on_a_copy(entry_point):
-    model = mlp(4, 4, 4)
-    step, average = trainer(model, entry_point, exclude="2.*"), copy.deepcopy(model.state_dict())
+def test_a_parameter_that_only_shares_the_optimizer_is_watched(way):
+    loop, _, loss = with_temperature(way)
+    with drift(r"no sync has seen.\n  parameter 2 of AdamW, \(4,\)  differs.*\n.*criterion"):
+        loop.run(10, loss)
 
-    def step_and_validate(number):
-        step(number)
+
+@pytest.mark.parametrize("how", ["gradient", "value", "excluded", "own group", "ZeRO"])
+@ways("sync", "class")
+@on_ranks(2)
+def test_no_alarm_for_such_a_parameter_if_the_program_takes_care_of_it(way, how):
+    make = (lambda p: ZeroRedundancyOptimizer(p, torch.optim.AdamW)) if how == "ZeRO" else adamw
+    loop, temperature, loss = with_temperature(way, make, excluded=how == "excluded")
+    own_group = dist.new_subgroups(1)[0] if how == "own group" else None
+
+    def before_step():
+        if how in ("gradient", "ZeRO"):
+            dist.all_reduce(temperature.grad)
+        elif how == "own group":
+            lazyreduce.sync(temperature, group=own_group)
+
+    loop.run(20, loss, before_step, lambda: how == "value" and dist.broadcast(temperature.data, 0))
+    assert torch.equal(*from_all_ranks(temperature)) == (how not in ("excluded", "own group"))
+
+
+@ways()
+@on_ranks(2)
+def test_no_alarm_for_excluded_parameters_swapped_averages_or_work_on_a_copy(way):
+    model = mlp(4, 4, 4)
+    loop, average = Loop(model, way, exclude="2.*"), copy.deepcopy(model.state_dict())
+
+    def validate():
         if dist.get_rank() == 0:
             live, private = copy.deepcopy((model.state_dict(), model))
             model.load_state_dict(average)
             model.load_state_dict(live)
-            optimizer = adamw(private.parameters())
-            for _ in range(9):
-                private(data(number)).sum().backward()
-                optimizer.step()
+            private(data(0)).sum().backward()
+            adamw(private.parameters()).step()
 
-    assert not run(step_and_validate, 20)
+    loop.run(20, after_step=validate)
+    lazyreduce.check_replicas(model, exclude="2.*")
+
+
+@ways()
+@on_ranks(2)
+def test_no_alarm_for_weights_that_are_clamped_alike(way):
+    model = mlp(4, 4)
+    Loop(model, way).run(20, after_step=lambda: model[0].weight.detach().clamp_(-0.01, 0.01))
+    assert model[0].weight.abs().max() <= 0.01
+    lazyreduce.check_replicas(model)
+
+
+@pytest.mark.parametrize(("micro_batches", "skipped_steps"), [(1, 0), (16, 0), (40, 0), (4, 12)])
+@on_ranks(2)
+def test_no_alarm_for_sam_with_accumulation_and_steps_that_a_scaler_skips(
+    micro_batches, skipped_steps
+):
+    model = mlp(4, 4)
+    net, optimizer = lazyreduce.DistributedDataParallel(model), Sharpness(model.parameters())
+    optimizer._base.param_groups[0]["lr"] = 0.001
+
+    def train(steps):
+        for step in steps:
+            with net.no_sync():
+                net(data(dist.get_rank(), step)).sum().backward()
+            home = copy.deepcopy(model.state_dict())
+            optimizer.first_step()
+            for i in range(micro_batches):
+                net(data(dist.get_rank(), step, i)).sum().backward()
+            if step < skipped_steps:
+                model.load_state_dict(home), model.zero_grad()
+            else:
+                optimizer.second_step()
+
+    train(range(skipped_steps + 3))
+    lazyreduce.check_replicas(model)
+    for parameter in model.parameters():
+        parameter.data += dist.get_rank()
+    with drift():
+        train(range(20, 30))
 
 
 @pytest.mark.parametrize("kind", ["ZeRO", "sent after the step", "subgroup", "torch's DDP"])
 @on_ranks(2)
 def test_no_alarm_for_other_ways_of_stepping(kind):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
     model, rank = mlp(4, 4), dist.get_rank()
     lazyreduce.broadcast(model)
     net = nn.parallel.DistributedDataParallel(model) if kind == "torch's DDP" else model
@@ -201,17 +285,15 @@ def test_no_alarm_for_other_ways_of_stepping(kind):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     elif kind == "sent after the step":
         optimizer = adamw([list(model.parameters())[rank]])
-
-    def step(number):
+    for step in range(24):
         model.zero_grad()
-        net(data(rank, number)).sum().backward()
+        net(data(rank, step)).sum().backward()
         if net is model:
             lazyreduce.sync(model, group=group)
         optimizer.step()
         for owner, parameter in enumerate(model.parameters() if "sent" in kind else ()):
             dist.broadcast(parameter.data, owner)
-
-    assert not run(step, 24)
+    lazyreduce.check_replicas(model)
 
 
 @on_ranks(2)
@@ -224,11 +306,11 @@ def test_what_was_just_broadcast_is_not_read_in_full_again():
 
 
 @pytest.mark.parametrize("how", ["load_state_dict", ".data", "last row", "one value"])
-@pytest.mark.parametrize("entry_point", ["sync", "class", "optimizer", "adapter"])
+@ways("sync", "class", "optimizer", "adapter")
 @on_ranks(2)
-def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_raises(entry_point, how):
+def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_raises(way, how):
     model = mlp(4, 1024)
-    step = trainer(model, entry_point)
+    loop = Loop(model, way)
     if dist.get_rank() and how == "load_state_dict":
         model.load_state_dict(mlp(4, 1024).state_dict())
     elif dist.get_rank() and how == ".data":
@@ -238,7 +320,7 @@ def test_a_checkpoint_loaded_on_one_rank_before_the_first_step_raises(entry_poin
     elif dist.get_rank():
         model[0].weight.detach()[1, 1] = 9
     with pytest.raises(lazyreduce.MismatchError, match=r"0\.weight  differs"):
-        step(0)
+        loop.run(1)
 
 
 @pytest.mark.parametrize("verifies", [True, False])

@@ -18,7 +18,7 @@ from lazyreduce.integrations._coordinator import Coordinator
 
 ROUND_TRIPS = {
     "sync": 1,
-    "class": 1,
+    "class": 2,  # One is for the buffers, before the forward.
     "optimizer": 1,
     "optimizer.sync": 2,
     "closure": 1,

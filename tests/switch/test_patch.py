@@ -316,31 +316,29 @@ def test_it_says_once_that_the_script_has_cut_off_its_children():
 
 
 @on_two_ranks
-def test_it_warns_of_an_earlier_patch_that_it_hides():
+def test_it_refuses_to_hide_an_earlier_patch():
     earlier = functools.partialmethod(DDP.__init__, broadcast_buffers=False)
     with (
         mock.patch.object(DDP, "__init__", earlier),
-        pytest.warns(RuntimeWarning, match="replaced the __init__"),
-        lazyreduce.patch(),
+        pytest.raises(RuntimeError, match="replaced the __init__"),
     ):
-        assert is_ours(DDP(Experts()))
+        lazyreduce.patch()
+    assert not is_ours(DDP(mlp(4, 4)))
 
 
 @on_two_ranks
-def test_it_warns_of_wrappers_that_exist_already_but_not_of_garbage():
+def test_it_refuses_to_come_after_a_wrapper_unless_that_is_garbage():
     theirs = Early(mlp(4, 4))
-    with pytest.warns(RuntimeWarning, match="too late for the Early"), lazyreduce.patch():
-        ours = DDP(mlp(4, 4))
+    with pytest.raises(RuntimeError, match="too late for the Early"):
+        lazyreduce.patch()
     vars(theirs)["cycle"] = theirs
     del theirs
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        with lazyreduce.patch():
-            DDP(ours.module)
+    with lazyreduce.patch():
+        assert is_ours(DDP(mlp(4, 4)))
 
 
 @on_two_ranks
-def test_it_warns_if_torchs_wrapper_is_built_anyway():
+def test_it_refuses_to_build_torchs_wrapper_in_another_way():
     torchs_init = DDP.__init__
     torch.save(DDP(mlp(4, 4)), file := io.BytesIO())
     file.seek(0)
@@ -349,7 +347,7 @@ def test_it_warns_if_torchs_wrapper_is_built_anyway():
             lambda: torch.load(file, weights_only=False),
             lambda: torchs_init(DDP.__new__(DDP), mlp(4, 4)),
         ):
-            with pytest.warns(RuntimeWarning, match="in spite of lazyreduce's switch"):
+            with pytest.raises(RuntimeError, match="in spite of lazyreduce's switch"):
                 build()
 
 

@@ -111,13 +111,14 @@ train(0, 1)
 import multiprocessing.forkserver, os, subprocess, sys, torch, lazyreduce
 assert torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_name == "__init__"
 assert "LAZYREDUCE_SWITCH" not in os.environ
+with lazyreduce.patch(exclude=torch.nn.Linear(1, 1)):
+    subprocess.check_call([sys.executable, "child.py"])
 multiprocessing.forkserver.set_forkserver_preload([])
 multiprocessing.forkserver.ensure_running()
-lazyreduce.patch(exclude=torch.nn.Linear(1, 1))
-subprocess.check_call([sys.executable, "child.py"])
+lazyreduce.patch()
 """
     with folder_with(parent=parent, child=TRAIN + child) as cwd:
-        output, errors = python("parent.py", cwd=cwd)
+        output, errors = python("parent.py", cwd=cwd, status=1)
     assert "cannot carry exclude=" in output and f"[{2 * HALF}, None, None]" in output
     assert "too late for multiprocessing's fork server" in errors and NO_EFFECT not in errors
 

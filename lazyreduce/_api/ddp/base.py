@@ -33,7 +33,7 @@ class Base(_torch.TorchDDP):
     def _current_options(self) -> Options:
         """With `buffers="forward"`, a sync leaves the buffers alone."""
         options = self._options
-        buffers = "forward" if self._has_buffer_hook else options.buffers or "broadcast"
+        buffers = "forward" if self._has_buffer_hook else options.buffers or "forward"
         changes = {"buffers": buffers if self.forward_sync_buffers else None}
         if not self.parameters_to_ignore and changes["buffers"] == options.buffers:
             return options

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ... import _torch
+from ..._pipeline.agree.explain import FORWARD_ALONE
 from ..._pipeline.call import call
-from ..._pipeline.collect.names import globs_in, ids_in, match_globs, named_tensors
+from ..._pipeline.collect.names import excluded_ids
 from ..replicas import share_buffers
 from .base import Base
 
@@ -34,7 +36,7 @@ class Buffers(Base):
         self._has_buffer_hook = True
 
     def _has_torchs_timing(self) -> bool:
-        return self._has_buffer_hook or self._options.buffers == "forward"
+        return self._has_buffer_hook or self._options.buffers in (None, "forward")
 
     def _check_sync_bufs_pre_fwd(self) -> bool:
         return self._has_torchs_timing() and super()._check_sync_bufs_pre_fwd()
@@ -46,9 +48,7 @@ class Buffers(Base):
         self._has_buffers = bool(self._shared_buffers())
 
     def _shared_buffers(self) -> dict[str, Tensor]:
-        exclude = self._current_options().exclude
-        matches = match_globs(globs_in(exclude), named_tensors(self.module))
-        local = ids_in((*exclude, *(tensor for found in matches.values() for tensor in found)))
+        local = excluded_ids(self.module, self._current_options().exclude)
         return {name: t for name, t in self.module.named_buffers() if id(t) not in local}
 
     @_torch.never_compiled
@@ -63,6 +63,8 @@ class Buffers(Base):
                 buffers = self._shared_buffers()
                 self._syncer.await_after_backward(_torch.run_buffer_hook(self.buffer_hook, buffers))
                 return
-            with call("buffers", {}, options) as state:
+            if not dist.is_initialized():  # As for inference after the group has been destroyed.
+                return
+            with call("buffers", {}, options, FORWARD_ALONE) as state:
                 # Rank 0 may have joined. torch keeps to the last rank after the join, too.
                 share_buffers(state, self.module, options, _torch.has_been_in_join(self))

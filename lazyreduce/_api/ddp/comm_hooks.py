@@ -20,7 +20,7 @@ def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) ->
             "Leave out one of the two."
         )
     comm_hook = CommHook(state, hook)
-    verify = options.verify and not comm_hook.drifts_on_purpose
+    verify = False if comm_hook.drifts_on_purpose else options.verify
     return replace(options, comm_hook=comm_hook, verify=verify)
 
 

@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import nn
 
 from ... import _torch
-from ..._options import Options, SyncOptions, check_choice, parse
+from ..._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
-from ..._pipeline.collect.inventory import scope_of
+from ..._pipeline.collect.inventory import collect, scope_of
 from ..._pipeline.collect.names import parameters_in
+from ..._pipeline.steps import note_replicas
 from ..replicas import copy_replica
 from .comm_hooks import CommHooks
 from .internals import NO_MIXED_PRECISION, Internals
@@ -34,8 +35,8 @@ class DistributedDataParallel(CommHooks, Internals):
 
     It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
     options of `sync`. With `overlap=True` it sends gradients while backward goes on, as
-    `lazyreduce.overlap` does. Buffers are broadcast after backward; with `buffers="forward"`,
-    before a forward, exactly when torch's class does it.
+    `lazyreduce.overlap` does. Buffers are broadcast before a forward, exactly when torch's class
+    does it, unless `buffers` says otherwise.
     """
 
     _overlaps = False  # In files of format 1.
@@ -106,9 +107,13 @@ class DistributedDataParallel(CommHooks, Internals):
             self._assign_modules_buffers()
             self._syncer = Syncer(self, self._overlaps)
             self._syncer.trigger.follow(parameters_in([module]))
+            scope, checked = scope_of(module), self._current_options()
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
-                copy_replica(state, scope_of(module), self._current_options(), 0, with_buffers)
+                copy_replica(state, scope, checked, 0, with_buffers)
+            else:
+                inventory = collect(state.manifests, scope, checked)
+                note_replicas(state, inventory, checked, is_sync=False)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         inputs, kwargs = self._pre_forward(*inputs, **kwargs)
@@ -131,7 +136,8 @@ class DistributedDataParallel(CommHooks, Internals):
     def _post_forward(self, output: Any) -> Any:
         is_compiled_inference = not torch.is_grad_enabled() and torch.compiler.is_compiling()
         # That needs no break in its graph, unless another rank depends on it.
-        if not is_compiled_inference or self._has_torchs_timing() or self._syncer.join is not None:
+        has_buffers_to_send = self._has_buffers and self._has_torchs_timing()
+        if not is_compiled_inference or has_buffers_to_send or self._syncer.join is not None:
             self._after_forward(output)
         return output
 
@@ -187,8 +193,7 @@ class DistributedDataParallel(CommHooks, Internals):
 
 def _parse(given: dict[str, Any]) -> Options:
     """Only the class knows when a forward runs."""
-    modes = (None, "broadcast", "mean", "forward")
-    buffers = check_choice("buffers", given.get("buffers", "broadcast"), modes)
+    buffers = check_choice("buffers", given.get("buffers", "forward"), ("forward", *BUFFER_MODES))
     return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 

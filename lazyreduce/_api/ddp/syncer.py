@@ -13,7 +13,7 @@ from ..._options import Options
 from ..._pipeline.agree.agreement import all_have_come
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, collect, scope_of
-from ..._pipeline.collect.names import named_tensors, parameters_in, walk
+from ..._pipeline.collect.names import parameters_in, tensors_in, walk
 from ..._pipeline.early.begin import try_overlap
 from ..._pipeline.early.ending import restoring_on_error
 from ..._pipeline.early.overlap import Overlap
@@ -155,12 +155,10 @@ class Syncer:
 
 
 def _without_modules(options: Options) -> Options:
-    modules = [item for item in options.exclude if isinstance(item, nn.Module)]
-    if not modules:
+    if not any(isinstance(item, nn.Module) for item in options.exclude):
         return options
-    others = [item for item in options.exclude if not isinstance(item, nn.Module)]
-    tensors = [tensor for module in modules for _, tensor in named_tensors(module)]
-    return replace(options, exclude=(*others, *tensors))
+    globs = [item for item in options.exclude if isinstance(item, str)]
+    return replace(options, exclude=(*globs, *tensors_in(options.exclude)))
 
 
 def _refuse_optimizers_in_backward(

@@ -10,6 +10,7 @@ from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.scalars import average_loss, device_of, is_number
 from ..._pipeline.state import GroupState
 from ..._pipeline.steps import Local, Notice, finish_sync, propose_sync
+from .sharded_replicas import ReplicaNotice
 from .shards import Shards, StateNotice
 
 _UNSCALED_TOO_EARLY = (
@@ -32,6 +33,7 @@ class _StepNotice(NamedTuple):
     has_loss: Annotated[bool, any]
     unscaled_too_early: Annotated[bool, any]
     state: StateNotice | None
+    replicas: ReplicaNotice | None
 
 
 def sync_before_step(
@@ -49,7 +51,10 @@ def sync_before_step(
         inventory = collect(state.manifests, scope, options, ignored)
         too_early = step.unscaled and bool(state.ledger.with_local_gradients(inventory.parameters))
         extra = _StepNotice(
-            is_number(loss), too_early, shards.notice(state, inventory) if shards else None
+            is_number(loss),
+            too_early,
+            shards.notice(state, inventory) if shards else None,
+            shards.replicas.notice(shards.optimizer, inventory, options) if shards else None,
         )
         proposal = propose_sync(state, inventory, options, Occasion.STEP, extra=extra)
         proposal.operation = "step"
@@ -63,6 +68,8 @@ def sync_before_step(
     owners = None
     if shards:
         wanted = notice.real | notice.idle if options.unused == "zeros" else notice.real
+        merged = notice.extra.replicas
+        shards.replicas.compare(state, shards.optimizer, inventory, options, merged, wanted)
         owners = shards.assign(state, inventory, notice.extra.state, wanted)
     factor = finish_sync(state, agreement, owners, record=False).factor
     if shards and owners is not None:

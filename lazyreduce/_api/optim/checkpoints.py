@@ -1,20 +1,41 @@
 """A sharded optimizer's state, to and from the plain optimizer's `state_dict`."""
 
 import io
-import warnings
 from collections import defaultdict
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..._options import Options
+from ..._pipeline.agree.agreement import agree_on, checking
 from ..._pipeline.agree.records import Holders
 from ..._pipeline.collect.inventory import Scope, collect, parameters_of
 from ..._pipeline.masks import mask_of
 from ..._pipeline.state import GroupState
 from ..._transport.gather import gather_bytes
 from .shards import Shards
+
+
+class _OwnState(NamedTuple):
+    is_beyond_first_rank: Annotated[bool, any]
+
+
+def refuse_to_drop_state(
+    state: GroupState, optimizer: Optimizer, scope: Scope, options: Options
+) -> None:
+    """The result has room for one rank's state for each excluded parameter. All ranks call this."""
+    with checking(state.group, "full_state_dict"):
+        excluded = collect(state.manifests, scope, options.without_buffers()).excluded
+    mine = _OwnState(state.group.rank > 0 and any(map(optimizer.state.get, excluded)))
+    if agree_on(state.group, "full_state_dict", {}, mine).is_beyond_first_rank:
+        error = RuntimeError(
+            "full_state_dict() would lose the state that all ranks but the first hold for the "
+            "parameters in exclude=. Give those an optimizer of their own, and save its "
+            "state_dict() on each rank. Without shard=True, each rank can save this one's instead."
+        )
+        raise state.group.on_all_ranks(error)
 
 
 def gather_state(
@@ -27,12 +48,6 @@ def gather_state(
     mine = {i: local[parameters[i]] for i, owner in owners.items() if owner == rank != 0}
     shares = gather_bytes(state.group, _serialize(mine))
     if rank != 0:
-        if any(local.get(parameter) for parameter in inventory.excluded):
-            warnings.warn(
-                "full_state_dict leaves out this rank's state for the parameters in exclude=. "
-                "Give them an optimizer of their own, and save it on each rank.",
-                stacklevel=2,
-            )
         return None
     gathered = {}
     while shares:
@@ -43,11 +58,11 @@ def gather_state(
             whole[key] = gathered[key]
         elif key in local:
             whole[key] = on_cpu(local[key])
-    optimizer.state, shards.state_is_whole = whole, True
+    was_whole, optimizer.state, shards.state_is_whole = shards.state_is_whole, whole, True
     try:
         return optimizer.state_dict()
     finally:
-        optimizer.state, shards.state_is_whole = local, False
+        optimizer.state, shards.state_is_whole = local, was_whole
 
 
 def load_share(

@@ -1,5 +1,7 @@
 """The overflow check and the clipping norm, each taken for all ranks together."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -45,19 +47,39 @@ def find_overflow(
     return found
 
 
+def total_norm(
+    state: GroupState,
+    replicated: list[Tensor],
+    own: list[Tensor],
+    transport: str,
+    norm_type: float = 2.0,
+) -> Tensor:
+    """The norm of the gradients of all ranks' `own` parameters, and of the `replicated` ones."""
+    # One rank speaks for the replicas: others' norms might round differently.
+    counted = replicated + own if state.group.rank == 0 else own
+    grads = [p.grad for p in counted if p.grad is not None]
+    dense = [grad if grad.layout is torch.strided else as_coo(grad).values() for grad in grads]
+    norm = get_total_norm(dense, norm_type)
+    if state.group.size == 1:
+        return norm
+    device = device_of(replicated + own)
+    norms = torch.zeros(state.group.size, dtype=torch.float64, device=device)
+    if grads:
+        norms[state.group.rank] = norm
+    return cast(
+        Tensor, torch.linalg.vector_norm(add_across_ranks(state, norms, transport), norm_type)
+    )
+
+
 def clip(
     state: GroupState, inventory: Inventory, sharded: bool, max_norm: float, transport: str
 ) -> None:
     """Clips by the norm over all ranks, in which each rank's excluded parameters count too."""
     everything = inventory.parameters + inventory.excluded
-    # One rank speaks for the replicas: others' norms might round differently.
-    counted = everything if sharded or state.group.rank == 0 else inventory.excluded
-    grads = [p.grad for p in counted if p.grad is not None]
-    norm = get_total_norm([g if g.layout is torch.strided else as_coo(g).values() for g in grads])
-    if state.group.size > 1:
-        device = device_of(inventory.parameters)
-        square = norm.to(device) if grads else torch.zeros((), device=device)
-        norm = add_across_ranks(state, square.double().square(), transport).sqrt()
-        if {torch.float64, torch.complex128}.isdisjoint(inventory.manifest.grad_dtypes):
-            norm = norm.float()
+    replicated, own = ([], everything) if sharded else (inventory.parameters, inventory.excluded)
+    norm = total_norm(state, replicated, own, transport)
+    if state.group.size > 1 and {torch.float64, torch.complex128}.isdisjoint(
+        inventory.manifest.grad_dtypes
+    ):
+        norm = norm.float()
     clip_grads_with_norm_(everything, max_norm, norm)

@@ -9,12 +9,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import _torch
 from ..._options import Options
+from ..._pipeline.collect.gradients import values_of
 from ..._pipeline.collect.inventory import Scope, collect
 from ..._pipeline.state import state_of
 
@@ -52,8 +52,7 @@ def guarded(method: Any, scope: Scope, options: Options, sharded: bool) -> Calla
 
 
 def _memory_of(tensors: list[Any]) -> set[int]:
-    dense = [t if t.layout is torch.strided else _torch.sparse_values(t) for t in tensors]
-    return set(map(_torch.storage_address, dense))
+    return {_torch.storage_address(values_of(tensor)) for tensor in tensors}
 
 
 def _refusal(method: Any, sharded: bool) -> str:

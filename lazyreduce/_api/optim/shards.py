@@ -3,29 +3,35 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..._errors import abridge, name_ranks, warn_and_log
+from ..._errors import abridge, name_ranks
 from ..._options import Options
 from ..._pipeline.agree.agreement import Proposal, agree, agree_on, raise_if_any_failed
 from ..._pipeline.agree.records import Holders
 from ..._pipeline.collect.gradients import blank_gradient
-from ..._pipeline.collect.inventory import Inventory, Scope, collect
+from ..._pipeline.collect.inventory import Inventory, Scope, collect, parameters_of
 from ..._pipeline.collect.layouts import overlapping
-from ..._pipeline.drift.monitor import after_step
+from ..._pipeline.drift.unsynced import is_torchs_own
+from ..._pipeline.identity import keys_of
 from ..._pipeline.masks import indices_in, mask_of, union
 from ..._pipeline.pack.buckets import BucketRunner
 from ..._pipeline.pack.values import copy_values
 from ..._pipeline.state import GroupState
 from ..._torch import post_hooks_held_back
+from .sharded_replicas import ShardedReplicas
 
 LOST_WITH_A_RANK = (
     "With shard=True, a lost rank takes its share of the optimizer's state along, so "
     "full_state_dict() cannot be saved now. Resume the optimizer from an earlier checkpoint."
+)
+_RESUME = (
+    "Give load_state_dict a full_state_dict() that was saved earlier. To start all of the state "
+    "anew, make a new optimizer, or call optimizer.state.clear() on every rank."
 )
 
 
@@ -34,17 +40,32 @@ def needs_closure(optimizer: Optimizer) -> bool:
     return closure is not None and closure.default is closure.empty
 
 
-def check_shardable(optimizer: Optimizer) -> None:
+def check_shardable(optimizer: Optimizer, is_vouched_for: bool) -> None:
     if needs_closure(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
             f"{type(optimizer).__name__} cannot be sharded: it updates each parameter from the "
             "gradients of all, and a rank would see only its own. Use shard=False."
         )
+    if not (is_torchs_own(optimizer) or is_vouched_for):
+        raise ValueError(
+            f"{type(optimizer).__name__} is not one of torch's own optimizers, so shard=True may "
+            "train wrongly: a rank sees only its share of the gradients. If it updates each "
+            "parameter from that parameter's gradient and state alone, pass per_parameter=True. If "
+            "it pools a norm or a step size over them, as LAMB and Prodigy do, use shard=False."
+        )
+
+
+def is_sharded(optimizer: Optimizer) -> bool:
+    """Looks through our wrapper, and a framework's."""
+    while (shards := Shards.of(optimizer)) is None and "optimizer" in vars(optimizer):
+        optimizer = vars(optimizer)["optimizer"]
+    return shards is not None and not shards.state_is_whole
 
 
 class StateNotice(NamedTuple):
     stateful: Holders
     expected: Annotated[int, union]  # What had state on some rank of an earlier group.
+    is_cleared: Annotated[bool, any]  # The program has removed all of a rank's state since.
 
 
 class _Stepped(NamedTuple):
@@ -56,18 +77,27 @@ class Shards:
     """Ownership is not stored: it follows in each step from who holds which state."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
+        self._optimizer = weakref.ref(optimizer)  # It holds this object, through the hooks.
         self.state_is_whole = False
+        self._is_stepping = False
         self._loads = 0
         self._last_group: Callable[[], GroupState | None] = lambda: None
         self._with_state: tuple[list[Tensor], int] = [], 0  # On any rank of that group.
+        self._had_own_state = False
         self._to_send_back: dict[int, int] = {}
         self._same_strides = False
         # Each with its gradient's dtype; or, if that was sparse, with an empty one.
         self._dropped: list[tuple[Tensor, Any]] = []
+        self.replicas = ShardedReplicas()
         # On the optimizer itself, since the caller may still hold that, or wrap it again.
         optimizer.register_state_dict_pre_hook(self.refuse_partial_state, prepend=True)
+        optimizer.register_load_state_dict_post_hook(self._loaded_whole)
+        optimizer.register_step_pre_hook(self._refuse_unsharded_step)
         vars(optimizer)["_lazyreduce_shards"] = self
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return cast(Optimizer, self._optimizer())
 
     @staticmethod
     def of(optimizer: Optimizer) -> "Shards | None":
@@ -95,13 +125,18 @@ class Shards:
             )
         # Within one group, only the program itself can have removed state.
         expected = 0 if self._last_group() is state else self._had_state(inventory)
-        return StateNotice(Holders.of(state.group.rank, self._has_state(inventory)), expected)
+        holders = Holders.of(state.group.rank, self._has_state(inventory))
+        return StateNotice(holders, expected, self._is_cleared())
 
     def assign(
         self, state: GroupState, inventory: Inventory, merged: StateNotice, wanted: int
     ) -> tuple[int, ...]:
+        """Raises if state was lost with a rank, unless the program has cleared the rest too."""
+        if (lost := merged.expected & ~merged.stateful.anywhere) and not merged.is_cleared:
+            names = ", ".join(abridge(inventory.manifest.names(indices_in(lost))))
+            message = f"the optimizer's state for {names} was on a rank that is gone. {_RESUME}"
+            raise state.group.on_all_ranks(RuntimeError(message))
         self.remember(state, inventory, merged.stateful.anywhere)
-        _mention_lost_state(inventory, merged.expected & ~merged.stateful.anywhere)
         return state.assign_owners(inventory.manifest, state.group.size, merged.stateful, wanted)
 
     def agree_on_owners(
@@ -115,27 +150,47 @@ class Shards:
             return Proposal(operation, self.terms(), inventory, notice, inventory)
 
         agreement = agree(state.group, operation, propose)
-        owners = self.assign(state, agreement.local, agreement.notice, 0)
-        return agreement.local, {
-            i: owners[i] for i in indices_in(agreement.notice.stateful.anywhere)
-        }
+        inventory, stateful = agreement.local, agreement.notice.stateful
+        if operation == "wrap_optimizer" and agreement.notice.expected & ~stateful.anywhere:
+            # The program may load what was lost next. If it does not, the step raises.
+            owners = state.assign_owners(inventory.manifest, state.group.size, stateful, 0)
+        else:
+            owners = self.assign(state, inventory, agreement.notice, 0)
+        return inventory, {i: owners[i] for i in indices_in(stateful.anywhere)}
 
     def remember(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
         self._last_group, self._with_state = weakref.ref(state), (inventory.parameters, stateful)
+        self._had_own_state = bool(self.optimizer.state)
 
     def loaded(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
         self.remember(state, inventory, stateful)
-        self._loads += 1
+        self.state_is_whole = False
 
-    def mention_state_elsewhere(self, inventory: Inventory) -> None:
-        """For an optimizer that goes on without sharding."""
-        _mention_lost_state(inventory, self._had_state(inventory) & ~self._has_state(inventory))
+    def _loaded_whole(self, _: Optimizer) -> None:
+        self._loads += 1
+        self.state_is_whole, self._with_state = True, ([], 0)
+
+    def _is_cleared(self) -> bool:
+        return self._had_own_state and not self.optimizer.state
+
+    def _refuse_unsharded_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_stepping or self.state_is_whole:
+            return
+        parameters, stateful = self._with_state
+        has_all = all(optimizer.state.get(parameters[i]) for i in indices_in(stateful))
+        if not (has_all or self._is_cleared()):
+            raise RuntimeError(
+                "this optimizer was sharded, and a part of its state is on another rank, or on a "
+                f"rank that is gone, so it cannot step without shard=True. {_RESUME}"
+            )
+        self.state_is_whole, self._with_state = True, ([], 0)
 
     def keep_own(
         self, rank: int, inventory: Inventory, owners: tuple[int, ...], same_strides: bool
     ) -> None:
         """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
         self._dropped, self._to_send_back, self._same_strides = [], {}, same_strides
+        self.state_is_whole = False
         for i, (parameter, owner) in enumerate(zip(inventory.parameters, owners)):
             if (grad := parameter.grad) is not None:
                 self._to_send_back[i] = owner
@@ -162,12 +217,14 @@ class Shards:
 
         If `step` fails on some ranks, all still end with equal weights, and then raise.
         """
-        result, failure = None, None
+        result, failure, self._is_stepping = None, None, True
         try:
             with post_hooks_held_back(self.optimizer) as hooks:
                 result = step()
         except Exception as error:
             failure = error
+        finally:
+            self._is_stepping = False
         mine = _Stepped(failure is not None, self._has_state(inventory))
         manifest, parameters = inventory.manifest, inventory.parameters
         entries = [(manifest.specs[i], parameters[i], r) for i, r in self._to_send_back.items()]
@@ -177,11 +234,14 @@ class Shards:
             runner = BucketRunner(state, manifest.device_types, options, self._same_strides)
             copy_values(runner, entries)
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in entries])
+        self.replicas.note_equal(inventory, self._to_send_back)
         if merged.has_failed:
             raise_if_any_failed(state.group, "step", failure, _partly_stepped)
 
         def finish() -> Any:
-            after_step(self.optimizer, counts=False)  # Only now ought the weights to be equal.
+            # The drift watch samples again, since only now ought the weights to be equal.
+            stepped = parameters_of(self.optimizer)
+            state.drift.stepped(self.optimizer, stepped, keys_of(stepped))
             for hook in hooks:
                 hook(self.optimizer, (self.optimizer,), {})
             return result
@@ -196,17 +256,6 @@ class Shards:
         parameters, stateful = self._with_state
         known = {id(parameters[i]) for i in indices_in(stateful)}
         return mask_of([id(parameter) in known for parameter in inventory.parameters])
-
-
-def _mention_lost_state(inventory: Inventory, lost: int) -> None:
-    if lost:
-        names = ", ".join(abridge(inventory.manifest.names(indices_in(lost))))
-        warn_and_log(
-            f"the optimizer's state for {lost.bit_count()} parameters was on a rank that is gone, "
-            f"and starts anew: {names}. To keep it, give load_state_dict a full_state_dict that "
-            "was saved earlier.",
-            RuntimeWarning,
-        )
 
 
 def _partly_stepped(failures: dict[int, str]) -> str:

@@ -11,7 +11,7 @@ from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, Scope, collect
 from ..._torch import never_compiled
 from ..replicas import copy_replica
-from .shards import Shards, check_shardable
+from .shards import Shards, check_shardable, is_sharded
 from .wrapper import WrappedOptimizer
 
 if TYPE_CHECKING:
@@ -25,6 +25,7 @@ def wrap_optimizer(
     *,
     max_grad_norm: float | None = None,
     shard: bool = False,
+    per_parameter: bool = False,
     **options: "Unpack[SyncOptions]",
 ) -> WrappedOptimizer:
     """Broadcasts the parameters, and returns an optimizer whose `step()` syncs, clips and steps.
@@ -33,8 +34,9 @@ def wrap_optimizer(
         optimizer: Only its own parameters are reduced.
         model: Supplies names and buffers, and is broadcast whole.
         max_grad_norm: Clips the averaged gradients to this norm.
-        shard: Each rank steps, and holds state for, only its share of the parameters. The
-            optimizer must update each parameter independently of the others.
+        shard: Each rank steps, and holds state for, only its share of the parameters.
+        per_parameter: Vouches that the optimizer updates each parameter from that parameter's
+            gradient and state alone. Sharding needs this for an optimizer that is not torch's own.
         **options: Those of `sync`.
     """
     with call("wrap_optimizer", options) as state:
@@ -48,22 +50,25 @@ def wrap_optimizer(
             if max_grad_norm is not None and max_grad_norm != float("inf"):
                 max_grad_norm = check_number("max_grad_norm", max_grad_norm)
             if check_choice("shard", shard, (True, False)):
-                check_shardable(optimizer)
+                check_shardable(
+                    optimizer, check_choice("per_parameter", per_parameter, (True, False))
+                )
             checked = parse(options)
         scope = Scope((("", optimizer),), model)
-
         earlier = Shards.of(optimizer)
 
         def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
             inventory = collect(state.manifests, scope, checked.without_buffers(), ignored)
             terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
-            if not shard:  # Ranks with different state would step differently.
+            if not (
+                shard or is_sharded(optimizer)
+            ):  # Ranks with different state would step differently.
                 entries = zip(inventory.manifest.specs, inventory.parameters)
                 stateful = [spec.key for spec, p in entries if optimizer.state.get(p)]
                 terms["parameters with optimizer state"] = stateful
             return Proposal("wrap_optimizer", terms, inventory, None, inventory)
 
-        inventory = agree(state.group, "wrap_optimizer", propose).local
+        agree(state.group, "wrap_optimizer", propose)
         whole = scope if model is None else Scope((("", model), *scope.parts), model)
         copy_replica(state, whole, checked)
         shards = (earlier or Shards(optimizer)) if shard else None
@@ -71,6 +76,6 @@ def wrap_optimizer(
             inventory, owners = shards.agree_on_owners(state, "wrap_optimizer", scope, checked)
             for i in [i for i, owner in owners.items() if owner != state.group.rank]:
                 optimizer.state.pop(inventory.parameters[i], None)
-        elif earlier:
-            earlier.mention_state_elsewhere(inventory)
+            shards.state_is_whole = False
+            shards.replicas.note_equal(inventory, range(len(inventory.parameters)))
     return WrappedOptimizer(optimizer, scope, checked, max_grad_norm, shards)

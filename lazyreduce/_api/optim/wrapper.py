@@ -14,6 +14,7 @@ from ..._options import Options, SyncOptions, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, Scope, collect, parameters_of
+from ..._pipeline.ledger.edits import BackwardWrites
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.report import Report
@@ -22,7 +23,7 @@ from ..._pipeline.steps import synchronize
 from ..._torch import never_compiled
 from . import joint
 from .before_step import Step, sync_before_step
-from .checkpoints import gather_state, load_share, on_cpu
+from .checkpoints import gather_state, load_share, on_cpu, refuse_to_drop_state
 from .own_methods import guarded, has_own_methods
 from .shards import LOST_WITH_A_RANK, Shards
 
@@ -44,6 +45,7 @@ class WrappedOptimizer(Optimizer):
     _max_grad_norm: float | None
     _shards: Shards | None
     _reader: Reader
+    _writes: BackwardWrites
 
     def __init__(
         self,
@@ -114,6 +116,7 @@ class WrappedOptimizer(Optimizer):
         self, state: GroupState, scaler: GradScaler | None, has_closure: bool, loss: Any
     ) -> tuple[Inventory, Any]:
         vars(self)["_has_stepped"] = True
+        self._writes.follow(parameters_of(self.optimizer))
         unscaled = scaler is not None and _torch.has_unscaled(scaler, self)
         step = Step(has_closure, scaler is not None, unscaled, self._max_grad_norm)
         remember = self._reader.may_sum or self._has_own_methods
@@ -168,10 +171,13 @@ class WrappedOptimizer(Optimizer):
         else:
             self.optimizer.zero_grad(set_to_none=False)
         stand_ins = self._shards.zero_dropped(set_to_none) if self._shards else []
-        state_of(self._options.group).ledger.zeroed(parameters_of(self.optimizer), stand_ins)
+        parameters = parameters_of(self.optimizer)
+        state_of(self._options.group).ledger.zeroed(parameters, stand_ins)
+        self._writes.forget(parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
+        self._writes.follow(parameters_of(self.optimizer))
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's. With `shard=True` it raises: use `full_state_dict`."""
@@ -181,13 +187,14 @@ class WrappedOptimizer(Optimizer):
     def full_state_dict(self) -> dict[str, Any] | None:
         """Call it on all ranks. The first gets the plain optimizer's `state_dict`, on the CPU.
 
-        The others get None. It works with and without `shard`.
+        The others get None. It works with and without `shard`, and raises where it would lose
+        another rank's state for excluded parameters.
         """
-        if self._shards is None:
-            is_first = state_of(self._options.group).group.rank == 0
-            return on_cpu(self.optimizer.state_dict()) if is_first else None
         with self._call("full_state_dict", {}) as state:
-            return gather_state(state, self._shards, self._scope, self._options)
+            refuse_to_drop_state(state, self.optimizer, self._scope, self._options)
+            if self._shards is not None:
+                return gather_state(state, self._shards, self._scope, self._options)
+        return on_cpu(self.optimizer.state_dict()) if state.group.rank == 0 else None
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes a plain optimizer's `state_dict`. With `shard=True`, keeps this rank's share."""
@@ -234,7 +241,9 @@ class WrappedOptimizer(Optimizer):
             _reader=Reader(partial(parameters_of, self.optimizer), may_sum),
             _has_own_methods=has_own_methods(self.optimizer),
             _has_stepped=False,
+            _writes=BackwardWrites(),
         )
+        self._writes.follow(parameters_of(self.optimizer))
 
     def __repr__(self) -> str:
         return f"lazyreduce.wrap_optimizer({self.optimizer!r})"

@@ -17,7 +17,7 @@ def build(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     if not issubclass(asked_for, module.DistributedDataParallel):
         # A subclass may have its own __setattr__ or __class__, to pass for the model in it.
         vars(object)["__class__"].__set__(wrapper, switched_class(asked_for))
-    kwargs = {"buffers": "forward", **layers.options(), **kwargs}
+    kwargs = {**layers.options(), **kwargs}
     module.DistributedDataParallel.__init__(wrapper, *args, **kwargs)
     layers.log_once(wrapper)
 

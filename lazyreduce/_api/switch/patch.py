@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from ..._errors import warn_and_log
-from ..._options import SyncOptions, check_choice, parse
+from ..._options import BUFFER_MODES, SyncOptions, check_choice, parse
 from ..._torch import DDP_BUILDS_REDUCER, TorchDDP, torchs_wrappers
 from . import children, layers
 from .classes import build
@@ -19,7 +18,7 @@ from .startup.sitecustomize import report_at_exit, report_if_unused
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_BEYOND_SYNC = {"overlap": (True, False), "buffers": ("forward", "broadcast", "mean", None)}
+_BEYOND_SYNC = {"overlap": (True, False), "buffers": ("forward", *BUFFER_MODES)}
 
 _replaced: dict[str, tuple[Any, Any]] = {}  # Methods of torch's class: the old one, and ours.
 
@@ -58,12 +57,12 @@ def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> S
     It holds from the call on, whatever was imported before, and in the Python processes that this
     one starts. Call it on every rank, before the program wraps its model.
 
-    Each wrapper is given `overlap` and the options of `sync`. `buffers` defaults to "forward", as
-    in torch. A call under another switch adds its options to those of that one.
+    Each wrapper is given `overlap` and the options of `sync`. A call under another switch adds its
+    options to those of that one. Raises RuntimeError if it comes too late for some wrapper.
     """
     checked = _check({**options} if overlap is None else {**options, "overlap": overlap})
     if not layers.active:
-        _warn_if_late()
+        _refuse_if_late()
     # A child that runs its parent's script again may only load data. The parent reports for all.
     marks = {} if any(layer.is_inherited for layer in layers.active) else layers.new_mark()
     report_at_exit(marks)
@@ -121,42 +120,39 @@ def _build_ours(_: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
     build(wrapper, *args, **kwargs)
 
 
-def _warn_and_build_torchs(old: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
-    warn_and_log(
-        f"torch's own {type(wrapper).__name__} is being built in spite of lazyreduce's switch, as "
-        "happens when one is loaded or copied. Wrap its .module anew.",
-        RuntimeWarning,
+def _refuse_torchs(_: Any, wrapper: Any, args: Any, kwargs: Any) -> None:
+    raise RuntimeError(
+        f"torch's own {type(wrapper).__name__} would be built in spite of lazyreduce's switch, as "
+        "happens when one is loaded or copied. Load it without the switch, save its .module, and "
+        "wrap that anew."
     )
-    old(wrapper, *args, **kwargs)
 
 
 # Every way to make torch's wrapper builds the reducer in the second of these.
 _REPLACEMENTS: dict[str, Callable[..., None]] = {
     "__init__": _build_ours,
-    DDP_BUILDS_REDUCER: _warn_and_build_torchs,
+    DDP_BUILDS_REDUCER: _refuse_torchs,
 }
 
 
-def _warn_if_late() -> None:
+def _refuse_if_late() -> None:
     if torchs_wrappers():
         gc.collect()  # They may be garbage.
     if wrappers := torchs_wrappers():
-        warn_and_log(
-            f"lazyreduce.patch() comes too late for the {type(wrappers[0]).__name__} that exists "
-            "already, which stays torch's. Call it before the model is wrapped.",
-            RuntimeWarning,
+        name, wrappers = type(wrappers[0]).__name__, []  # A traceback must not keep them alive.
+        raise RuntimeError(
+            f"lazyreduce.patch() comes too late for the {name} that exists already, which would "
+            "stay torch's. Call it before the model is wrapped."
         )
     if _has_foreign_constructor():
-        warn_and_log(
+        raise RuntimeError(
             "lazyreduce.patch() comes too late for the code that has replaced the __init__ of "
-            "torch's DDP, which will not run under the switch. Call it before that code.",
-            RuntimeWarning,
+            "torch's DDP, which would not run under the switch. Call it before that code."
         )
     if children.has_fork_server():
-        warn_and_log(
+        raise RuntimeError(
             "lazyreduce.patch() comes too late for multiprocessing's fork server, whose children "
-            "keep torch's DDP. Call it before the first of them is started, or in each of them.",
-            RuntimeWarning,
+            "would keep torch's DDP. Call it before the first of them is started, or in each."
         )
 
 

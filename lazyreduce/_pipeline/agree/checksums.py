@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,11 @@ from ..._group.group import Group
 from ..._torch import inner_tensors
 from ..._transport.raw import to_bytes
 from ..collect.layouts import as_coo
+from ..collect.manifest import digest_of
 from . import explain
 from .records import DIFFERENT, same
+
+SPOT_CHECK = 1024  # How many values show that a tensor was overwritten.
 
 _CHUNK = 1 << 19
 _CHECKSUM_BYTES = 8
@@ -94,6 +98,17 @@ def differences(
         list(differing), group.ranks, lambda name: at(differing[name], everyone)
     )
     return list(differing.values()), table
+
+
+def differences_by_name(group: Group, values: dict[str, Any]) -> list[str]:
+    """A table of the plain values that differ between ranks, or that some ranks lack."""
+    if group.merge(digest_of(sorted(values.items())), same) is not DIFFERENT:
+        return []
+    everyone = group.exchange(values)
+    names = dict.fromkeys(name for theirs in everyone for name in theirs)
+    columns = {name: [theirs.get(name) for theirs in everyone] for name in names}
+    differing = [name for name, column in columns.items() if same(column) is DIFFERENT]
+    return explain.different_values(differing, group.ranks, columns.__getitem__)
 
 
 def require_equal(

@@ -9,6 +9,12 @@ _MOST_LINES = 8
 _MOST_VARIANTS = 3
 _UNCHANGED = "no gradient was changed"
 
+FORWARD = "a forward that broadcasts buffers"
+FORWARD_ALONE = (
+    "As under torch's DDP, every rank must run a forward that broadcasts buffers. To run the model "
+    "on some ranks alone, as for validation, call the wrapper's .module."
+)
+
 
 class View(NamedTuple):
     """What some ranks brought to a call."""
@@ -21,6 +27,9 @@ class View(NamedTuple):
 
 def disagreement(views: list[View]) -> str:
     operations = _group(views, lambda view: view.terms["operation"].strip("'"))
+    if len(operations) > 1 and FORWARD in operations:
+        headline = f"the ranks disagree about a forward; {_UNCHANGED}."
+        return compose(headline, [_variants(operations)], FORWARD_ALONE)
     if len(operations) > 1:
         return compose(
             f"the ranks are in different lazyreduce calls; {_UNCHANGED}.",
@@ -89,6 +98,17 @@ def counted_twice(names: Sequence[str]) -> str:
         "With shard=True, loss_reduction='sum' or a divisor, a gradient can be reduced only once. "
         "Call optimizer.zero_grad() after each step, sync only after the last backward pass "
         "(accumulate inside no_sync), and give each parameter to one optimizer only.",
+    )
+
+
+def edited_before_sync(names: Sequence[str]) -> str:
+    return compose(
+        "gradients were changed, as by clipping, before they were synced, so each rank changed "
+        "its own; no weight was changed.",
+        _listed(names),
+        "With wrap_optimizer, clip by max_grad_norm=, or call optimizer.sync(): before the edit "
+        "to work on the averaged gradients, or after it if you mean each rank's own. With an "
+        "adapter, use the framework's backward, or call lazyreduce.sync(model) in the same way.",
     )
 
 

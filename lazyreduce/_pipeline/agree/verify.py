@@ -11,12 +11,8 @@ from ..._torch import profiled, version
 from ..collect.inventory import Inventory
 from ..identity import TensorTable, keys_of
 from ..masks import indices_in, mask_at, mask_of, union
-from .checksums import checksum, differences, require_equal
+from .checksums import SPOT_CHECK, checksum, differences, require_equal
 from .records import DIFFERENT, same
-
-# Of a parameter that was broadcast, and that torch has seen no write to since. A write through
-# `.data` leaves no trace, so a few values are compared all the same.
-_SPOT_CHECK = 1024
 
 _FORGOTTEN_BROADCAST = (
     "Call lazyreduce.broadcast(model) on every rank after creating or loading parameters, or keep "
@@ -41,7 +37,6 @@ class Replica:
     number: int | None = None  # The same on all ranks, once they have compared it.
     copied_version: int | None = None
     pinned: tuple[int, bytes, bytes | None] | None = None  # Version, spot check, full checksum.
-    synced_at: float = 0.0
 
     def is_edited(self, parameter: Tensor) -> bool:
         return self.copied_version != (self.pinned[0] if self.pinned else version(parameter))
@@ -73,14 +68,18 @@ class Replicas:
                 then, _, full = replica.pinned or (None, None, None)
                 if (now := version(parameter)) != replica.copied_version and now != then:
                     full = checksum(parameter)
-                replica.pinned = now, checksum(parameter, _SPOT_CHECK), full
+                replica.pinned = now, checksum(parameter, SPOT_CHECK), full
+
+    def numbers(self, inventory: Inventory) -> list[int | None]:
+        """None for each parameter that the ranks have yet to compare."""
+        found = zip(map(self.table.get, inventory.keys), inventory.manifest.shapes)
+        return [r.number if r is not None and r.shape == shape else None for r, shape in found]
 
     def notice(self, inventory: Inventory) -> Unverified:
         question = self.table.changes, inventory.manifest, inventory.keys
         if question == self._last[0]:
             return self._last[1]
-        found = zip(map(self.table.get, inventory.keys), inventory.manifest.shapes)
-        numbers = [r.number if r is not None and r.shape == shape else None for r, shape in found]
+        numbers = self.numbers(inventory)
         if None not in numbers:
             self._last = question, Unverified(0, 0, hash(tuple(numbers)))
             return self._last[1]
@@ -107,7 +106,8 @@ class Replicas:
             _, spot, full = (replica and replica.pinned) or (None, None, None)
             if i in in_full:
                 return full or checksum(parameter)
-            return spot or checksum(parameter, _SPOT_CHECK)
+            # Torch has seen no write since the broadcast, but one through `.data` leaves no trace.
+            return spot or checksum(parameter, SPOT_CHECK)
 
         with profiled("verify"):
             mine = list(map(checksum_of, indices, parameters, replicas))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..._torch import metadata_guard
+from ..._torch import metadata_guard, sparse_values
 from ..masks import indices_in, mask_at, mask_of
 from .inventory import Inventory, parameters_of
 from .layouts import as_coo, empty_coo, in_layout_of, is_dense
@@ -83,6 +83,16 @@ def _is_read_only(grad: Tensor) -> bool:
         or grad.is_neg()
         or (not grad.data_ptr() and grad.numel() > 0)
     )
+
+
+def values_of(grad: Any) -> Tensor:
+    """A dense gradient itself, or the stored values of a sparse one."""
+    return grad.detach() if grad.layout is torch.strided else sparse_values(grad)
+
+
+def has_values(grad: Any) -> Tensor:
+    """Whether any value is not zero. Reading the answer waits for the device."""
+    return values_of(grad).count_nonzero() > 0
 
 
 def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:

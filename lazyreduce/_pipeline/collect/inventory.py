@@ -50,6 +50,14 @@ def scope_of(target: Any) -> Scope:
         raise ValueError(
             "the target is an empty or used-up iterator. Pass the module itself, or a list."
         )
+    computed = [name for name, part in parts if isinstance(part, Tensor) and not part.is_leaf]
+    # `model.parameters()` may give computed tensors among the others, as under weight drop.
+    if computed and not any(isinstance(part, nn.Parameter) for _, part in parts):
+        where = f"item {computed[0][:-1]} of the target" if computed[0] else "the target"
+        raise TypeError(
+            f"{where} is a computed tensor, such as a loss, and not a parameter. Pass the model. "
+            "To move a parameter to a device, make it there: .to() returns a computed copy."
+        )
     return Scope(parts)
 
 
@@ -73,12 +81,16 @@ def collect(
     manifests: Manifests, scope: Scope, options: Options, ignored: Collection[str] = ()
 ) -> Inventory:
     """`ignored` names are computed on another rank, and left out here unless that loses data."""
-    exclude, with_buffers = options.exclude, options.buffers in ("broadcast", "mean")
+    exclude, with_buffers = options.exclude, options.syncs_buffers
     patterns = globs_in(exclude)
     names, tensors = named_parameters(scope)
+    norms = []
+    if only_statistics := options.buffers == "statistics":
+        norms = [norm for _, module in scope.modules for norm in _torch.norm_layers(module)]
+        with_buffers = bool(norms)
     buffer_names, buffers = walk(scope.modules, True) if with_buffers or patterns else ([], [])
 
-    globs, excluded = {}, []
+    globs, excluded, local = {}, [], set[int]()
     if exclude:
         lent = (
             walk([("", scope.model)], False) if patterns and scope.model is not None else ([], [])
@@ -92,6 +104,9 @@ def collect(
         buffer_names, buffers = _where([id(t) not in local for t in buffers], buffer_names, buffers)
     if not with_buffers:
         buffer_names, buffers = [], []
+    elif only_statistics:
+        wanted = _statistics_of(norms, local)
+        buffer_names, buffers = _where([id(t) in wanted for t in buffers], buffer_names, buffers)
 
     entries = _entries(names, tensors, buffer_names, buffers)
     computed: list[str] = []
@@ -145,6 +160,12 @@ def _optimizer_entries(optimizer: Optimizer, model: nn.Module | None) -> list[tu
     if len(given) != len(parameters) or len({*given, *lent}) < len(given) + len(lent):
         given = [f"#{i}" if str(i) in lent else str(i) for i in range(len(parameters))]
     return entries + [entry for entry in zip(given, parameters) if id(entry[1]) not in named]
+
+
+def _statistics_of(norms: list[Any], excluded: set[int]) -> set[int]:
+    """The ids of the running statistics. A layer whose weight is a rank's own keeps its own."""
+    shared = [norm for norm in norms if not excluded or id(norm.weight) not in excluded]
+    return {id(t) for n in shared for t in (n.running_mean, n.running_var, n.num_batches_tracked)}
 
 
 def _where(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,11 +36,30 @@ def match_globs(globs: list[str], named: list[tuple[str, Tensor]]) -> dict[str, 
     return {glob: [tensor for name, tensor in named if fnmatchcase(name, glob)] for glob in globs}
 
 
-def ids_in(exclude: tuple[Any, ...]) -> set[int]:
-    """Of the tensors that are given as such, or by their modules."""
+def tensors_in(exclude: tuple[Any, ...]) -> list[Tensor]:
+    """The tensors that are given as such, or by their modules."""
     modules = [item for item in exclude if isinstance(item, nn.Module)]
     tensors = [item for item in exclude if isinstance(item, Tensor)]
-    return set(map(id, tensors + [t for module in modules for _, t in named_tensors(module)]))
+    return tensors + [tensor for module in modules for _, tensor in named_tensors(module)]
+
+
+def ids_in(exclude: tuple[Any, ...]) -> set[int]:
+    return set(map(id, tensors_in(exclude)))
+
+
+def excluded_ids(module: nn.Module, exclude: tuple[Any, ...]) -> set[int]:
+    """The ids of the tensors that `exclude` selects, with globs going by this module's names."""
+    matches = match_globs(globs_in(exclude), named_tensors(module))
+    return ids_in((*exclude, *chain.from_iterable(matches.values())))
+
+
+def excluded_names(module: nn.Module, exclude: tuple[Any, ...]) -> set[str]:
+    """As torch names them, with the prefixes of wrappers."""
+    local, named = (
+        excluded_ids(module, exclude),
+        [*module.named_parameters(), *module.named_buffers()],
+    )
+    return {name for name, tensor in named if id(tensor) in local}
 
 
 def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:

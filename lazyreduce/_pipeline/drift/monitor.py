@@ -1,132 +1,100 @@
-"""A group's drift watches, and the warning about steps on gradients that no sync has seen."""
+"""A group's drift watches: which one belongs to a target, and what the agreement carries."""
 
-import math
-import time
-import weakref
-from functools import cache
-from typing import Any, ClassVar
+import itertools
+from collections.abc import Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..._errors import DriftWarning, abridge, warn_and_log
+from ..._errors import MismatchError
 from ..._group.group import Group
-from ..._torch import never_compiled, torchs_wrappers
-from ..agree.verify import Replica, Replicas, Unverified
-from ..collect.inventory import Inventory, parameters_of
-from ..identity import keys_of
-from .watch import NO_READING, Reading, Watch
+from ..._options import Verify
+from ..agree.records import DIFFERENT, same
+from ..agree.verify import Replicas
+from ..collect.inventory import Inventory
+from ..masks import indices_in, mask_of, union
+from .watch import Round, Watch
 
-_MOST_WATCHES = 256
-_UNSYNCED_STEPS = 5
+_MOST_TARGETS = 256
 
-# Optimizers belong to no group, so this and `_Window` are the process's.
-_monitors: list["DriftMonitor"] = []
+# The checksums of the rounds that a rank has finished sampling, by the round's number.
+Readings = dict[int, tuple[int, int]]
 
 
-class _Window:
-    """A few steps of one optimizer. At their end, we check that a sync came among them."""
-
-    latest = 0.0  # When the newest window of any optimizer began.
-    of: ClassVar["weakref.WeakKeyDictionary[Optimizer, _Window]"] = weakref.WeakKeyDictionary()
-
-    def __init__(self) -> None:
-        self.steps = 0
-        self.since = _Window.latest = time.monotonic()
+def common_readings(of_ranks: Sequence[Readings]) -> Readings:
+    """Merges the readings of those rounds that every rank has finished."""
+    return {
+        number: tuple(map(same, zip(*(readings[number] for readings in of_ranks))))
+        for number in of_ranks[0]
+        if all(number in readings for readings in of_ranks)
+    }
 
 
 class DriftMonitor:
     def __init__(self, group: Group, replicas: Replicas) -> None:
-        self._group, self.replicas = group, replicas
-        self.watches: dict[int, Watch] = {}  # By the fingerprint of the target's parameters.
+        self._group, self._replicas = group, replicas
+        # By the fingerprint of a target's parameters, the least recently synced first. None stands
+        # for a target that has changed, and has passed its watch on.
+        self._watches: dict[int, Watch | None] = {}
+        self._round_numbers = itertools.count()
+        self._unread: dict[int, Round] = {}
         self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
-        if group.size > 1:
-            _monitors.append(self)
-            _follow_optimizers()
 
-    def close(self) -> None:
-        _monitors[:] = [monitor for monitor in _monitors if monitor is not self]
+    def readings(self) -> Readings:
+        return {n: found for n, round_ in self._unread.items() if (found := round_.read())}
 
-    def notice(self, unverified: Unverified) -> Reading:
-        watch = self.watches.get(unverified.fingerprint)
-        return NO_READING if watch is None else watch.notice()
+    def report(self, message: str, verify: Verify) -> None:
+        """Raises or warns that the replicas differ. Every rank must call this."""
+        if verify != "warn":
+            raise MismatchError(message)
+        self.warnings.append(message)
 
-    def synced(self, inventory: Inventory, fingerprint: int, merged: Reading, trained: int) -> None:
-        if (watch := self.watches.get(fingerprint)) is None:
-            if len(self.watches) == _MOST_WATCHES:
-                del self.watches[next(iter(self.watches))]
-            watch = self.watches[fingerprint] = Watch(inventory)
-        if warning := watch.synced(self._group, inventory, merged, trained):
-            self.warnings.append(warning)
-        if watch.noted_at <= _Window.latest:
-            watch.noted_at = time.monotonic()
-            self.note_gradients_seen(inventory, watch.noted_at)
+    def synced(
+        self, inventory: Inventory, fingerprint: int, merged: Readings, trained: int, verify: Verify
+    ) -> None:
+        """Moves the target's watch on by one sync. Every rank must call this."""
+        for number, checksums in merged.items():
+            self._unread.pop(number).differs = tuple(value is DIFFERENT for value in checksums)
+        watch = self._watch_of(inventory, fingerprint)
+        if message := watch.synced(self._group, inventory, trained, verify == "warn"):
+            self.report(message, verify)
+        if (round_ := watch.round) is not None and round_.number is None:
+            round_.number = next(self._round_numbers)
+            self._unread[round_.number] = round_
+            if len(self._unread) > _MOST_TARGETS:
+                del self._unread[next(iter(self._unread))]
 
-    def note_gradients_seen(self, inventory: Inventory, when: float = math.inf) -> None:
-        """What is excluded, or seen for good, may be trained alone from now on."""
-        for keys, at in ((keys_of(inventory.excluded), math.inf), (inventory.keys, when)):
-            for replica in filter(None, map(self.replicas.table.get, keys)):
-                replica.synced_at = at
+    def stepped(self, optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
+        for watch in self._watches.values():
+            if watch is not None and watch.round is not None:
+                watch.stepped(optimizer, parameters, keys)
 
     def copied(self, inventory: Inventory) -> None:
-        self.replicas.copied(inventory)
-        for watch in self.watches.values():
-            if not watch.key_set.isdisjoint(inventory.keys):
-                watch.restart()
+        """A broadcast has made these parameters equal. Every rank must call this."""
+        numbers = set(self._replicas.numbers(inventory))
+        self._replicas.copied(inventory)
+        if watches := list(filter(None, self._watches.values())):
+            # One rank alone may have replaced a parameter, and so not know it for a watched one.
+            mine = mask_of([watch.covers_any(numbers) for watch in watches])
+            for position in indices_in(self._group.merge(mine, union)):
+                watches[position].restart()
 
+    def _watch_of(self, inventory: Inventory, fingerprint: int) -> Watch:
+        watches = self._watches
+        is_new_target = fingerprint not in watches
+        if (watch := watches.pop(fingerprint, None)) is None:
+            numbers = self._replicas.numbers(inventory)
+            watch = (self._take_over(set(numbers)) if is_new_target else None) or Watch()
+            watch.follow(inventory.keys, numbers)
+            if len(watches) >= _MOST_TARGETS:
+                del watches[next(iter(watches))]
+        watches[fingerprint] = watch
+        return watch
 
-@cache
-def _follow_optimizers() -> None:
-    register_optimizer_step_post_hook(after_step)
-
-
-@never_compiled
-def after_step(optimizer: Optimizer, *_: Any, counts: bool = True) -> None:
-    """Without `counts`, it only samples the weights again after the same step."""
-    if waiting := [w for monitor in _monitors for w in monitor.watches.values() if w.awaits_step]:
-        parameters = parameters_of(optimizer)
-        weights = dict(zip(keys_of(parameters), parameters))
-        for watch in waiting:
-            watch.stepped(weights)
-    window = _Window.of.get(optimizer) or _Window.of.setdefault(optimizer, _Window())
-    window.steps += counts
-    if window.steps == _UNSYNCED_STEPS:
-        _Window.of[optimizer] = _Window()
-        _warn_of_unsynced(optimizer, window.since)
-
-
-def _warn_of_unsynced(optimizer: Optimizer, since: float) -> None:
-    parameters = parameters_of(optimizer)
-    keys = keys_of(parameters)
-    unseen: dict[int, Replica] = {}
-    seen: set[int] = set()
-    for monitor in _monitors:
-        for position, replica in enumerate(map(monitor.replicas.table.get, keys)):
-            if replica is not None and replica.synced_at >= since:
-                seen.add(position)
-            elif replica is not None and _has_gradient(parameters[position]):
-                unseen[position] = replica
-    unseen = {position: replica for position, replica in unseen.items() if position not in seen}
-    if not unseen:
-        return
-    for replica in unseen.values():
-        replica.synced_at = math.inf  # One warning is enough.
-    others = _synced_by_torch()
-    if names := [r.name for position, r in unseen.items() if keys[position] not in others]:
-        warn_and_log(
-            f"{type(optimizer).__name__} has taken {_UNSYNCED_STEPS} steps on gradients that no "
-            f"sync has seen, so the replicas drift apart: {', '.join(abridge(names))}.\nCall "
-            "lazyreduce.sync(model) after backward. With DistributedDataParallel, call the wrapper "
-            "and not its .module. If they differ on purpose, pass exclude= or verify=False.",
-            DriftWarning,
-        )
-
-
-def _has_gradient(parameter: Tensor) -> bool:
-    return parameter.is_leaf and parameter.grad is not None
-
-
-def _synced_by_torch() -> set[int]:
-    """A program may use `broadcast` beside torch's own DDP."""
-    return set(keys_of(p for wrapper in torchs_wrappers() for p in wrapper.parameters()))
+    def _take_over(self, numbers: set[int | None]) -> Watch | None:
+        """The watch of the latest target with some of these parameters, as before a resize."""
+        for fingerprint, watch in reversed(self._watches.items()):
+            if watch is not None and watch.covers_any(numbers):
+                self._watches[fingerprint] = None
+                return watch
+        return None

@@ -15,20 +15,27 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Sample:
     def __init__(self, turn: int) -> None:
         self._turn, self.is_sent = turn, False
-        self.taken: dict[int, list[int | Tensor]] = {}  # By the tensor's place in the manifest.
+        self._taken: dict[int, list[int | Tensor]] = {}  # By the tensor's id.
         self._checksums: list[int] = []
         self._on_host: list[Tensor] = []
         self._copies: list[torch.Event] = []
 
-    def take(self, position: int, weight: Tensor) -> None:
+    def has(self, weight: Tensor) -> bool:
+        return id(weight) in self._taken
+
+    def forget(self, weights: list[Tensor]) -> None:
+        for weight in weights:
+            self._taken.pop(id(weight), None)
+
+    def take(self, weight: Tensor) -> None:
         is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
         parts = [weight] if is_plain else dense_parts(weight)
         views = [view for part in parts for view in sampled(part, _MOST_VALUES, self._turn)]
-        self.taken[position] = list(map(_checksum, views))
+        self._taken[id(weight)] = list(map(_checksum, views))
 
     def send_to_host(self) -> None:
         alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for _, checksums in sorted(self.taken.items()):
+        for checksums in self._taken.values():
             for value in checksums:
                 if isinstance(value, int):
                     self._checksums.append(value)
@@ -37,13 +44,14 @@ class Sample:
         for (device, _), values in alike.items():
             self._on_host.append(torch.stack(values).to("cpu", non_blocking=True))
             self._copies.append(torch.accelerator.current_stream(device).record_event())
-        self.taken, self.is_sent = {}, True
+        self._taken, self.is_sent = {}, True
 
     def read(self) -> int | None:
-        """None until it is sent, and every device has got that far."""
+        """None until it is sent, and every device has got that far. It depends on no order."""
         if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
-        return hash((*self._checksums, *(zlib.adler32(to_bytes(sums)) for sums in self._on_host)))
+        from_devices = [value for sums in self._on_host for value in sums.tolist()]
+        return hash(tuple(sorted(self._checksums + from_devices)))
 
 
 def _checksum(part: Tensor) -> int | Tensor:

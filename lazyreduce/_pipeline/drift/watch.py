@@ -1,128 +1,213 @@
 """Compares a small, rotating sample of one target's weights between the ranks.
 
-A round lasts six syncs. The first chooses tensors, and the next optimizer step samples them: that
-is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a sync. A
-later agreement carries the checksum.
+A round begins at every sixth sync, by choosing some tensors. The next optimizer step samples them,
+since that is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a
+sync. A later agreement carries the checksums. Only if they differ are the tensors read in full.
 """
 
-from typing import Annotated, NamedTuple
+import heapq
+import weakref
+from collections.abc import Iterable
 
 from torch import Tensor
+from torch.optim import Optimizer
 
+from ... import _torch
 from ..._errors import compose
 from ..._group.group import Group
-from ..agree.checksums import checksum, differences
-from ..agree.records import DIFFERENT, same
-from ..collect.inventory import Inventory
-from ..masks import indices_in
+from ..agree.checksums import checksum, differences, differences_by_name
+from ..collect.inventory import Inventory, parameters_of
+from ..masks import indices_in, intersection, mask_of
 from .sample import Sample
+from .unsynced import strangers_among
 
-_ROUND = 6
-# How many syncs a round waits for a step: at first, if none has come, and once one has.
-_PATIENCE_AT_FIRST, _PATIENCE_WITHOUT_STEPS, _PATIENCE_WITH_STEPS = 7, 3, 32
+_SYNCS_PER_ROUND = 6
+# How many syncs a round waits for a step: if no optimizer is known, and if one is.
+_SHORT_WAIT, _LONG_WAIT = 3, 1000
 _ROUNDS_FOR_ALL = 15
-_MOST_TENSORS = 72
+_MOST_TENSORS, _MOST_STRANGERS = 72, 8
 
+_ON_PURPOSE = "If they differ on purpose, pass exclude=, verify='warn' or verify=False."
 _CAUSES = (
-    "Likely causes: a checkpoint or an edit on some ranks only; a learning rate, a scaler or a "
-    "clipping norm that differs between ranks; an optimizer's state that has missed steps inside "
-    "join; a step on gradients that were changed after the sync, or never synced. "
-    "lazyreduce.broadcast(model) makes the ranks equal again. If they differ on purpose, pass "
-    "exclude= or verify=False."
+    "Likely causes: a checkpoint or an edit on some ranks only; optimizer state, a learning rate, "
+    "a scaler or a clipping norm that differs between ranks; random numbers in the optimizer; a "
+    "forward that writes weights, as an embedding with max_norm does; a skipped batch or step on "
+    "some ranks, as inside join; gradients that were changed after the sync.\n"
+    f"lazyreduce.broadcast([model, optimizer]) makes the ranks equal again. {_ON_PURPOSE}"
+)
+_NEVER_SYNCED = (
+    "Make them part of the model, or sync them too, as lazyreduce.sync([model, criterion]) and "
+    f"wrap_optimizer do. {_ON_PURPOSE} Or give them an optimizer of their own."
 )
 
 
-class Reading(NamedTuple):
-    is_ready: Annotated[bool, all] = False
-    checksum: Annotated[int | None, same] = None
+class Round:
+    """One comparison of some of a target's tensors."""
 
+    def __init__(self, positions: list[int], began: int, turn: int, awaits_all: bool) -> None:
+        self.positions, self.began = positions, began
+        self.awaits_all = awaits_all  # Not just any step will do, but one of each tensor.
+        self.after_step, self.at_sync = Sample(turn), Sample(turn)
+        self.optimizers: dict[int, weakref.ref[Optimizer]] = {}  # Those that have stepped, in turn.
+        self.number: int | None = None  # The monitor's name for it.
+        self.differs: tuple[bool, ...] | None = None  # For each sample, once the ranks have agreed.
 
-NO_READING = Reading()
+    def read(self) -> tuple[int, int] | None:
+        after_step, at_sync = self.after_step.read(), self.at_sync.read()
+        return None if after_step is None or at_sync is None else (after_step, at_sync)
+
+    def strangers(self) -> dict[str, Tensor]:
+        """The parameters that share an optimizer with watched ones, and that no call was given."""
+        found = {}
+        for optimizer in filter(None, [known() for known in self.optimizers.values()]):
+            for position, parameter in strangers_among(parameters_of(optimizer)):
+                shape, kind = tuple(parameter.shape), type(optimizer).__name__
+                found[id(parameter)] = f"parameter {position} of {kind}, {shape}", parameter
+        return dict(found.values())
 
 
 class Watch:
-    """It moves on only after an agreement, so it is at the same point on all ranks."""
+    """All that decides a collective changes only after an agreement, and so alike on all ranks."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self.keys, self.key_set = inventory.keys, frozenset(inventory.keys)
-        self._has_seen_step = False  # In this round.
-        self.awaits_step = self._has_warned = False
-        self.noted_at = 0.0  # When the monitor last marked this target's parameters as synced.
-        self._trusts_steps, self._patience = True, _PATIENCE_AT_FIRST
-        self._syncs = self._rounds = 0
-        self._round_began = -_ROUND
-        self._chosen: dict[int, int] = {}  # Positions in the manifest, by key.
-        self._sample: Sample | None = None
-        self._equal_at = [0] * len(self.keys)
+    def __init__(self) -> None:
+        self.round: Round | None = None
+        self._keys: list[int] = []
+        self._equal_at: dict[int | None, int] = {}  # A sync, by replica number, in manifest order.
+        self._syncs = self._rounds = self._next_round_at = 0
+        self._turn = 0  # Chooses the rows of large tensors. It grows once all have had a round.
+        self._patience, self._trusts_steps, self._has_warned = _SHORT_WAIT, True, False
 
-    def notice(self) -> Reading:
-        value = None if self._sample is None else self._sample.read()
-        return NO_READING if value is None else Reading(True, value)
+    def covers_any(self, numbers: set[int | None]) -> bool:
+        return not numbers.isdisjoint(self._equal_at)
 
-    def stepped(self, weights: dict[int, Tensor]) -> None:
-        """Of nested optimizers, such as a sharded one and its inner one, the outer comes last."""
-        assert self._sample is not None
-        self._has_seen_step |= not self.key_set.isdisjoint(weights)
-        for key in self._chosen.keys() & weights.keys():
-            self._sample.take(self._chosen[key], weights[key])
-
-    def synced(
-        self, group: Group, inventory: Inventory, merged: Reading, trained: int
-    ) -> str | None:
-        """Returns the warning, if the replicas have drifted."""
-        self._syncs += 1
-        sample, age = self._sample, self._syncs - self._round_began
-        if sample is None and age < _ROUND:
-            return None
-        if merged.is_ready:
-            self._sample = sample = None
-            if merged.checksum is not DIFFERENT:
-                for position in self._chosen.values():
-                    self._equal_at[position] = self._round_began
-            elif warning := self._confirm(group, inventory):
-                self._has_warned = True
-                return warning
-        if sample is None:
-            if age >= _ROUND and not self._has_warned:
-                self._choose(trained)
-        elif not sample.is_sent and (self._has_seen_step or age >= self._patience):
-            self._patience = (
-                _PATIENCE_WITH_STEPS if self._has_seen_step else _PATIENCE_WITHOUT_STEPS
-            )
-            for position in set(self._chosen.values()) - sample.taken.keys():
-                sample.take(position, inventory.parameters[position])
-            sample.send_to_host()
-            self.awaits_step = False
-        return None
+    def follow(self, keys: list[int], numbers: list[int | None]) -> None:
+        """Takes the target's parameters as they are now. A round goes on with those that remain."""
+        if self.round is not None:
+            earlier = list(self._equal_at)
+            chosen = {earlier[position] for position in self.round.positions}
+            self.round.positions = [i for i, number in enumerate(numbers) if number in chosen]
+        self._keys = keys
+        self._equal_at = {number: self._equal_at.get(number, self._syncs) for number in numbers}
 
     def restart(self) -> None:
-        """After a broadcast."""
-        self._sample, self.awaits_step, self._has_warned = None, False, False
-        self._equal_at = [self._syncs] * len(self.keys)
+        """Drops what was sampled before a broadcast."""
+        self._end_round()
+        self._has_warned, self._equal_at = False, dict.fromkeys(self._equal_at, self._syncs)
 
-    def _choose(self, trained: int) -> None:
-        total, turn = len(self.keys), self._rounds
-        count = min(-(-total // _ROUNDS_FOR_ALL), _MOST_TENSORS)
-        positions = [(turn * count + i) % total for i in range(count)]
+    def stepped(self, optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
+        """Of nested optimizers, such as ZeRO and its inner one, the outer comes last and counts."""
+        round_, weights = self.round, dict(zip(keys, parameters))
+        if round_ is None or round_.at_sync.is_sent or weights.keys().isdisjoint(self._keys):
+            return
+        round_.optimizers.pop(id(optimizer), None)
+        round_.optimizers[id(optimizer)] = weakref.ref(optimizer)
+        self._patience = _LONG_WAIT
+        if not self._trusts_steps:
+            return
+        for key in [self._keys[position] for position in round_.positions]:
+            if key in weights:
+                round_.after_step.take(weights[key])
+        strangers = [parameter for _, parameter in strangers_among(parameters)]
+        round_.after_step.forget(strangers)
+        for parameter in _some_of(strangers, self._rounds):
+            round_.after_step.take(parameter)
+
+    def synced(self, group: Group, inventory: Inventory, trained: int, warns: bool) -> str | None:
+        """Returns the message, if the replicas have drifted. Every rank must call this."""
+        self._syncs += 1
+        if (round_ := self.round) is None:
+            if self._syncs >= self._next_round_at and not (warns and self._has_warned):
+                self._begin_round(self._choose(trained), awaits_all=False)
+        elif round_.differs is not None:
+            self.round = None
+            message = self._conclude(group, inventory, round_)
+            self._has_warned |= message is not None
+            return message
+        elif not round_.at_sync.is_sent:
+            self._sample_the_rest(inventory, round_)
+        return None
+
+    def _choose(self, trained: int) -> list[int]:
+        """Those that were compared longest ago, which stays fair however the target changes."""
+        ages = list(self._equal_at.values())
+        count = min(-(-len(ages) // _ROUNDS_FOR_ALL), _MOST_TENSORS)
+        positions = heapq.nsmallest(count, range(len(ages)), key=ages.__getitem__)
         if trained and not any(trained >> i & 1 for i in positions):  # Most may be frozen.
-            positions.append(indices_in(trained)[turn % trained.bit_count()])
-        self._chosen = {self.keys[position]: position for position in positions}
-        self._sample, self.awaits_step = Sample(turn * count // total), self._trusts_steps
-        self._rounds, self._round_began, self._has_seen_step = turn + 1, self._syncs, False
+            positions.append(indices_in(trained)[self._rounds % trained.bit_count()])
+        self._turn, self._rounds = self._rounds * count // len(ages), self._rounds + 1
+        return positions
 
-    def _confirm(self, group: Group, inventory: Inventory) -> str | None:
-        def compare(positions: list[int]) -> tuple[list[int], list[str]]:
-            names = [inventory.manifest.specs[i].name for i in positions]
-            return differences(group, names, [checksum(inventory.parameters[i]) for i in positions])
+    def _begin_round(self, positions: list[int], awaits_all: bool) -> None:
+        self.round = Round(positions, self._syncs, self._turn, awaits_all)
+        self._next_round_at = self._syncs + _SYNCS_PER_ROUND
 
-        if not compare(list(self._chosen.values()))[0]:
-            # The program makes them equal only after the step.
-            self._trusts_steps, self._patience = False, _PATIENCE_WITHOUT_STEPS
+    def _end_round(self) -> None:
+        """Its samples are sent all the same, since the monitor waits to read them."""
+        if self.round is not None and not self.round.at_sync.is_sent:
+            self.round.after_step.send_to_host()
+            self.round.at_sync.send_to_host()
+        self.round = None
+
+    def _sample_the_rest(self, inventory: Inventory, round_: Round) -> None:
+        chosen = [inventory.parameters[position] for position in round_.positions]
+        rest = [parameter for parameter in chosen if not round_.after_step.has(parameter)]
+        is_stepped = not rest if round_.awaits_all else bool(round_.optimizers)
+        if not is_stepped and self._syncs - round_.began < self._patience:
+            return
+        if not self._trusts_steps:
+            rest += _some_of(list(round_.strangers().values()), self._rounds)
+        for parameter in rest:
+            round_.at_sync.take(parameter)
+        round_.after_step.send_to_host()
+        round_.at_sync.send_to_host()
+
+    def _conclude(self, group: Group, inventory: Inventory, round_: Round) -> str | None:
+        assert round_.differs is not None
+        numbers = list(self._equal_at)
+        if not any(round_.differs):
+            self._equal_at.update({numbers[i]: round_.began for i in round_.positions})
             return None
-        differing, table = compare(list(range(len(self.keys))))
-        since = max(self._equal_at[position] for position in differing)
+        strangers = {name: checksum(p) for name, p in round_.strangers().items()}
+        if table := differences_by_name(group, strangers):
+            headline = "the replicas have drifted apart, in an optimizer's parameters that no sync "
+            return compose(headline + "has seen.", table, _NEVER_SYNCED)
+        differing, _ = _compare(group, inventory, round_.positions)
+        if not differing:
+            # If they differed after the step, the program makes them equal only later.
+            self._trusts_steps &= not round_.differs[0]
+            self._equal_at.update({numbers[i]: self._syncs for i in round_.positions})
+            return None
+        if self._trusts_steps and not round_.differs[0] and not round_.awaits_all:
+            # They were read in the middle of a step, where SAM moves them apart on purpose.
+            held = _held_by_an_optimizer([inventory.parameters[i] for i in differing])
+            if group.merge(held, intersection) == (1 << len(differing)) - 1:
+                self._patience = _LONG_WAIT
+                self._begin_round(differing, awaits_all=True)
+                return None
+        differing, table = _compare(group, inventory, range(len(numbers)))
+        since = max(self._equal_at[numbers[position]] for position in differing)
         headline = (
-            f"the replicas have drifted apart, in {len(differing)} of {len(self.keys)} parameters. "
+            f"the replicas have drifted apart, in {len(differing)} of {len(numbers)} parameters. "
             f"It began between about sync {since} and this one, sync {self._syncs}."
         )
         return compose(headline, table, _CAUSES)
+
+
+def _some_of(parameters: list[Tensor], turn: int) -> list[Tensor]:
+    stride = -(-len(parameters) // _MOST_STRANGERS) or 1
+    return parameters[turn % stride :: stride]
+
+
+def _compare(
+    group: Group, inventory: Inventory, among: Iterable[int]
+) -> tuple[list[int], list[str]]:
+    """The positions of the parameters that differ between the ranks now, and a table of them."""
+    positions = list(among)
+    names = [inventory.manifest.specs[i].name for i in positions]
+    found, table = differences(group, names, [checksum(inventory.parameters[i]) for i in positions])
+    return [positions[i] for i in found], table
+
+
+def _held_by_an_optimizer(parameters: list[Tensor]) -> int:
+    held = {id(p) for optimizer in _torch.all_optimizers() for p in parameters_of(optimizer)}
+    return mask_of([id(parameter) in held for parameter in parameters])

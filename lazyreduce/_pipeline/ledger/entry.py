@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
+from ..collect.gradients import has_values
 from ..hooks import ParameterHook
 
 
@@ -95,7 +96,7 @@ class Entry:
     def carries_result(self) -> bool:
         if self.starts_afresh or self._residue is False:
             return False
-        return bool(self._cancelled | (self._residue & _has_values(self.parameter.grad)))
+        return bool(self._cancelled | (self._residue & has_values(self.parameter.grad)))
 
     @property
     def holds_stand_in(self) -> bool:
@@ -112,14 +113,9 @@ class Entry:
         is_sparse = grad.layout is not torch.strided
         self._may_be_rebuilt |= is_sparse or torch.is_grad_enabled() or not self.has_same_grad
         if self.checks_zeroing and self._residue is not False:
-            self._residue = (_has_values(grad) & self._residue) | self._cancelled
+            self._residue = (has_values(grad) & self._residue) | self._cancelled
             if grad.is_cpu and not self._residue:
                 self._residue = False
                 return
             total = gradient + grad if is_sparse else grad + gradient
-            self._cancelled = (self._residue & ~_has_values(total)) | self._cancelled
-
-
-def _has_values(grad: Any) -> Tensor:
-    values = grad.detach() if grad.layout is torch.strided else _torch.sparse_values(grad)
-    return values.count_nonzero() > 0
+            self._cancelled = (self._residue & ~has_values(total)) | self._cancelled

@@ -14,8 +14,8 @@ from .reader import Reader
 
 
 class Occasion(Enum):
-    TOLD = auto()  # `lazyreduce.sync` reduces whatever there is.
-    ASKED = auto()  # So does `optimizer.sync`, unless that would count a part twice.
+    TOLD = auto()  # `lazyreduce.sync` reduces whatever there is. See sums.py.
+    ASKED = auto()  # So does `optimizer.sync`.
     BACKWARD = auto()  # A sum passes over what backward has not added to.
     STEP = auto()  # What is synced is not sent again.
 
@@ -28,6 +28,7 @@ class Facts(NamedTuple):
     carried: Annotated[int, union] = 0  # They hold an earlier result, which would count wrongly.
     spoiled: Annotated[int, union] = 0  # Likewise, but the program may yet zero them before a step.
     zeroed_shards: Annotated[int, union] = 0  # By their owner in place, so on all ranks.
+    edited: Annotated[int, union] = 0  # Changed by the program between backward and the step.
     earlier_weights: Weights = Weights.of(0, 0)
 
 
@@ -106,7 +107,7 @@ class Ledger:
                     zeroed_shards.append(i)
         mask, earlier = mask_at(synced), Weights.of(rank, factor)
         facts = Facts(
-            mask, mask, mask_at(carried), mask_at(spoiled), mask_at(zeroed_shards), earlier
+            mask, mask, mask_at(carried), mask_at(spoiled), mask_at(zeroed_shards), 0, earlier
         )
         return facts, mask_at(stand_ins), factor
 

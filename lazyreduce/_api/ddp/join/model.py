@@ -1,5 +1,6 @@
 """A model's part in a join, on the active ranks and on the joined ones."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,11 +12,14 @@ from ...._options import Options
 from ...._pipeline.agree.agreement import Proposal, agree, agree_on
 from ...._pipeline.call import call
 from ...._pipeline.collect.inventory import Inventory, collect, scope_of
+from ...._pipeline.drift.unsynced import optimizers_by_last_step
 from ...._pipeline.ledger.ledger import Occasion
 from ...._pipeline.ledger.reader import Reader
 from ...._pipeline.state import GroupState
 from ...._pipeline.steps import Carried, Local, Notice, finish_sync, propose_sync
-from ...._torch import never_compiled
+from ...._torch import all_optimizers, never_compiled
+from ...optim.shards import is_sharded
+from ...optim.state import copy_optimizer, layout_of
 from ...replicas import copy_replica, share_buffers
 from .announcer import Announcer, News, RoundAnnouncer
 
@@ -60,14 +64,18 @@ class ModelHook(JoinHook):
         self.announcer.follow_round()
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        """All ranks take the model of the last to join; of several, the highest rank's."""
+        """All ranks take the model and the optimizers' state of the last rank to join.
+
+        Of several such ranks, the highest counts.
+        """
         wrapper, options = self.wrapper, self.wrapper._current_options()
         with call("join", {}, options) as state:
             flag = bool(wrapper.require_forward_param_sync)
             mine = _LastJoiner((self.announcer.progress, state.group.rank, flag))
             _, source, flag = agree_on(state.group, "the end of join", {}, mine).greatest
             scope = scope_of(wrapper.module)
-            copy_replica(state, scope, options, source, wrapper.broadcast_buffers)
+            inventory = copy_replica(state, scope, options, source, wrapper.broadcast_buffers)
+            _copy_optimizers(state, inventory, options, source)
         wrapper.require_forward_param_sync, wrapper._authoritative_rank = flag, source
         wrapper._syncer.await_futures()
 
@@ -76,7 +84,7 @@ class ModelHook(JoinHook):
     ) -> None:
         """On all ranks, once some have joined. Their weights and buffers are out of date."""
         module, has_joined = self.wrapper.module, self.announcer.has_joined
-        scope, with_buffers = scope_of(module), given.buffers in ("broadcast", "mean")
+        scope, with_buffers = scope_of(module), given.syncs_buffers
         options = replace(given, verify=False, buffers="forward" if with_buffers else given.buffers)
         if has_joined and not self._counts_joined_ranks:
             options = replace(options, weight=0.0)
@@ -121,3 +129,24 @@ class ModelHook(JoinHook):
             with call("sync", {}, options) as state:
                 self.sync(state, options)
             wrapper._syncer.await_futures()
+
+
+def _copy_optimizers(
+    state: GroupState, inventory: Inventory, options: Options, source: int
+) -> None:
+    """Copies each optimizer that has stepped the model on `source`, if every rank has one like it.
+
+    The ranks' parts of a ZeroRedundancyOptimizer are not alike, and have missed no step.
+    """
+    group, stepped = state.group, optimizers_by_last_step()
+    mine = [(layout, o) for o in stepped if (layout := layout_of(o, inventory))]
+    wanted = group.exchange([layout for layout, _ in mine] if group.rank == source else None)[
+        source
+    ]
+    if Counter(wanted) - Counter(layout for layout, _ in mine):  # It may have had no batch yet.
+        mine += [(layout_of(o, inventory), o) for o in all_optimizers() if o not in stepped]
+    for layout in wanted if group.size > 1 else ():
+        found = next((entry for entry in mine if entry[0] == layout), None)
+        if group.merge(found is not None, all) and found is not None:
+            mine.remove(found)
+            copy_optimizer(state, found[1], inventory, options, source, not is_sharded(found[1]))

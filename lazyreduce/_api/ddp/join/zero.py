@@ -47,7 +47,7 @@ def _share_gradients(zero: Any, given: Options, news: News) -> list[dict[str, An
     with call("join", {}, given) as state:
         source = int(news.first_active_rank)
         weight = float(state.group.rank == source)
-        options = Options(weight=weight, verify=False, transport=given.transport)
+        options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
         agreement = agree_on_sync(state, scope_of(zero), options, Occasion.TOLD)
         unreported = copy.copy(state)
         unreported.reports = Reports()  # `last_report` stays that of the model's sync.
