@@ -54,9 +54,8 @@ def _join(launch: launchers.Launch, backend: str | None, timeout: timedelta | No
     if launch.address:
         _export(MASTER_ADDR=launch.address[0], MASTER_PORT=launch.address[1])
     gpus = devices.visible_gpus()
-    mine = Resources(
-        socket.gethostname(), launch.local_rank, gpus, backend.lower() if backend else None
-    )
+    asked, host_id = backend.lower() if backend else None, os.environ.get("NCCL_HOSTID")
+    mine = Resources(socket.gethostname(), launch.local_rank, gpus, asked, host_id)
     store, placement = meet(launch, mine, timeout or dist.default_pg_timeout)
     if placement.warning:
         logger.warning(placement.warning)

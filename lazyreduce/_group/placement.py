@@ -13,12 +13,16 @@ _CURE = "Start one rank for each GPU, on hosts with the same kind of GPU and bui
 
 @dataclass(frozen=True)
 class Resources:
-    """What a rank has, and which `backend` it asks for."""
+    """What a rank has, and which `backend` it asks for.
+
+    `host_id` is its NCCL_HOSTID. NCCL takes ranks whose ids differ to be on different hosts.
+    """
 
     host: str
     local_rank: int | None
     gpus: Gpus | None
     backend: str | None = None
+    host_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -107,8 +111,8 @@ def _obstacles(ranks: Sequence[Resources], indices: dict[int, int]) -> list[str]
         lines += [f"the device is {kind} on {name_ranks(who)}" for kind, who in kinds.items()]
     if lacking := [rank for rank, gpus in seen.items() if not gpus.has_backend]:
         lines.append(f"torch was built without {seen[lacking[0]].backend} on {name_ranks(lacking)}")
-    users = ranks_by_value(seen, (gpus.identities[indices[rank]] for rank, gpus in seen.items()))
-    for who in users.values():
+    used = ((ranks[rank].host_id, gpus.identities[indices[rank]]) for rank, gpus in seen.items())
+    for who in ranks_by_value(seen, used).values():
         if len(who) > 1:
             lines.append(f"{name_ranks(who)} share a GPU on {ranks[who[0]].host}")
     return abridge(lines)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from faulty import launched_ranks, logged, raised, step
+from faulty import launched_ranks, logged, on, raised, set_environment, step
 from together import together
 
 import lazyreduce
@@ -168,6 +168,16 @@ def init_seeing(visible, backend=None):
 def test_real_ranks_choose_together(visible, expected):
     with launched_ranks(2) as ranks:
         assert ranks.run(init_seeing, visible) == expected
+
+
+@pytest.mark.parametrize(("host_ids", "expected"), [("xy", "nccl"), ("xx", "gloo")])
+@together
+def test_ranks_that_nccl_takes_for_separate_hosts_may_share_a_gpu(host_ids, expected):
+    with launched_ranks(2, LOCAL_RANK="0") as ranks:
+        for rank, host_id in enumerate(host_ids):
+            on(ranks, [rank], set_environment, NCCL_HOSTID=host_id)
+        for backend, device, _ in ranks.run(init_seeing, ["a", "a"]):
+            assert (backend, device) == (expected, "cuda:0")
 
 
 @together
