@@ -4,6 +4,7 @@ None is needed to import this module, and those that serve only speed have a fal
 """
 
 import gc
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -408,11 +409,33 @@ def gloo_options_like(backend: Any) -> Any:
     return options
 
 
-def backend_maker(name: str) -> Callable[..., Any] | None:
-    """What makes a backend of this name from a store, a rank, a size and a timeout."""
-    if plugin := dist.Backend._plugins.get(name.upper()):
-        return None if plugin.extended_api else cast(Callable[..., Any], plugin.creator_fn)
-    return getattr(dist, "ProcessGroupNCCL", None) if name == "nccl" else None
+_backend_numbers = itertools.count()  # torch tells a process's backends apart by their names.
+
+
+def backend_maker(name: str, ranks: list[int], device: torch.device) -> Callable[..., Any] | None:
+    """What makes a backend of this name from a store, a rank, a size and a timeout.
+
+    The backend joins these global `ranks`, and serves this rank's `device`.
+    """
+    plugin = dist.Backend._plugins.get(name.upper())
+    if plugin is None:  # Up to torch 2.13, NCCL is no plugin.
+        return getattr(dist, "ProcessGroupNCCL", None) if name == "nccl" else None
+    if not plugin.extended_api:
+        return cast(Callable[..., Any], plugin.creator_fn)
+
+    def make(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        options: Any = torch._C._distributed_c10d._DistributedBackendOptions()
+        options.store, options.timeout = store, timeout
+        options.group_rank, options.group_size, options.global_ranks_in_group = rank, size, ranks
+        options.group_id = f"lazyreduce-{next(_backend_numbers)}"
+        if device.index is not None and hasattr(options, "process_group"):
+            # Newer NCCL backends take their GPU from this group, and would otherwise guess it.
+            group = dist.ProcessGroup(store, rank, size)
+            group.bound_device_id = device
+            options.process_group = group
+        return plugin.creator_fn(options, None)
+
+    return make
 
 
 def set_gloo_timeout(options: Any, timeout: timedelta) -> None:

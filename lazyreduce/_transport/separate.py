@@ -50,7 +50,8 @@ def open_separate(group: Group, device: torch.device) -> SeparateTransport | Non
     link = group.link
     assert link is not None
     name = link.backend_names.get(device.type, "gloo" if link.private is not None else "")
-    if not link.connections.subgroups or (name != "gloo" and not _torch.backend_maker(name)):
+    make: Any = _torch.backend_maker(name, link.ranks, device)
+    if not link.connections.subgroups or (name != "gloo" and make is None):
         return None
     store = dist.PrefixStore(group.shared_token(), link.store)
 
@@ -59,7 +60,6 @@ def open_separate(group: Group, device: torch.device) -> SeparateTransport | Non
             options = _torch.gloo_options_like(link.connections.subgroups[0].backend)
             _torch.set_gloo_timeout(options, gloo.NEVER)
             return dist.ProcessGroupGloo(store, link.rank, link.size, options)
-        make: Any = _torch.backend_maker(name)
         backend = make(store, link.rank, link.size, timedelta(seconds=link.default_timeout))
         # NCCL connects at its first collective, which must not fall beside one of the user's.
         backend.allreduce([torch.zeros(1, device=device)], dist.AllreduceOptions()).wait()

@@ -1,6 +1,8 @@
 """A stand-in for NCCL over Gloo: it refuses what NCCL refuses, and delivers only at wait()."""
 
 import functools
+import threading
+import time
 
 import torch
 import torch.distributed as dist
@@ -176,3 +178,68 @@ class StrictGroup(dist.ProcessGroup):
     def barrier(self, opts=None):
         meter.charge("syncs", "barrier")
         return LateWork("barrier", self._gloo.barrier(), [])
+
+
+def register_hazardous():
+    """Registers `HazardousGroup` as "hazardous", in the way that torch 2.14 registers NCCL."""
+
+    def create(options, _):
+        arguments = options.store, options.group_rank, options.group_size, options.timeout
+        return HazardousGroup("cpu", *arguments)
+
+    register()
+    dist.Backend.register_backend("hazardous", create, extended_api=True, devices=["cpu"])
+
+
+class HazardousGroup(StrictGroup):
+    """Also has the habits of NCCL that matter when a rank is lost or leaves.
+
+    - The first launch of each operation blocks, with no deadline, until all ranks have made it.
+    - After `abort`, a rank adds nothing to a sum, but the other ranks still finish without error.
+    - With a `lag`, a rank's data is still on the way when the other ranks have finished. If one of
+      them aborts meanwhile, the data never comes.
+    """
+
+    made = ()  # All of this process's, in order.
+    lag = 0
+
+    def __init__(self, device_type, store, rank, size, timeout):
+        super().__init__(device_type, store, rank, size, timeout)
+        self._store, self._connected = store, set()
+        self.is_aborted, self.sums = False, 0
+        HazardousGroup.made += (self,)
+
+    def abort(self):
+        self.is_aborted = True
+        self._store.set("aborted", "yes")
+
+    def connect(self, operation):
+        if operation not in self._connected:
+            self._connected.add(operation)
+            self._store.add(operation, 1)
+            while self._store.add(operation, 0) < self.size():
+                time.sleep(0.01)
+
+    def allreduce(self, tensors, options=None):
+        self.connect("all_reduce")
+        self.sums += 1
+        if self.is_aborted:
+            tensors[0].zero_()
+        work = super().allreduce(tensors, options)
+        if self.lag:
+            time.sleep(self.lag)
+            if self._store.check(["aborted"]):
+                threading.Event().wait()
+        return work
+
+    def broadcast(self, tensors, options):
+        self.connect("broadcast")
+        return super().broadcast(tensors, options)
+
+    def allgather(self, outputs, inputs, options=None):
+        self.connect("all_gather")
+        return super().allgather(outputs, inputs, options)
+
+    def gather(self, outputs, inputs, options):
+        self.connect("gather")
+        return super().gather(outputs, inputs, options)

@@ -6,6 +6,7 @@ import weakref
 from datetime import timedelta
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from ranks import DEADLINE, Ranks, on_ranks
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from training import mlp, with_grad
 
 from lazyreduce import _torch
+from lazyreduce._group.gloo import keep_forever
 
 
 def test_unflattening_goes_by_rows_whatever_the_strides():
@@ -229,3 +231,49 @@ def test_gloo_counts_the_collectives_of_each_group():
         work = dist.all_reduce(torch.ones(0), group=group, async_op=True)
         assert _torch.gloo_collectives_begun("cpu") == before + 1
         work.wait()
+
+
+def test_a_plugin_that_takes_options_is_made_for_the_given_ranks_and_device():
+    with Ranks(1, None) as ranks:
+        ranks.run(make_a_plugin_that_takes_options)
+
+
+def make_a_plugin_that_takes_options():
+    dist.Backend.register_backend("echo", lambda options, _: options, True, ["cuda"])
+    make = _torch.backend_maker("echo", [4, 6], torch.device("cuda", 3))
+    first, second = (make(dist.HashStore(), 1, 2, timedelta(seconds=7)) for _ in range(2))
+    assert (first.group_rank, first.group_size, first.timeout.seconds) == (1, 2, 7)
+    assert first.global_ranks_in_group == [4, 6] and first.group_id != second.group_id
+    if torch.__version__ >= "2.15":
+        assert first.process_group.bound_device_id == torch.device("cuda", 3)
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="needs a build of torch with NCCL")
+def test_a_second_nccl_backend_gets_as_far_as_torchs_own_without_a_gpu():
+    with Ranks(1, None, {"CUDA_VISIBLE_DEVICES": "", "LOCAL_RANK": "1"}) as ranks:
+        ranks.run(make_nccl_twice)
+
+
+def make_nccl_twice():
+    """Both attempts must reach the constructor in C++, which is the first to need a GPU."""
+    device, given = torch.device("cuda", 3), []
+    torch.cuda.device_count = lambda: 4
+    if takes_gpu := torch.__version__ >= "2.15":
+        real = dist.ProcessGroupNCCL2
+
+        def construct(store, rank, size, options, gpu):
+            given.append((gpu, real(store, rank, size, options)))
+            keep_forever(given)  # Without a driver, the destructor ends the process.
+            raise ValueError("no GPUs found")
+
+        dist.distributed_c10d.ProcessGroupNCCL2 = construct
+    with pytest.raises(ValueError, match="no GPUs found"):
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    make = _torch.backend_maker("nccl", [0], device)
+    with pytest.raises(ValueError, match="no GPUs found"):
+        make(dist.HashStore(), 0, 1, timedelta(seconds=7))
+    if takes_gpu:  # Left to itself, torch goes by LOCAL_RANK.
+        assert [gpu for gpu, _ in given] == [torch.device("cuda", 1), device]
+        assert given[1][1].options._timeout.seconds == 7
+    for method in ("allreduce", "reduce", "broadcast", "abort"):
+        assert hasattr(dist.ProcessGroupNCCL, method)
