@@ -76,15 +76,15 @@ class Connections:
             queued.abort_backend(backend)
             gloo.keep_forever(backend)
 
-    def release_device(self, device: torch.device | None) -> bool:
-        """Aborts a backend such as NCCL. Returns whether all queued work had finished before."""
+    def release_device(self, device: torch.device | None) -> None:
+        """Aborts a backend such as NCCL, once its work has had time to finish."""
         others = [kind for kind, name in self.backend_names.items() if name != "gloo"]
         if not others:
-            return True
-        if device is not None:  # A collective of the user's may be stuck there too.
-            self.queued.watch(device)
+            return
         try:
-            return self.queued.drain() and not queued.has_failed(self.group, others[0])
+            if device is not None:  # A collective of the user's may be stuck there too.
+                self.queued.watch(device)
+            self.queued.drain()
         finally:
             if "mpi" not in self.backend_names.values():  # Its abort ends the whole job.
                 queued.abort(self.group, others[0])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .._errors import PeerError, compose, logger, name_ranks, shorten
-from . import gloo, tree
+from . import gloo, queued, tree
 from .background import in_background
 from .connections import Connections
 from .failure import Failure
@@ -31,8 +31,13 @@ _EXIT_GRACE_SECONDS = 5.0
 _ORPHAN_SECONDS = 10.0
 _INTACT = "The weights are intact: you can still save them, and then restart the job."
 _RESTART = "Do not save them; restart the job from its last checkpoint."
-_QUEUED = f"Work queued on the device did not finish, so the weights may be wrong. {_RESTART}"
 _OVERWRITTEN = f"The weights were being sent, and may be partly overwritten. {_RESTART}"
+# An aborted NCCL kernel skips its arithmetic, but lets its neighbours finish without an error. A
+# lost rank cannot tell us whether it aborted first, so no finished transfer proves anything.
+_QUEUED = (
+    "On NCCL a lost rank can leave wrong sums without an error, so the weights may be wrong. "
+    f"{_RESTART} Let this process exit: torch's NCCL watchdog may end it at any moment."
+)
 
 
 def _exists(group: dist.ProcessGroup | None) -> bool:
@@ -221,7 +226,10 @@ class Link:
             self._closed.set()
             if self.connected:
                 self.connections.release_others(failure)
-            finished = self.connections.release_device(self.preferred_device)
-        weights = _OVERWRITTEN if self.overwrites_weights else _INTACT if finished else _QUEUED
+            self.connections.release_device(self.preferred_device)
+        weights = _OVERWRITTEN if self.overwrites_weights else _INTACT
+        # The weights may also have been trained through another group than this one.
+        if any(map(queued.is_queueing, queued.backends_in_use())):
+            weights = _QUEUED
         self.failure_reason = f"{failure.reason}\nThe process group is unusable. {weights}"
         return PeerError(self.failure_reason, self.lost_ranks)

@@ -11,6 +11,7 @@ from concurrent.futures import wait
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _torch
 from .background import in_background
@@ -18,6 +19,17 @@ from .background import in_background
 # For the kernels of a healthy backward pass, which the host may be ahead of.
 DRAIN_SECONDS = 5.0
 _ABORT_SECONDS = 10.0
+
+
+def is_queueing(backend_name: str) -> bool:
+    """Whether a backend is like NCCL. On Gloo and MPI, `wait` blocks until the result is there."""
+    return backend_name not in ("gloo", "mpi")
+
+
+def backends_in_use() -> set[str]:
+    """The names of the backends of all this process's groups."""
+    configs = map(dist.get_backend_config, _torch.all_groups())
+    return {pair.partition(":")[2] for config in configs for pair in config.split(",")}
 
 
 def current_stream(device: torch.device | None) -> Any:
@@ -60,25 +72,12 @@ class QueuedTransfers:
         works = [*self._not_awaited, *self._last_awaited.values()]
         return all(w.is_completed() for w in works) and all(s.query() for s in self._streams)
 
-    def drain(self) -> bool:
-        """Whether all are known to finish. It waits a few seconds at most."""
+    def drain(self) -> None:
+        """Waits a few seconds at most. Aborting a healthy transfer spoils it on other ranks too."""
         deadline = time.monotonic() + DRAIN_SECONDS
-        try:
-            while not self.have_finished():
-                if time.monotonic() > deadline:
-                    return False
+        with contextlib.suppress(RuntimeError):  # The device has failed.
+            while not self.have_finished() and time.monotonic() < deadline:
                 time.sleep(0.01)
-        except RuntimeError:
-            return False
-        return True
-
-
-def has_failed(group: Any, device_type: str) -> bool:
-    """Whether torch's watchdog has seen an error: it may then have ended a transfer early."""
-    try:
-        return int(_torch.group_backend(group, device_type).get_error()) != 0
-    except (AttributeError, RuntimeError, TypeError):  # Not every backend tells.
-        return False
 
 
 def abort(group: Any, device_type: str) -> None:

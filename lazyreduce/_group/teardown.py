@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .._errors import logger
+from . import queued
 from .background import in_background
 from .gloo import keep_forever
 
@@ -25,9 +26,8 @@ ABORT_SECONDS = 10.0
 def end_all_groups(device: torch.device, *, failed: bool) -> None:
     """Once this rank has `failed`, what is pending may be waiting for ranks that never come."""
     groups = _torch.all_groups()
-    configs = ",".join(map(dist.get_backend_config, groups)).split(",")
-    backends = {config.partition(":")[2] for config in configs}
-    if backends <= {"gloo", "mpi"}:
+    backends = queued.backends_in_use()
+    if not any(map(queued.is_queueing, backends)):
         if not failed:
             dist.destroy_process_group()
         return

@@ -140,7 +140,7 @@ def fail_after_queueing(state=None):
 
 
 @together
-def test_the_weights_are_promised_only_where_the_queued_transfer_finished():
+def test_a_queueing_backend_is_aborted_whether_or_not_its_transfer_finishes():
     with Ranks(4, env=LOOPBACK) as ranks:
         ranks.run(join_queueing_group)
         for rank, state in enumerate(["healthy", "stuck", "stuck", "healthy"]):
@@ -150,8 +150,7 @@ def test_the_weights_are_promised_only_where_the_queued_transfer_finished():
         for rank, state in enumerate(["healthy", "stuck", "healthy"]):  # The last one was slow.
             ranks.start(fail_after_queueing, state, only=[rank])
         messages, lost, states = zip(*ranks.results([0, 1, 2]))
-        assert [PROMISE in message for message in messages] == [True, False, True]
-        assert "the weights may be wrong" in messages[1]
+        assert all("the weights may be wrong" in message for message in messages)
         assert set(lost) == {(3,)}
         assert set(states) == {"aborted"}
 
