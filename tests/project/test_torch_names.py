@@ -262,8 +262,11 @@ def make_nccl_twice():
         real = dist.ProcessGroupNCCL2
 
         def construct(store, rank, size, options, gpu):
-            given.append((gpu, real(store, rank, size, options)))
-            keep_forever(given)  # Without a driver, the destructor ends the process.
+            # Without a driver, this class ends the process when it connects or is freed.
+            given.append((gpu, options._timeout))
+            if hasattr(options, "lazy_init"):
+                options.lazy_init = True
+                keep_forever(real(store, rank, size, options, gpu))
             raise ValueError("no GPUs found")
 
         dist.distributed_c10d.ProcessGroupNCCL2 = construct
@@ -274,6 +277,6 @@ def make_nccl_twice():
         make(dist.HashStore(), 0, 1, timedelta(seconds=7))
     if takes_gpu:  # Left to itself, torch goes by LOCAL_RANK.
         assert [gpu for gpu, _ in given] == [torch.device("cuda", 1), device]
-        assert given[1][1].options._timeout.seconds == 7
+        assert given[1][1].seconds == 7
     for method in ("allreduce", "reduce", "broadcast", "abort"):
         assert hasattr(dist.ProcessGroupNCCL, method)
