@@ -2,7 +2,6 @@
 
 import marshal
 import struct
-import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -148,28 +147,11 @@ def device_in_group(link: Link) -> torch.device:
 
 
 def _gather(link: Link, frames: _Frames) -> None:
-    """Over a backend such as NCCL. A copy to or from its device could not be interrupted."""
+    """Over a backend such as NCCL. The host must wait for the device to read the answer."""
     device = device_in_group(link)
-    link.wait(partial(_comes_true, link.connections.queued.have_finished))
+    link.wait_for_device()
     gathered = torch.empty_like(frames.output, device=device)
     mine = frames.input[: frames.size].to(device)
-    work: Any = dist.all_gather(list(gathered.chunk(link.size)), mine, link.group, True)
-
-    def completes() -> bool:
-        if not _comes_true(work.is_completed):
-            return False
-        work.wait()
-        return True
-
-    link.wait(completes)
+    launch = partial(dist.all_gather, list(gathered.chunk(link.size)), mine, link.group, True)
+    link.wait_for_queued(link.launch("all_gather", mine, launch))
     frames.output.copy_(gathered)
-
-
-def _comes_true(condition: Callable[[], bool]) -> bool:
-    """Waits one tick."""
-    deadline = time.monotonic() + gloo.TICK_SECONDS
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(5e-5)
-    return True

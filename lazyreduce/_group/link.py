@@ -67,6 +67,7 @@ class Link:
         weak_group = weakref.ref(group)
         self._heartbeat = Heartbeat(self.store, self.rank, self.size, lambda: _exists(weak_group()))
         self._closed = threading.Event()
+        self._launched: set[tuple[str, torch.device, int]] = set()
 
     @property
     def group(self) -> Any:
@@ -114,6 +115,32 @@ class Link:
 
         self.wait(is_done)
         return future.result()
+
+    def launch(self, operation: str, tensor: torch.Tensor, launch: Callable[[], Any]) -> Any:
+        """Queues a collective on the group's own NCCL, and returns its `Work`.
+
+        NCCL builds its communicator in the first launch, and connects each algorithm when an
+        operation or a size first calls for it. Both block with no deadline. So the first launch of
+        an operation at each power of two runs in a thread, while this one watches the other ranks.
+        """
+        kind = operation, tensor.device, tensor.nbytes.bit_length()
+        try:
+            if kind in self._launched:
+                return launch()
+            future = queued.launch_in_background(launch, tensor.device)
+            self.wait(lambda: bool(wait([future], gloo.TICK_SECONDS).done))
+            self._launched.add(kind)
+            return future.result()
+        except dist.DistError as error:  # This rank is not to blame, so it looks for who is.
+            raise self.failure(error) from error
+
+    def wait_for_device(self) -> None:
+        """Call it before a copy to or from the device, which could not be interrupted."""
+        self.wait(lambda: queued.comes_true(self.connections.queued.have_finished))
+
+    def wait_for_queued(self, work: Any) -> None:
+        """Blocks the host until a collective from `launch` has finished."""
+        self.wait(lambda: queued.comes_true(work.is_completed) and (work.wait(), True)[1])
 
     def failure(self, error: BaseException) -> PeerError:
         """Finds the cause of a broken transfer, and gives up."""

@@ -7,7 +7,7 @@ communicator is aborted, and then runs that step on undefined gradients.
 import contextlib
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .. import _torch
 from .background import in_background
+from .gloo import TICK_SECONDS
 
 # For the kernels of a healthy backward pass, which the host may be ahead of.
 DRAIN_SECONDS = 5.0
@@ -38,6 +39,29 @@ def current_stream(device: torch.device | None) -> Any:
         return None
     has_streams = hasattr(getattr(torch, device.type, None), "Stream")
     return torch.accelerator.current_stream(device) if has_streams else None
+
+
+def launch_in_background(launch: Callable[[], Any], device: torch.device) -> "Future[Any]":
+    """Queues a collective behind the caller's current stream, but from another thread."""
+    stream = current_stream(device)
+
+    @torch.no_grad()
+    def run() -> Any:
+        if stream is not None:
+            torch.accelerator.set_stream(stream)
+        return launch()
+
+    return in_background(run)
+
+
+def comes_true(condition: Callable[[], bool]) -> bool:
+    """Polls a stream or a `Work` for one tick."""
+    deadline = time.monotonic() + TICK_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(5e-5)
+    return True
 
 
 class QueuedTransfers:

@@ -60,18 +60,16 @@ class CollectiveTransport:
         link, device_type = self._link, flat.device.type
         if self._backend(device_type) is not link.private:
             if link.backend_names[device_type] != "gloo":
-                return self._queue(partial(launch, [flat], options), flat.device)
+                return self._queue(launch, flat, options)
             link.connections.borrowed_gloo.add(device_type)
         options.timeout = gloo.NEVER
         return partial(link.wait_for_gloo, launch([flat], options))
 
-    def _queue(self, launch: Callable[[], Any], device: torch.device) -> Callable[[], None]:
+    def _queue(self, launch: Any, flat: Tensor, options: Any) -> Callable[[], None]:
         """On NCCL the wait only orders the current stream; torch's watchdog keeps the time."""
         link = self._link
-        try:
-            await_work = link.connections.queued.add(launch(), device)
-        except dist.DistError as error:  # This rank is not to blame, so it looks for who is.
-            raise link.failure(error) from error
+        work = link.launch(type(options).__name__, flat, partial(launch, [flat], options))
+        await_work = link.connections.queued.add(work, flat.device)
 
         def wait() -> None:
             try:

@@ -1,5 +1,6 @@
 """Brings each rank's bytes to the first rank alone."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def gather_bytes(group: Group, data: memoryview) -> list[bytearray]:
     device = torch.device("cpu") if is_gloo else device_in_group(link)
     if is_gloo and backend is not link.private:
         link.connections.borrowed_gloo.add("cpu")
+    if not is_gloo:
+        link.wait_for_device()
     room = min(max(lengths), max(1 << 16, _ROUND_BYTES // group.size))
     received = [bytearray() for _ in lengths] if group.rank == 0 else []
     for start in range(0, max(lengths), room):
@@ -31,13 +34,12 @@ def gather_bytes(group: Group, data: memoryview) -> list[bytearray]:
         pieces = [torch.empty_like(mine) for _ in received]
         options: Any = dist.GatherOptions()
         options.rootRank = 0
+        launch = partial(backend.gather, [pieces] if pieces else [], [mine], options)
         if is_gloo:
             options.timeout = gloo.NEVER
-        work = backend.gather([pieces] if pieces else [], [mine], options)
-        if is_gloo:
-            link.wait_for_gloo(work)
+            link.wait_for_gloo(launch())
         else:
-            work.wait()
+            link.wait_for_queued(link.launch("gather", mine, launch))
         for whole, piece, length in zip(received, pieces, lengths):
             whole += to_bytes(piece[: max(0, length - start)].cpu())
     return received

@@ -1,12 +1,16 @@
 """What NCCL does and Gloo does not, on a stand-in that has the same habits."""
 
 import contextlib
+import os
+import signal
+import threading
 
 import pytest
 import strict_backend
 import torch
 import torch.distributed as dist
 from faulty import (
+    TIMEOUT,
     fill_gradients,
     launched_ranks,
     logged,
@@ -14,6 +18,7 @@ from faulty import (
     model,
     on,
     overlapped_step,
+    raised,
     step,
     strike,
 )
@@ -21,9 +26,11 @@ from strict_backend import HazardousGroup
 from together import together
 
 import lazyreduce
+from lazyreduce._group import link
 
 
 def init(**options):
+    link._EXIT_GRACE_SECONDS = 0.5
     strict_backend.register_hazardous()
     lazyreduce.init("hazardous", **options)
 
@@ -75,3 +82,64 @@ def test_a_transfer_that_ended_without_an_error_earns_no_promise(next_call_on):
         (message,) = on(ranks, [0], error_of_next_step, next_call_on)
         assert "intact" not in message and "the weights may be wrong" in message
         assert "Let this process exit: torch's NCCL watchdog may end it" in message
+
+
+def fail_when_connecting(operation, fault):
+    connect = HazardousGroup.connect
+
+    def connect_or_fail(group, launched):
+        if launched == operation:
+            os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+        connect(group, launched)
+
+    HazardousGroup.connect = connect_or_fail
+
+
+def save_sharded():
+    optimizer = torch.optim.SGD(model().parameters())
+    lazyreduce.wrap_optimizer(optimizer, model(), shard=True).full_state_dict()
+
+
+def launch_for_the_first_time(operation):
+    calls = {
+        "all_reduce": lambda: step(group=group, transport="collective"),
+        "broadcast": lambda: lazyreduce.DistributedDataParallel(model(), transport="collective"),
+        "gather": save_sharded,
+    }
+    group = dist.new_group()
+    return raised(calls[operation])
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "broadcast", "gather"])
+@together
+def test_a_rank_that_dies_while_nccl_connects_is_named(operation):
+    with joined_ranks(2) as ranks:
+        on(ranks, [1], fail_when_connecting, operation, "killed")
+        ranks.start(launch_for_the_first_time, operation)
+        assert ranks.results([0])[0].startswith("PeerError: lost the connection to rank 1,")
+
+
+def agree_over_a_new_group():
+    return lost_ranks(group=dist.new_group(), timeout=TIMEOUT)[0]
+
+
+@together
+def test_an_agreement_over_nccl_keeps_its_deadline_while_nccl_connects():
+    with joined_ranks(2, LAZYREDUCE_CHANNEL="group") as ranks:
+        on(ranks, [1], fail_when_connecting, "all_gather", "stopped")
+        ranks.start(agree_over_a_new_group)
+        assert ranks.results([0])[0].startswith("timed out after 2 s")
+
+
+def threads_that_launch_a_steady_step():
+    step(transport="collective")
+    threads = set()
+    HazardousGroup.connect = lambda *_: threads.add(threading.current_thread())
+    step(transport="collective")
+    return threads == {threading.current_thread()}
+
+
+@together
+def test_a_steady_step_launches_from_its_own_thread():
+    with joined_ranks(2) as ranks:
+        assert all(ranks.run(threads_that_launch_a_steady_step))
