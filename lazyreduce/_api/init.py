@@ -12,10 +12,11 @@ import torch.distributed as dist
 from .._errors import PeerError, logger
 from .._group import devices, launchers
 from .._group.placement import Resources, can_use, index_for
-from .._group.rendezvous import meet
+from .._group.rendezvous import create_group, meet
 from .._group.teardown import end_all_groups
 from .._options import parse
 from .._pipeline.call import call
+from .._pipeline.scalars import add_across_ranks
 from .._pipeline.state import state_of
 
 
@@ -35,11 +36,14 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
             logger.warning("WORLD_SIZE is 1, so this task runs alone. Unset it to join the others.")
         return _device_without_joining()
 
-    device = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
+    device, advice = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
     atexit.register(_leave, os.getpid(), device)
     # All ranks are here now. From here on, one that is missing can say where it is.
-    with call("init", {}) as state:
+    with call("init", {}, if_lost=advice) as state:
         state.group.exchange(None)
+        if state.group.queues_on(device):
+            # NCCL connects now, under our watch, and not in the program's first collective.
+            add_across_ranks(state, torch.zeros(1, device=device), "collective")
     return device
 
 
@@ -50,7 +54,10 @@ def _device_without_joining() -> torch.device:
     return devices.select(gpus, index_for(gpus, launchers.local_rank()))
 
 
-def _join(launch: launchers.Launch, backend: str | None, timeout: timedelta | None) -> torch.device:
+def _join(
+    launch: launchers.Launch, backend: str | None, timeout: timedelta | None
+) -> tuple[torch.device, str | None]:
+    """Returns this rank's device, and advice for the case that the backend cannot connect."""
     if launch.address:
         _export(MASTER_ADDR=launch.address[0], MASTER_PORT=launch.address[1])
     gpus = devices.visible_gpus()
@@ -59,14 +66,12 @@ def _join(launch: launchers.Launch, backend: str | None, timeout: timedelta | No
     store, placement = meet(launch, mine, timeout or dist.default_pg_timeout)
     if placement.warning:
         logger.warning(placement.warning)
-    device = devices.select(gpus, placement.gpu)
-    dist.init_process_group(
-        placement.backend, timeout=timeout, store=store, rank=launch.rank, world_size=launch.size
-    )
-    if launch.address:  # Scripts and frameworks read what torchrun would have set.
-        _export(RANK=launch.rank, WORLD_SIZE=launch.size)
+    if launch.address:  # torch, scripts and frameworks read what torchrun would have set.
         _export(LOCAL_RANK=placement.local_rank, LOCAL_WORLD_SIZE=placement.local_size)
-    return device
+    device = create_group(store, launch, placement, gpus, timeout)
+    if launch.address:
+        _export(RANK=launch.rank, WORLD_SIZE=launch.size)
+    return device, placement.advice
 
 
 def _export(**variables: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from .._errors import MismatchError, PeerError
-from . import gloo
+from . import gloo, queued
 from .background import in_background
 from .channel import Channel
 from .link import Link
@@ -93,6 +93,11 @@ class Group:
         """Says where the parameters are. Without a private channel, messages travel there."""
         if self.link and device.type != "cpu" and device.type in self.link.backend_names:
             self.link.preferred_device = device
+
+    def queues_on(self, device: torch.device) -> bool:
+        """Whether that device's tensors travel to other ranks on a backend such as NCCL."""
+        names = self.link.backend_names if self.link else {}
+        return queued.is_queueing(names.get(device.type, "gloo"))
 
     @contextmanager
     def overwriting_weights(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from .._errors import MismatchError, abridge, compose, name_ranks, ranks_by_value
 from .devices import Gpus
+from .queued import is_queueing
 
 _CURE = "Start one rank for each GPU, on hosts with the same kind of GPU and build of torch"
 
@@ -27,13 +28,19 @@ class Resources:
 
 @dataclass(frozen=True)
 class Placement:
-    """What a rank is told. `gpu` is an index among those that it sees, or None for the CPU."""
+    """What a rank is told. `gpu` is an index among those that it sees, or None for the CPU.
+
+    With `binds_gpu`, torch must be given that GPU as `device_id`. `advice` is for the error that
+    comes if the backend cannot connect.
+    """
 
     backend: str
     gpu: int | None
     local_rank: int
     local_size: int
     warning: str | None = None
+    binds_gpu: bool = False
+    advice: str | None = None
 
 
 def place(ranks: Sequence[Resources]) -> list[Placement]:
@@ -56,6 +63,9 @@ def place(ranks: Sequence[Resources]) -> list[Placement]:
         raise ValueError(compose(headline, obstacles, f"{_CURE}; or pass backend='gloo'."))
 
     warning = _warning(first, backend, obstacles) if first and len(ranks) > 1 else None
+    uses_nccl = first is not None and is_queueing(_backend_for(first.type, backend) or "gloo")
+    binds_gpu = uses_nccl and not _can_torch_guess(ranks, indices, local_ranks)
+    advice = _hidden_gpus(ranks, indices) if uses_nccl else None
     return [
         Placement(
             backend,
@@ -63,6 +73,8 @@ def place(ranks: Sequence[Resources]) -> list[Placement]:
             local_ranks[rank],
             len(hosts[resources.host]),
             warning,
+            binds_gpu and resources.gpus is not None,
+            advice,
         )
         for rank, resources in enumerate(ranks)
     ]
@@ -88,6 +100,37 @@ def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int,
             local_rank = position
         indices[rank] = index_for(gpus, local_rank)
     return indices
+
+
+def _can_torch_guess(
+    ranks: Sequence[Resources], indices: dict[int, int], local_ranks: dict[int, int]
+) -> bool:
+    """Whether torch finds every rank's GPU without `device_id`, which has a price.
+
+    Its guess is the global rank, or from torch 2.15 the local rank, modulo the number of GPUs.
+    With `device_id`, torch 2.7.0 can hang in NCCL's non-blocking mode, and in 2.13 the ranks
+    outside a new Gloo group wait for its members to split the NCCL communicator.
+    """
+    return all(
+        index_for(gpus, rank) == index_for(gpus, local_ranks[rank]) == indices[rank]
+        for rank, resources in enumerate(ranks)
+        if (gpus := resources.gpus)
+    )
+
+
+def _hidden_gpus(ranks: Sequence[Resources], indices: dict[int, int]) -> str | None:
+    """NCCL reaches a GPU that CUDA_VISIBLE_DEVICES hides, but fails if a cgroup denies it."""
+    seen = {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
+    hosts = ranks_by_value(seen, (ranks[rank].host_id or ranks[rank].host for rank in seen))
+    for who in hosts.values():
+        used = {seen[rank].identities[indices[rank]] for rank in who}
+        if not all(used.issubset(seen[rank].identities) for rank in who):
+            return (
+                f"On {ranks[who[0]].host}, {name_ranks(who)} do not see each other's GPUs, which "
+                "can keep NCCL from connecting. Under srun, use --gpus-per-node in place of "
+                "--gpus-per-task, or add --gpu-bind=none."
+            )
+    return None
 
 
 def _asked_backend(ranks: Sequence[Resources]) -> str | None:

@@ -12,14 +12,16 @@ import time
 from concurrent.futures import wait
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from .._errors import MismatchError, PeerError, logger, name_ranks, shorten
-from . import link
+from . import link, queued
 from .background import in_background
-from .devices import Gpus
+from .devices import Gpus, select
 from .handshake import Handshake
 from .launchers import Launch
 from .placement import Placement, Resources, place
@@ -43,6 +45,51 @@ def meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Stor
     if "error" in answer:
         raise _REFUSALS[answer["error"]](answer["message"])
     return store, Placement(**answer)
+
+
+def create_group(
+    store: dist.Store,
+    launch: Launch,
+    placement: Placement,
+    gpus: Gpus | None,
+    timeout: timedelta | None,
+) -> torch.device:
+    """Selects this rank's device, which it returns, and creates torch's default group."""
+    device = select(gpus, placement.gpu)
+    create = partial(
+        dist.init_process_group,
+        placement.backend,
+        timeout=timeout,
+        store=store,
+        rank=launch.rank,
+        world_size=launch.size,
+        device_id=device if placement.binds_gpu else None,
+    )
+    if not queued.is_queueing(placement.backend):
+        create()
+        return device
+
+    def select_and_create() -> None:
+        select(gpus, placement.gpu)  # Each thread has a current GPU of its own.
+        create()
+
+    # With `device_id`, and always from torch 2.15, NCCL connects here, and keeps to no deadline.
+    created = in_background(select_and_create)
+    seconds = (timeout or dist.default_pg_timeout).total_seconds()
+    deadline = time.monotonic() + seconds
+    advice = f"\n{placement.advice}" if placement.advice else ""
+    while wait([created], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
+        if time.monotonic() >= deadline:
+            raise PeerError(
+                f"timed out after {seconds:g} s of waiting for {placement.backend} to connect. "
+                "A rank may have died; if none has, NCCL_DEBUG=INFO shows where it waits. Restart "
+                f"the job.{advice}"
+            )
+        logger.warning("rank %d is waiting for %s to connect.", launch.rank, placement.backend)
+    if error := created.exception():
+        error.args = (f"{error}{advice}",) if advice else error.args
+        raise error
+    return device
 
 
 def _meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Store, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import threading
 
 import pytest
@@ -19,6 +20,8 @@ from faulty import (
     on,
     overlapped_step,
     raised,
+    set_environment,
+    show,
     step,
     strike,
 )
@@ -26,7 +29,7 @@ from strict_backend import HazardousGroup
 from together import together
 
 import lazyreduce
-from lazyreduce._group import link
+from lazyreduce._group import link, rendezvous
 
 
 def init(**options):
@@ -143,3 +146,101 @@ def threads_that_launch_a_steady_step():
 def test_a_steady_step_launches_from_its_own_thread():
     with joined_ranks(2) as ranks:
         assert all(ranks.run(threads_that_launch_a_steady_step))
+
+
+@together
+def test_init_connects_nccl_so_that_the_programs_first_collective_need_not():
+    with launched_ranks(2) as ranks:
+        on(ranks, [1], fail_when_connecting, "all_reduce", "killed")
+        ranks.start(raised, init)
+        assert ranks.results([0])[0].startswith("PeerError: lost the connection to rank 1,")
+
+
+def init_with_gpus(visible, connect=None, **options):
+    """Returns the GPU that `init` gives, and those that torch would take for a group of its own.
+
+    Up to 2.14 torch guesses by the global rank, at an early barrier; from 2.15 by LOCAL_RANK.
+    `connect` is called where NCCL connects if it has a GPU from the start.
+    """
+    show(visible)
+    init_process_group, guesses = dist.init_process_group, set()
+
+    def on_gloo(backend, device_id=None, **options):
+        assert backend == "nccl"
+        for number in (options["rank"], int(os.environ.get("LOCAL_RANK", options["rank"]))):
+            guesses.add(device_id.index if device_id else number % len(visible))
+        if connect:
+            connect()
+        init_process_group("gloo", **options)
+
+    dist.init_process_group, dist.is_backend_available = on_gloo, lambda _: True
+    return lazyreduce.init(**options).index, guesses
+
+
+def start_under_srun(ranks, tasks, *function, **options):
+    """A task is its host's name, its local rank and the GPUs that it sees."""
+    for rank, (host, local_rank, visible) in enumerate(tasks):
+        slurm = {"SLURM_STEP_NUM_TASKS": len(tasks), "SLURM_LOCALID": local_rank}
+        on(ranks, [rank], become_task, host, **slurm, SLURM_PROCID=rank)
+        ranks.start(*function, visible, only=[rank], **options)
+
+
+def become_task(host, **variables):
+    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    set_environment(**{name: str(value) for name, value in variables.items()})
+    socket.gethostname = lambda: host
+
+
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        [("x", 0, "ab"), ("y", 0, "cd"), ("x", 1, "ab"), ("y", 1, "cd")],
+        [("x", 0, "ab"), ("y", 0, "cd")],
+    ],
+    ids=["cyclic", "fewer ranks than GPUs"],
+)
+@together
+def test_torch_uses_the_gpu_that_init_returns(tasks):
+    with launched_ranks(len(tasks)) as ranks:
+        start_under_srun(ranks, tasks, init_with_gpus)
+        assert ranks.results() == [(local, {local}) for _, local, _ in tasks]
+
+
+def refuse_to_connect(*_):
+    raise dist.DistBackendError("Cuda failure 101 'invalid device ordinal'")
+
+
+def never_connect():
+    threading.Event().wait()
+
+
+@together
+def test_init_keeps_its_deadline_where_nccl_connects_as_the_group_is_made():
+    with launched_ranks(1) as ranks:
+        (message,) = ranks.run(raised, init_with_gpus, "a", never_connect, timeout=1)
+        assert message.startswith("PeerError: timed out after 1 s of waiting for nccl to connect")
+
+
+def init_and_fail_in_the_first_launch(visible):
+    """The ranks see GPUs, but compute on the CPU."""
+    show(visible)
+    strict_backend.register_hazardous()
+    dist.Backend.backend_capability["hazardous"].append("cuda")
+    rendezvous.select = lambda *_: torch.device("cpu")
+    HazardousGroup.connect = refuse_to_connect
+    lazyreduce.init("hazardous")
+
+
+@pytest.mark.parametrize("when", ["as the group is made", "in the first launch"])
+@pytest.mark.parametrize("visible", [("a", "b"), ("ab", "ab")], ids=["hidden", "visible"])
+@together
+def test_a_failure_to_connect_names_the_cure_if_ranks_cannot_see_each_others_gpus(visible, when):
+    with launched_ranks(2) as ranks:
+        tasks = [("x", local, seen) for local, seen in enumerate(visible)]
+        if when == "in the first launch":
+            start_under_srun(ranks, tasks, raised, init_and_fail_in_the_first_launch)
+        else:
+            start_under_srun(ranks, tasks, raised, init_with_gpus, connect=refuse_to_connect)
+        for message in ranks.results():
+            assert "invalid device ordinal" in message
+            assert ("--gpus-per-node" in message) == (visible == ("a", "b"))

@@ -2,12 +2,11 @@
 
 import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
-from faulty import launched_ranks, logged, on, raised, set_environment, step
+from faulty import launched_ranks, logged, on, raised, set_environment, show, step
 from together import together
 
 import lazyreduce
@@ -41,6 +40,13 @@ def asking(backend, ranks):
 def test_ranks_with_a_gpu_each_get_nccl(ranks, indices):
     expected = [("nccl", index, None) for index in indices]
     assert [(given.backend, given.gpu, given.warning) for given in place(ranks)] == expected
+
+
+def test_a_gpu_is_bound_only_where_torch_would_guess_another():
+    usual = [rank("x", 0, "ab"), rank("x", 1, "ab"), rank("y", 0, "cd"), rank("y", 1, "cd")]
+    assert not any(given.binds_gpu for given in place(usual))
+    assert all(given.binds_gpu for given in place(usual[::2]))
+    assert not any(given.binds_gpu for given in place(asking("gloo", usual[::2])))
 
 
 NOT_A_GPU_EACH = [
@@ -92,26 +98,6 @@ def test_a_backend_that_one_rank_asks_for_holds_unless_another_differs():
 def test_an_answer_stays_short_when_thousands_of_ranks_share_gpus():
     ranks = [rank(f"host{n // 8}", n % 8, [f"gpu{n // 2}"]) for n in range(4096)]
     assert max(len(str(answer)) for answer in rendezvous._answers(ranks)) < 700
-
-
-def show(uuids, device_type="cuda", name="H100", patch=setattr):
-    """Makes lazyreduce see these GPUs. Returns the indices that it goes on to select."""
-    selected = []
-    accelerator = SimpleNamespace(
-        is_available=lambda: True,
-        current_accelerator=lambda: torch.device(device_type),
-        device_count=lambda: len(uuids),
-        current_device_index=lambda: selected[-1] if selected else 0,
-        set_device_index=selected.append,
-    )
-    module = SimpleNamespace(
-        get_device_properties=lambda index: SimpleNamespace(uuid=uuids[index], name=name)
-    )
-    fake = SimpleNamespace(
-        accelerator=accelerator, device=torch.device, get_device_module=lambda _: module
-    )
-    patch(devices, "torch", fake)
-    return selected
 
 
 def test_a_mac_gets_the_cpu(monkeypatch):

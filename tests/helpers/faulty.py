@@ -10,13 +10,14 @@ import socket
 import stat
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from ranks import DEADLINE, Ranks
 
 import lazyreduce
-from lazyreduce._group import tree
+from lazyreduce._group import devices, tree
 from lazyreduce._transport.collective import CollectiveTransport
 from lazyreduce._transport.shm import SharedMemoryTransport
 from lazyreduce._transport.tree import TreeTransport
@@ -72,6 +73,26 @@ def set_fan_out(members):
 
 def join(how="lazyreduce"):
     lazyreduce.init() if how == "lazyreduce" else dist.init_process_group("gloo")
+
+
+def show(uuids, device_type="cuda", name="H100", patch=setattr):
+    """Makes lazyreduce see these GPUs. Returns the indices that it goes on to select."""
+    selected = []
+    accelerator = SimpleNamespace(
+        is_available=lambda: True,
+        current_accelerator=lambda: torch.device(device_type),
+        device_count=lambda: len(uuids),
+        current_device_index=lambda: selected[-1] if selected else 0,
+        set_device_index=selected.append,
+    )
+    module = SimpleNamespace(
+        get_device_properties=lambda index: SimpleNamespace(uuid=uuids[index], name=name)
+    )
+    fake = SimpleNamespace(
+        accelerator=accelerator, device=torch.device, get_device_module=lambda _: module
+    )
+    patch(devices, "torch", fake)
+    return selected
 
 
 def strike(ranks, victim, fault):
