@@ -47,10 +47,14 @@ class Handshake:
     def __init__(self, store: dist.Store, rank: int, size: int, cancelled: threading.Event) -> None:
         self._store, self._rank, self._size, self._cancelled = store, rank, size, cancelled
 
-    def open_private_channel(self, wanted: bool) -> list[Subgroup]:
+    def open_private_channel(self, wanted: bool, beside_nccl: bool) -> list[Subgroup]:
         """This rank's part of the channel if every rank wants and gets its own, or else nothing."""
         store = dist.PrefixStore(self.fresh_prefix(), self._store)
-        address = network.address_towards_store(store) if wanted else None
+        address = None
+        if wanted:
+            # Only a job on NCCL shows that the interface which was chosen for NCCL is reachable.
+            address = network.address_chosen_for_nccl() if beside_nccl else None
+            address = address or network.address_towards_store(store)
         if address and not network.is_loopback(address):
             store.set("address", address)
         if not self._all_say(store, "wanted", wanted):
@@ -64,9 +68,10 @@ class Handshake:
         except _NoPrivateChannel as reason:
             logger.warning(
                 "lazyreduce could not open its private channel (%s), and uses the process group "
-                "itself. If the network is the cause, set GLOO_SOCKET_IFNAME to a reachable "
+                "itself.%s If the network is the cause, set GLOO_SOCKET_IFNAME to a reachable "
                 "interface.",
                 str(reason),
+                " On NCCL that makes the host wait for the GPU in every step." * beside_nccl,
             )
             return []
         if gloo.TAKES_TIMEOUT_PER_CALL:

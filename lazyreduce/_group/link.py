@@ -50,6 +50,7 @@ class Link:
         self.rank, self.size = group.rank(), len(self.ranks)
         self.connections = Connections(group)
         self.backend_names = self.connections.backend_names
+        self.has_nccl = any(map(queued.is_queueing, self.backend_names.values()))  # Or its like.
         # NCCL's timeout is the shorter of a mixed group's two; waiting on the CPU takes the CPU's.
         self.device_type = "cpu" if "cpu" in self.backend_names else next(iter(self.backend_names))
         self.default_timeout = _torch.group_timeout(group, self.device_type).total_seconds()
@@ -84,7 +85,7 @@ class Link:
 
         def meet() -> Any:
             heartbeat.start()
-            return handshake.open_private_channel(wanted)
+            return handshake.open_private_channel(wanted, self.has_nccl)
 
         self.connections.subgroups = subgroups = self.wait_for_future(in_background(meet))
         if subgroups and not tree.is_large(self.size):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import sys
 import threading
 
 import pytest
@@ -22,6 +23,7 @@ from faulty import (
     raised,
     set_environment,
     show,
+    sockets,
     step,
     strike,
 )
@@ -29,7 +31,7 @@ from strict_backend import HazardousGroup
 from together import together
 
 import lazyreduce
-from lazyreduce._group import link, rendezvous
+from lazyreduce._group import link, network, rendezvous
 
 
 def init(**options):
@@ -244,3 +246,59 @@ def test_a_failure_to_connect_names_the_cure_if_ranks_cannot_see_each_others_gpu
         for message in ranks.results():
             assert "invalid device ordinal" in message
             assert ("--gpus-per-node" in message) == (visible == ("a", "b"))
+
+
+def addresses_in_use_after_init(backend):
+    """The route to the store is made to start at another of loopback's addresses."""
+    network.address_towards = lambda _: "127.0.0.7"
+    init() if backend == "hazardous" else lazyreduce.init(backend)
+    return set(sockets().values())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's loopback")
+@pytest.mark.parametrize("backend", ["hazardous", "gloo"])
+@together
+def test_beside_nccl_the_private_channel_takes_the_interface_chosen_for_nccl(backend):
+    with launched_ranks(2, NCCL_SOCKET_IFNAME="lo") as ranks:
+        ranks.run(choose_no_interface_for_the_channel)
+        used = set.union(*ranks.run(addresses_in_use_after_init, backend))
+        assert ("127.0.0.7" in used) == (backend == "gloo")
+
+
+def choose_no_interface_for_the_channel():
+    """GLOO_SOCKET_IFNAME stays set, to keep torch's own Gloo groups on loopback."""
+    network.chosen_interfaces = list
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NCCL runs only on Linux")
+@pytest.mark.parametrize(
+    ("choice", "interface"),
+    [
+        ("ib", "ib10"),
+        ("=ib1", "ib1"),
+        ("ib,eth", "eth0"),
+        ("^lo,docker", "eth0"),
+        ("^=lo,docker", "docker0"),
+        ("=ib", None),
+        ("", None),
+    ],
+)
+def test_the_interface_is_read_as_nccl_reads_it(choice, interface, monkeypatch):
+    names = ["lo", "docker0", "eth0", "ib10", "ib1"]
+    monkeypatch.setattr(network, "_running_interfaces", lambda: dict(zip(names, names)))
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", choice)
+    assert network.address_chosen_for_nccl() == interface
+
+
+def init_without_a_private_channel():
+    network.chosen_interfaces, messages = lambda: ["missing0"], logged()
+    init()
+    step(transport="collective")
+    return messages
+
+
+@together
+def test_losing_the_private_channel_beside_nccl_is_logged_with_its_price():
+    with launched_ranks(2) as ranks:
+        for (warning,) in ranks.run(init_without_a_private_channel):
+            assert "makes the host wait for the GPU in every step" in warning
