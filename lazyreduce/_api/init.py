@@ -17,7 +17,7 @@ from .._group.teardown import end_all_groups
 from .._options import parse
 from .._pipeline.call import call
 from .._pipeline.scalars import add_across_ranks
-from .._pipeline.state import state_of
+from .._pipeline.state import all_states, state_of
 
 
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
@@ -37,6 +37,7 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
         return _device_without_joining()
 
     device, advice = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
+    state_of(None)  # Exit handlers run in reverse order, and `_leave` needs this state still open.
     atexit.register(_leave, os.getpid(), device)
     # All ranks are here now. From here on, one that is missing can say where it is.
     with call("init", {}, if_lost=advice) as state:
@@ -86,4 +87,5 @@ def _leave(owner: int, device: torch.device) -> None:
         state_of(None).group.begin()
     except PeerError:
         failed = True
-    end_all_groups(device, failed=failed)
+    links = [state.group.link for state in all_states() if state.group.link]
+    end_all_groups(device, links, failed=failed)

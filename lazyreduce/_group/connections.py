@@ -37,6 +37,10 @@ class Connections:
         has_messages = not self.subgroups and self.backend_names.get("cpu") == "gloo"
         return self.borrowed_gloo | {"cpu"} if has_messages else self.borrowed_gloo
 
+    @property
+    def has_separate_nccl(self) -> bool:
+        return not all(is_gloo for _, is_gloo in self.separate)
+
     def departed(self) -> tuple[list[int], Failure | None]:
         """The neighbours that have gone without a word, and the reason of one that gave up."""
         if not self.subgroups:
@@ -72,7 +76,6 @@ class Connections:
         """Destroying an NCCL backend waits for the other ranks, so it is aborted."""
         backends, self.separate = self.separate, []
         for backend in [backend for backend, is_gloo in backends if not is_gloo]:
-            self.queued.drain()
             queued.abort_backend(backend)
             gloo.keep_forever(backend)
 

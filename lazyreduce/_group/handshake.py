@@ -47,9 +47,9 @@ class Handshake:
     def __init__(self, store: dist.Store, rank: int, size: int, cancelled: threading.Event) -> None:
         self._store, self._rank, self._size, self._cancelled = store, rank, size, cancelled
 
-    def open_private_channel(self, wanted: bool, beside_nccl: bool) -> list[Subgroup]:
+    def open_private_channel(self, prefix: str, wanted: bool, beside_nccl: bool) -> list[Subgroup]:
         """This rank's part of the channel if every rank wants and gets its own, or else nothing."""
-        store = dist.PrefixStore(self.fresh_prefix(), self._store)
+        store = dist.PrefixStore(prefix, self._store)
         address = None
         if wanted:
             # Only a job on NCCL shows that the interface which was chosen for NCCL is reachable.

@@ -128,6 +128,9 @@ class Heartbeat:
         """Sets a key if it still holds `old`. Returns what it holds afterwards."""
         return self._ask(lambda: self._store.compare_set(key, old, new).decode())
 
+    def add(self, key: str, amount: int) -> int | None:
+        return self._ask(lambda: self._store.add(key, amount))
+
     def announced(self) -> Failure | None:
         """Why another rank gave up, if one has."""
         return self._if_new(self.read("failure"))

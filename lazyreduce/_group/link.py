@@ -1,6 +1,7 @@
 """The connection to a group's other ranks, and the one way in which we wait for them."""
 
 import hashlib
+import sys
 import threading
 import time
 import weakref
@@ -16,6 +17,7 @@ from .._errors import PeerError, compose, logger, name_ranks, shorten
 from . import gloo, queued, tree
 from .background import in_background
 from .connections import Connections
+from .ending import Ending
 from .failure import Failure
 from .handshake import Handshake, wants_private_channel
 from .heartbeat import SILENT_STORE, Heartbeat
@@ -68,6 +70,7 @@ class Link:
         weak_group = weakref.ref(group)
         self._heartbeat = Heartbeat(self.store, self.rank, self.size, lambda: _exists(weak_group()))
         self._closed = threading.Event()
+        self._ending: Ending | None = None  # Once it is connected, if the group has NCCL.
         self._launched: set[tuple[str, torch.device, int]] = set()
 
     @property
@@ -85,9 +88,13 @@ class Link:
 
         def meet() -> Any:
             heartbeat.start()
-            return handshake.open_private_channel(wanted, self.has_nccl)
+            prefix = handshake.fresh_prefix()
+            return prefix, handshake.open_private_channel(prefix, wanted, self.has_nccl)
 
-        self.connections.subgroups = subgroups = self.wait_for_future(in_background(meet))
+        prefix, subgroups = self.wait_for_future(in_background(meet))
+        self.connections.subgroups = subgroups
+        if self.has_nccl:
+            self._ending = Ending(heartbeat, prefix, self.rank, self.size)
         if subgroups and not tree.is_large(self.size):
             self.private = subgroups[0].backend
         self.connected = True
@@ -174,13 +181,30 @@ class Link:
         self.failure_reason = self.failure_reason or "the process group was closed."
         self.connections.abort_own()
 
+    def announce_end(self) -> None:
+        """On NCCL, tells the others that this rank's device has finished its part for good."""
+        if self._ending and not self._ending.is_announced and self.failure_reason is None:
+            self._ending.announce()
+
+    def wait_for_others_to_end(self) -> None:
+        """Call it after `announce_end`, and before aborting a healthy NCCL."""
+        if self._ending and self.failure_reason is None:
+            is_first = self.ranks[self.rank] == 0
+            self._ending.wait_for_others(lambda: bool(self.connections.departed()[0]), is_first)
+
     def close(self) -> None:
+        if self.connections.has_separate_nccl and self._ending and not self._ending.is_announced:
+            self.connections.queued.drain()
+            self.announce_end()
+            if not hasattr(sys, "last_value"):  # An uncaught exception sets it.
+                self.wait_for_others_to_end()
         self._closed.set()
         self._heartbeat.stop()
         self.connections.close_separate()
         self.private, self.connections.subgroups = None, []
         # A traceback may outlive the group, and must not keep the store's port in use.
         del self.store, self._heartbeat
+        self._ending = None
 
     def _wait_long(self, done: Callable[[], bool]) -> None:
         self._heartbeat.set_waiting(True)
@@ -226,8 +250,10 @@ class Link:
         return min(self.timeout, limit), min(self.timeout, ahead_of_gloo)
 
     def _find_departed(self) -> tuple[list[int], Failure | None]:
-        """The neighbours that have died, and why another rank gave up, if one has."""
+        """The neighbours that have died or exited, and why another rank gave up, if one has."""
         closed, reason = self.connections.departed()
+        if self._ending and not closed:  # A rank that waits to exit keeps its connections open.
+            closed = self._ending.first_ended()
         return closed, self._heartbeat.announced() or reason
 
     def _lost(self, closed: list[int]) -> PeerError:

@@ -6,6 +6,7 @@ group is a collective, and left to its destructor it warns and may block. So it 
 
 import contextlib
 import time
+from collections.abc import Sequence
 from concurrent.futures import wait
 
 import torch
@@ -16,6 +17,7 @@ from .._errors import logger
 from . import queued
 from .background import in_background
 from .gloo import keep_forever
+from .link import Link
 
 # How long a queued collective may wait for slower ranks, which still need this rank's part in it.
 DRAIN_SECONDS = 60.0
@@ -23,7 +25,7 @@ DRAIN_SECONDS = 60.0
 ABORT_SECONDS = 10.0
 
 
-def end_all_groups(device: torch.device, *, failed: bool) -> None:
+def end_all_groups(device: torch.device, links: Sequence[Link] = (), *, failed: bool) -> None:
     """Once this rank has `failed`, what is pending may be waiting for ranks that never come."""
     groups = _torch.all_groups()
     backends = queued.backends_in_use()
@@ -31,8 +33,20 @@ def end_all_groups(device: torch.device, *, failed: bool) -> None:
         if not failed:
             dist.destroy_process_group()
         return
-    if device.type != "cpu" and not failed:
-        _drain(device)
+    # Even after a failure, aborting a transfer that is under way would spoil it on other ranks.
+    seconds = queued.DRAIN_SECONDS if failed else DRAIN_SECONDS
+    if device.type != "cpu" and not _drains(device, seconds) and not failed:
+        logger.warning(
+            "rank %d exits, though its GPU is still busy after %g s. That can leave wrong results "
+            "on slower ranks: end the script with torch.distributed.barrier().",
+            dist.get_rank(),
+            seconds,
+        )
+    for link in links:
+        link.announce_end()
+    for link in links:
+        if link.group is dist.group.WORLD and not failed:
+            link.wait_for_others_to_end()
     if "mpi" not in backends:  # Its abort ends the whole job.
         with contextlib.suppress(RuntimeError):  # Some Pythons start no thread this late.
             wait([in_background(_torch.abort_all_groups)], ABORT_SECONDS)
@@ -41,18 +55,13 @@ def end_all_groups(device: torch.device, *, failed: bool) -> None:
             keep_forever(group)
 
 
-def _drain(device: torch.device) -> None:
+def _drains(device: torch.device, seconds: float) -> bool:
     """Polls, since `synchronize` has no timeout."""
-    deadline = time.monotonic() + DRAIN_SECONDS
+    deadline = time.monotonic() + seconds
     with contextlib.suppress(RuntimeError):  # The device has failed, or has no streams.
         stream = torch.accelerator.current_stream(device)
         while not stream.query():
             if time.monotonic() >= deadline:
-                logger.warning(
-                    "rank %d exits, though its GPU is still busy after %g s. If it waits for "
-                    "slower ranks, end the script with torch.distributed.barrier().",
-                    dist.get_rank(),
-                    DRAIN_SECONDS,
-                )
-                return
+                return False
             time.sleep(0.01)
+    return True

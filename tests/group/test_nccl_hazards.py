@@ -1,5 +1,6 @@
 """What NCCL does and Gloo does not, on a stand-in that has the same habits."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -29,13 +30,16 @@ from faulty import (
 )
 from strict_backend import HazardousGroup
 from together import together
+from training import with_grad
 
 import lazyreduce
-from lazyreduce._group import link, network, rendezvous
+from lazyreduce._group import ending, link, network, rendezvous
+
+ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
 
 
 def init(**options):
-    link._EXIT_GRACE_SECONDS = 0.5
+    link._EXIT_GRACE_SECONDS = ending.LINGER_SECONDS = 0.5
     strict_backend.register_hazardous()
     lazyreduce.init("hazardous", **options)
 
@@ -302,3 +306,64 @@ def test_losing_the_private_channel_beside_nccl_is_logged_with_its_price():
     with launched_ranks(2) as ranks:
         for (warning,) in ranks.run(init_without_a_private_channel):
             assert "makes the host wait for the GPU in every step" in warning
+
+
+def exit_process():
+    """Does what the interpreter would, and returns whether every communicator was aborted."""
+    atexit._run_exitfuncs()
+    return all(group.is_aborted for group in HazardousGroup.made)
+
+
+def take_a_last_step_and_exit():
+    if dist.get_rank() == 1:
+        HazardousGroup.lag = 0.5
+    lazyreduce.sync(with_grad(1), transport="collective")
+    return exit_process()
+
+
+@ABORTS_ANY_BACKEND
+@together
+def test_a_rank_that_exits_lets_its_data_reach_a_slower_rank():
+    with joined_ranks(2) as ranks:
+        assert ranks.run(take_a_last_step_and_exit, deadline=20) == [True, True]
+
+
+def overlap_and_free_the_group():
+    overlap_until_steady()
+    second = HazardousGroup.made[-1]
+    second.lag = 0.5 * dist.get_rank()
+    second.allreduce([torch.ones(1)]).wait()  # This stands for a last bucket still on the device.
+    dist.destroy_process_group()
+    exit_process()
+    return second.is_aborted
+
+
+@together
+def test_overlaps_communicator_outlasts_a_slower_rank_when_the_group_is_destroyed():
+    with joined_ranks(2) as ranks:
+        assert ranks.run(overlap_and_free_the_group, deadline=20) == [True, True]
+
+
+@ABORTS_ANY_BACKEND
+@together
+def test_a_rank_that_exits_alone_is_named_and_does_not_wait_for_the_others_to_end():
+    with joined_ranks(2) as ranks:
+        ranks.start(exit_process, only=[1])
+        ranks.start(lost_ranks, only=[0])
+        (_, lost), was_aborted = ranks.results(deadline=ending.WAIT_SECONDS / 2)
+        assert lost == (1,) and was_aborted
+
+
+def exit_after_waiting(seconds):
+    ending.WAIT_SECONDS = seconds
+    return exit_process()
+
+
+@ABORTS_ANY_BACKEND
+@pytest.mark.parametrize("other", ["busy", "killed"])
+@together
+def test_the_wait_at_exit_ends_without_the_other_ranks(other):
+    with joined_ranks(2) as ranks:
+        if other == "killed":
+            strike(ranks, 1, "killed")
+        assert on(ranks, [0], exit_after_waiting, 0.5 if other == "busy" else 600) == [True]
