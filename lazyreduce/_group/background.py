@@ -3,9 +3,29 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+# At exit, a request to the store and the aborts of two communicators may each block for good.
+_SPARE_THREADS = 3
+
+_spares: list[threading.Thread] = []
+_for_spares: "SimpleQueue[Callable[[], None]]" = SimpleQueue()
+
+
+def reserve_threads_for_exit() -> None:
+    """Starts idle threads for `in_background`, since Python 3.12.1 starts none as it exits."""
+    _spares[:] = [thread for thread in _spares if thread.is_alive()]  # A fork loses them.
+    while len(_spares) < _SPARE_THREADS:
+        _spares.append(threading.Thread(target=_serve, name="lazyreduce-spare", daemon=True))
+        _spares[-1].start()
+
+
+def _serve() -> None:
+    while True:
+        _for_spares.get()()
 
 
 def in_background(function: Callable[[], Result]) -> "Future[Result]":
@@ -19,5 +39,10 @@ def in_background(function: Callable[[], Result]) -> "Future[Result]":
             # The traceback would keep the store, and with it the port, in use.
             future.set_exception(error.with_traceback(None))
 
-    threading.Thread(target=run, name="lazyreduce-store", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="lazyreduce-store", daemon=True).start()
+    except RuntimeError:
+        if not any(thread.is_alive() for thread in _spares):
+            raise
+        _for_spares.put(run)
     return future

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from .. import _torch
 from .._errors import PeerError, compose, logger, name_ranks, shorten
 from . import gloo, queued, tree
-from .background import in_background
+from .background import in_background, reserve_threads_for_exit
 from .connections import Connections
 from .ending import Ending
 from .failure import Failure
@@ -94,6 +94,7 @@ class Link:
         prefix, subgroups = self.wait_for_future(in_background(meet))
         self.connections.subgroups = subgroups
         if self.has_nccl:
+            reserve_threads_for_exit()
             self._ending = Ending(heartbeat, prefix, self.rank, self.size)
         if subgroups and not tree.is_large(self.size):
             self.private = subgroups[0].backend

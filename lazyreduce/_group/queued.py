@@ -115,5 +115,4 @@ def abort(group: Any, device_type: str) -> None:
 
 
 def abort_backend(backend: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread as they exit.
-        wait([in_background(lambda: backend.abort())], _ABORT_SECONDS)
+    wait([in_background(lambda: backend.abort())], _ABORT_SECONDS)

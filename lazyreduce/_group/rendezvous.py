@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from .._errors import MismatchError, PeerError, logger, name_ranks, shorten
 from . import link, queued
-from .background import in_background
+from .background import in_background, reserve_threads_for_exit
 from .devices import Gpus, select
 from .handshake import Handshake
 from .launchers import Launch
@@ -73,6 +73,7 @@ def create_group(
         select(gpus, placement.gpu)  # Each thread has a current GPU of its own.
         create()
 
+    reserve_threads_for_exit()
     # With `device_id`, and always from torch 2.15, NCCL connects here, and keeps to no deadline.
     created = in_background(select_and_create)
     seconds = (timeout or dist.default_pg_timeout).total_seconds()

@@ -48,7 +48,7 @@ def end_all_groups(device: torch.device, links: Sequence[Link] = (), *, failed: 
         if link.group is dist.group.WORLD and not failed:
             link.wait_for_others_to_end()
     if "mpi" not in backends:  # Its abort ends the whole job.
-        with contextlib.suppress(RuntimeError):  # Some Pythons start no thread this late.
+        with contextlib.suppress(RuntimeError):  # No thread is reserved if `init` chose Gloo.
             wait([in_background(_torch.abort_all_groups)], ABORT_SECONDS)
     if dist.is_initialized():
         for group in groups:

@@ -367,3 +367,21 @@ def test_the_wait_at_exit_ends_without_the_other_ranks(other):
         if other == "killed":
             strike(ranks, 1, "killed")
         assert on(ranks, [0], exit_after_waiting, 0.5 if other == "busy" else 600) == [True]
+
+
+def exit_as_python_3_12_1_does():
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    if dist.get_world_size() > 1:
+        overlap_until_steady()
+    threading.Thread.start = refuse
+    return exit_process()
+
+
+@ABORTS_ANY_BACKEND
+@pytest.mark.parametrize("size", [1, 2])
+@together
+def test_nccl_is_aborted_at_exit_though_no_thread_can_start(size):
+    with joined_ranks(size) as ranks:
+        assert all(ranks.run(exit_as_python_3_12_1_does))
