@@ -108,7 +108,7 @@ def _can_torch_guess(
     """Whether torch finds every rank's GPU without `device_id`, which has a price.
 
     Its guess is the global rank, or from torch 2.15 the local rank, modulo the number of GPUs.
-    With `device_id`, torch 2.7.0 can hang in NCCL's non-blocking mode, and in 2.13 the ranks
+    With `device_id`, torch 2.7.0 can hang in NCCL's non-blocking mode, and up to 2.14 the ranks
     outside a new Gloo group wait for its members to split the NCCL communicator.
     """
     return all(
