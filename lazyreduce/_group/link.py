@@ -284,7 +284,7 @@ class Link:
             self.connections.release_device(self.preferred_device)
         weights = _OVERWRITTEN if self.overwrites_weights else _INTACT
         # The weights may also have been trained through another group than this one.
-        if any(map(queued.is_queueing, queued.backends_in_use())):
+        if self.has_nccl or any(map(queued.is_queueing, queued.backends_in_use())):
             weights = _QUEUED
         self.failure_reason = f"{failure.reason}\nThe process group is unusable. {weights}"
         return PeerError(self.failure_reason, self.lost_ranks)

@@ -109,7 +109,7 @@ def test_init_destroys_its_group_at_exit_unless_that_could_wait_for_others(endin
         assert ranks.run(is_destroyed_at_exit, ending) == [ending == "success"] * 2
 
 
-def end_with_a_stream_that_is_busy_for(polls):
+def end_with_a_stream_that_is_busy_for(polls, failed=False):
     """How many polls were left when the groups were aborted, and what was logged."""
     dist.init_process_group("gloo")
     left, messages, aborted_at = [None] * polls, logged(), []
@@ -118,7 +118,7 @@ def end_with_a_stream_that_is_busy_for(polls):
     torch.accelerator.current_stream = lambda _: stream
     teardown._torch.abort_all_groups = lambda: aborted_at.append(len(left))
     teardown.DRAIN_SECONDS = 0.1 if polls > 1000 else 60
-    teardown.end_all_groups(torch.device("cuda", 0), failed=False)
+    teardown.end_all_groups(torch.device("cuda", 0), failed=failed)
     return aborted_at[0], messages
 
 
@@ -128,6 +128,12 @@ def test_the_exit_waits_for_queued_collectives_but_not_forever(polls):
     with launched_ranks(1) as ranks:
         ((left, messages),) = on(ranks, [0], end_with_a_stream_that_is_busy_for, polls)
         assert bool(left) == ("still busy" in "".join(messages)) == (polls > 1000)
+
+
+@together
+def test_a_rank_that_has_failed_still_lets_a_transfer_under_way_finish():
+    with launched_ranks(1) as ranks:
+        assert on(ranks, [0], end_with_a_stream_that_is_busy_for, 3, failed=True) == [(0, [])]
 
 
 def resources():
