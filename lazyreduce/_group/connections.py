@@ -37,6 +37,10 @@ class Connections:
         has_messages = not self.subgroups and self.backend_names.get("cpu") == "gloo"
         return self.borrowed_gloo | {"cpu"} if has_messages else self.borrowed_gloo
 
+    @property
+    def has_separate_nccl(self) -> bool:
+        return not all(is_gloo for _, is_gloo in self.separate)
+
     def departed(self) -> tuple[list[int], Failure | None]:
         """The neighbours that have gone without a word, and the reason of one that gave up."""
         if not self.subgroups:
@@ -72,19 +76,18 @@ class Connections:
         """Destroying an NCCL backend waits for the other ranks, so it is aborted."""
         backends, self.separate = self.separate, []
         for backend in [backend for backend, is_gloo in backends if not is_gloo]:
-            self.queued.drain()
             queued.abort_backend(backend)
             gloo.keep_forever(backend)
 
-    def release_device(self, device: torch.device | None) -> bool:
-        """Aborts a backend such as NCCL. Returns whether all queued work had finished before."""
+    def release_device(self, device: torch.device | None) -> None:
+        """Aborts a backend such as NCCL, once its work has had time to finish."""
         others = [kind for kind, name in self.backend_names.items() if name != "gloo"]
         if not others:
-            return True
-        if device is not None:  # A collective of the user's may be stuck there too.
-            self.queued.watch(device)
+            return
         try:
-            return self.queued.drain() and not queued.has_failed(self.group, others[0])
+            if device is not None:  # A collective of the user's may be stuck there too.
+                self.queued.watch(device)
+            self.queued.drain()
         finally:
             if "mpi" not in self.backend_names.values():  # Its abort ends the whole job.
                 queued.abort(self.group, others[0])

@@ -1,6 +1,7 @@
 """The connection to a group's other ranks, and the one way in which we wait for them."""
 
 import hashlib
+import sys
 import threading
 import time
 import weakref
@@ -13,9 +14,10 @@ import torch.distributed as dist
 
 from .. import _torch
 from .._errors import PeerError, compose, logger, name_ranks, shorten
-from . import gloo, tree
-from .background import in_background
+from . import gloo, queued, tree
+from .background import in_background, reserve_threads_for_exit
 from .connections import Connections
+from .ending import Ending
 from .failure import Failure
 from .handshake import Handshake, wants_private_channel
 from .heartbeat import SILENT_STORE, Heartbeat
@@ -31,8 +33,13 @@ _EXIT_GRACE_SECONDS = 5.0
 _ORPHAN_SECONDS = 10.0
 _INTACT = "The weights are intact: you can still save them, and then restart the job."
 _RESTART = "Do not save them; restart the job from its last checkpoint."
-_QUEUED = f"Work queued on the device did not finish, so the weights may be wrong. {_RESTART}"
 _OVERWRITTEN = f"The weights were being sent, and may be partly overwritten. {_RESTART}"
+# An aborted NCCL kernel skips its arithmetic, but lets its neighbours finish without an error. A
+# lost rank cannot tell us whether it aborted first, so no finished transfer proves anything.
+_QUEUED = (
+    "On NCCL a lost rank can leave wrong sums without an error, so the weights may be wrong. "
+    f"{_RESTART} Let this process exit: torch's NCCL watchdog may end it at any moment."
+)
 
 
 def _exists(group: dist.ProcessGroup | None) -> bool:
@@ -45,6 +52,7 @@ class Link:
         self.rank, self.size = group.rank(), len(self.ranks)
         self.connections = Connections(group)
         self.backend_names = self.connections.backend_names
+        self.has_nccl = any(map(queued.is_queueing, self.backend_names.values()))  # Or its like.
         # NCCL's timeout is the shorter of a mixed group's two; waiting on the CPU takes the CPU's.
         self.device_type = "cpu" if "cpu" in self.backend_names else next(iter(self.backend_names))
         self.default_timeout = _torch.group_timeout(group, self.device_type).total_seconds()
@@ -62,6 +70,8 @@ class Link:
         weak_group = weakref.ref(group)
         self._heartbeat = Heartbeat(self.store, self.rank, self.size, lambda: _exists(weak_group()))
         self._closed = threading.Event()
+        self._ending: Ending | None = None  # Once it is connected, if the group has NCCL.
+        self._launched: set[tuple[str, torch.device, int]] = set()
 
     @property
     def group(self) -> Any:
@@ -78,9 +88,14 @@ class Link:
 
         def meet() -> Any:
             heartbeat.start()
-            return handshake.open_private_channel(wanted)
+            prefix = handshake.fresh_prefix()
+            return prefix, handshake.open_private_channel(prefix, wanted, self.has_nccl)
 
-        self.connections.subgroups = subgroups = self.wait_for_future(in_background(meet))
+        prefix, subgroups = self.wait_for_future(in_background(meet))
+        self.connections.subgroups = subgroups
+        if self.has_nccl:
+            reserve_threads_for_exit()
+            self._ending = Ending(heartbeat, prefix, self.rank, self.size)
         if subgroups and not tree.is_large(self.size):
             self.private = subgroups[0].backend
         self.connected = True
@@ -109,6 +124,32 @@ class Link:
 
         self.wait(is_done)
         return future.result()
+
+    def launch(self, operation: str, tensor: torch.Tensor, launch: Callable[[], Any]) -> Any:
+        """Queues a collective on the group's own NCCL, and returns its `Work`.
+
+        NCCL builds its communicator in the first launch, and connects each algorithm when an
+        operation or a size first calls for it. Both block with no deadline. So the first launch of
+        an operation at each power of two runs in a thread, while this one watches the other ranks.
+        """
+        kind = operation, tensor.device, tensor.nbytes.bit_length()
+        try:
+            if kind in self._launched:
+                return launch()
+            future = queued.launch_in_background(launch, tensor.device)
+            self.wait(lambda: bool(wait([future], gloo.TICK_SECONDS).done))
+            self._launched.add(kind)
+            return future.result()
+        except dist.DistError as error:  # This rank is not to blame, so it looks for who is.
+            raise self.failure(error) from error
+
+    def wait_for_device(self) -> None:
+        """Call it before a copy to or from the device, which could not be interrupted."""
+        self.wait(lambda: queued.comes_true(self.connections.queued.have_finished))
+
+    def wait_for_queued(self, work: Any) -> None:
+        """Blocks the host until a collective from `launch` has finished."""
+        self.wait(lambda: queued.comes_true(work.is_completed) and (work.wait(), True)[1])
 
     def failure(self, error: BaseException) -> PeerError:
         """Finds the cause of a broken transfer, and gives up."""
@@ -141,13 +182,30 @@ class Link:
         self.failure_reason = self.failure_reason or "the process group was closed."
         self.connections.abort_own()
 
+    def announce_end(self) -> None:
+        """On NCCL, tells the others that this rank's device has finished its part for good."""
+        if self._ending and not self._ending.is_announced and self.failure_reason is None:
+            self._ending.announce()
+
+    def wait_for_others_to_end(self) -> None:
+        """Call it after `announce_end`, and before aborting a healthy NCCL."""
+        if self._ending and self.failure_reason is None:
+            is_first = self.ranks[self.rank] == 0
+            self._ending.wait_for_others(lambda: bool(self.connections.departed()[0]), is_first)
+
     def close(self) -> None:
+        if self.connections.has_separate_nccl and self._ending and not self._ending.is_announced:
+            self.connections.queued.drain()
+            self.announce_end()
+            if not hasattr(sys, "last_value"):  # An uncaught exception sets it.
+                self.wait_for_others_to_end()
         self._closed.set()
         self._heartbeat.stop()
         self.connections.close_separate()
         self.private, self.connections.subgroups = None, []
         # A traceback may outlive the group, and must not keep the store's port in use.
         del self.store, self._heartbeat
+        self._ending = None
 
     def _wait_long(self, done: Callable[[], bool]) -> None:
         self._heartbeat.set_waiting(True)
@@ -193,8 +251,10 @@ class Link:
         return min(self.timeout, limit), min(self.timeout, ahead_of_gloo)
 
     def _find_departed(self) -> tuple[list[int], Failure | None]:
-        """The neighbours that have died, and why another rank gave up, if one has."""
+        """The neighbours that have died or exited, and why another rank gave up, if one has."""
         closed, reason = self.connections.departed()
+        if self._ending and not closed:  # A rank that waits to exit keeps its connections open.
+            closed = self._ending.first_ended()
         return closed, self._heartbeat.announced() or reason
 
     def _lost(self, closed: list[int]) -> PeerError:
@@ -221,7 +281,10 @@ class Link:
             self._closed.set()
             if self.connected:
                 self.connections.release_others(failure)
-            finished = self.connections.release_device(self.preferred_device)
-        weights = _OVERWRITTEN if self.overwrites_weights else _INTACT if finished else _QUEUED
+            self.connections.release_device(self.preferred_device)
+        weights = _OVERWRITTEN if self.overwrites_weights else _INTACT
+        # The weights may also have been trained through another group than this one.
+        if self.has_nccl or any(map(queued.is_queueing, queued.backends_in_use())):
+            weights = _QUEUED
         self.failure_reason = f"{failure.reason}\nThe process group is unusable. {weights}"
         return PeerError(self.failure_reason, self.lost_ranks)

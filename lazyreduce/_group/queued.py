@@ -7,17 +7,30 @@ communicator is aborted, and then runs that step on undefined gradients.
 import contextlib
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _torch
 from .background import in_background
+from .gloo import TICK_SECONDS
 
 # For the kernels of a healthy backward pass, which the host may be ahead of.
 DRAIN_SECONDS = 5.0
 _ABORT_SECONDS = 10.0
+
+
+def is_queueing(backend_name: str) -> bool:
+    """Whether a backend is like NCCL. On Gloo and MPI, `wait` blocks until the result is there."""
+    return backend_name not in ("gloo", "mpi")
+
+
+def backends_in_use() -> set[str]:
+    """The names of the backends of all this process's groups."""
+    configs = map(dist.get_backend_config, _torch.all_groups())
+    return {pair.partition(":")[2] for config in configs for pair in config.split(",")}
 
 
 def current_stream(device: torch.device | None) -> Any:
@@ -26,6 +39,29 @@ def current_stream(device: torch.device | None) -> Any:
         return None
     has_streams = hasattr(getattr(torch, device.type, None), "Stream")
     return torch.accelerator.current_stream(device) if has_streams else None
+
+
+def launch_in_background(launch: Callable[[], Any], device: torch.device) -> "Future[Any]":
+    """Queues a collective behind the caller's current stream, but from another thread."""
+    stream = current_stream(device)
+
+    @torch.no_grad()
+    def run() -> Any:
+        if stream is not None:
+            torch.accelerator.set_stream(stream)
+        return launch()
+
+    return in_background(run)
+
+
+def comes_true(condition: Callable[[], bool]) -> bool:
+    """Polls a stream or a `Work` for one tick."""
+    deadline = time.monotonic() + TICK_SECONDS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(5e-5)
+    return True
 
 
 class QueuedTransfers:
@@ -60,25 +96,12 @@ class QueuedTransfers:
         works = [*self._not_awaited, *self._last_awaited.values()]
         return all(w.is_completed() for w in works) and all(s.query() for s in self._streams)
 
-    def drain(self) -> bool:
-        """Whether all are known to finish. It waits a few seconds at most."""
+    def drain(self) -> None:
+        """Waits a few seconds at most. Aborting a healthy transfer spoils it on other ranks too."""
         deadline = time.monotonic() + DRAIN_SECONDS
-        try:
-            while not self.have_finished():
-                if time.monotonic() > deadline:
-                    return False
+        with contextlib.suppress(RuntimeError):  # The device has failed.
+            while not self.have_finished() and time.monotonic() < deadline:
                 time.sleep(0.01)
-        except RuntimeError:
-            return False
-        return True
-
-
-def has_failed(group: Any, device_type: str) -> bool:
-    """Whether torch's watchdog has seen an error: it may then have ended a transfer early."""
-    try:
-        return int(_torch.group_backend(group, device_type).get_error()) != 0
-    except (AttributeError, RuntimeError, TypeError):  # Not every backend tells.
-        return False
 
 
 def abort(group: Any, device_type: str) -> None:
@@ -92,5 +115,4 @@ def abort(group: Any, device_type: str) -> None:
 
 
 def abort_backend(backend: Any) -> None:
-    with contextlib.suppress(RuntimeError):  # Some Pythons start no thread as they exit.
-        wait([in_background(lambda: backend.abort())], _ABORT_SECONDS)
+    wait([in_background(lambda: backend.abort())], _ABORT_SECONDS)
