@@ -18,28 +18,19 @@ from .. import _torch
 class ParameterHook:
     """It goes with this object, which holds neither the parameter nor the method's owner."""
 
-    def __init__(
-        self,
-        parameter: Tensor,
-        method: Callable[[Tensor], None],
-        *,
-        after: bool,
-        breaks_graph: bool = True,
-    ) -> None:
+    def __init__(self, parameter: Tensor, method: Callable[[Tensor], None], *, after: bool) -> None:
         """`method` gets the parameter `after` backward has written its `.grad`.
 
-        Or else it gets the gradient once that is computed, by `autograd.grad` too. Compiled
-        autograd traces hooks, so there it either `breaks_graph` or is left out.
+        Or else it gets the gradient once that is computed, by `autograd.grad` too.
         """
         weak_owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
 
         @torch.utils.hooks.unserializable_hook
         def hook(tensor: Tensor) -> None:
-            if not is_dynamo_compiling():
-                if (owner := weak_owner()) is not None:
-                    function(owner, tensor)
-            elif breaks_graph:
+            if is_dynamo_compiling():  # Compiled autograd traces hooks.
                 _call_eagerly(function, weak_owner, tensor)
+            elif (owner := weak_owner()) is not None:
+                function(owner, tensor)
 
         self._attributes = vars(parameter)  # See identity.py.
         self._handle = _torch.hook_leaf(parameter, hook, after)

@@ -74,6 +74,7 @@ _ALONE = GroupState(Group())
 _states: "weakref.WeakKeyDictionary[Any, tuple[GroupState, weakref.finalize[Any, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
+_all_states = [_ALONE]  # Every optimizer's step goes through them, and a weak dictionary is slow.
 _inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -99,12 +100,13 @@ def state_of(group: Any) -> GroupState:
             )
         _close_destroyed()
         state = GroupState(Group(Link(group, store) if group.size() > 1 else None, dist.get_rank()))
-        _states[group] = state, weakref.finalize(group, state.close)
+        _states[group] = state, weakref.finalize(group, _close, state)
+        _all_states.append(state)
     return _states[group][0]
 
 
 def all_states() -> list[GroupState]:
-    return [_ALONE, *[state for state, _ in _states.values()]]
+    return _all_states.copy()
 
 
 def _refuse_if_launched() -> None:
@@ -114,6 +116,11 @@ def _refuse_if_launched() -> None:
             "train alone. Call lazyreduce.init() first. If they are separate runs, as in a sweep, "
             "set WORLD_SIZE=1."
         )
+
+
+def _close(state: GroupState) -> None:
+    _all_states.remove(state)
+    state.close()
 
 
 def _close_destroyed() -> None:
@@ -127,6 +134,7 @@ def _disown_all() -> None:
         finalizer.detach()
         state.disown()
     _states.clear()
+    del _all_states[1:]
     if dist.is_initialized():
         _inherited_worlds.add(dist.group.WORLD)
 

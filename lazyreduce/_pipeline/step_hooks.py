@@ -22,10 +22,15 @@ def follow_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-@never_compiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    # Only the rare branch pays for keeping the compiler out.
     if not unsynced.is_torchs_own(optimizer):
-        unsynced.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+        _before_other_step(optimizer, args, kwargs)
+
+
+@never_compiled
+def _before_other_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    unsynced.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 @never_compiled

@@ -138,13 +138,13 @@ def test_a_torch_without_the_names_that_serve_speed_still_syncs():
         import torch, torch._dynamo
         del torch._C._dynamo.guards.TensorGuards, torch._C._nn.unflatten_dense_tensors
         del torch._C._storage_address, torch._foreach_copy_, torch._foreach_mul_
-        del torch._C._current_autograd_node  # Only the class needs this one.
+        del torch._C._current_autograd_node  # Only the class and a sum need this one.
         import lazyreduce
         from lazyreduce import _torch
         model = torch.nn.Linear(1, 1)
-        for _ in range(2):
+        for divisor in (None, 2):
             model(torch.ones(1)).backward()
-            lazyreduce.sync(model, divisor=2)
+            lazyreduce.sync(model, divisor=divisor)
         targets = [torch.zeros(2, 1), torch.zeros(())]
         _torch.copy_each(targets, _torch.unflatten(torch.arange(3.0), targets))
         print(model.bias.grad.item(), [target.tolist() for target in targets])
@@ -280,3 +280,29 @@ def make_nccl_twice():
         assert given[1][1].seconds == 7
     for method in ("allreduce", "reduce", "broadcast", "abort"):
         assert hasattr(dist.ProcessGroupNCCL, method)
+
+
+def test_norm_layers_are_found_through_cycles_and_subclasses():
+    class Custom(nn.BatchNorm2d):
+        pass
+
+    norms = [Custom(1), nn.InstanceNorm1d(1), nn.SyncBatchNorm(1), nn.LazyBatchNorm1d()]
+    model = nn.Sequential(nn.LayerNorm(1), nn.Sequential(*norms))
+    model[1].add_module("parent", model)
+    assert _torch.norm_layers(model) == norms
+
+
+def test_a_scalers_check_moves_no_version_of_a_gradient():
+    parameter, scaler = with_grad(1.0), torch.amp.GradScaler("cpu")
+    scaler.scale(torch.zeros(()))
+    before = _torch.versions([parameter.grad])
+    _torch.check_overflow(scaler, torch.optim.SGD([parameter]))
+    assert _torch.versions([parameter.grad]) == before
+
+
+def test_the_current_node_leads_to_the_leaf_whose_hook_is_running():
+    parameter, seen = with_grad(None), []
+    parameter.register_hook(lambda _: seen.append(getattr(_torch.current_node(), "variable", None)))
+    parameter.sum().backward()
+    torch.autograd.grad(parameter.sum(), parameter)
+    assert seen[0] is parameter and seen[1] is None

@@ -69,6 +69,24 @@ def test_under_torchs_launcher_a_script_gets_our_class_the_options_and_its_local
     assert errors.count(TOOK_EFFECT) == 1 and NO_EFFECT not in errors
 
 
+@pytest.mark.parametrize(("flag", "status"), [("--verify=true", 1), ("--verify=warn", 0)])
+@together
+def test_drift_ends_the_job_unless_a_flag_says_otherwise(flag, status):
+    script = """
+import torch
+torch.distributed.init_process_group("gloo")
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+optimizer = torch.optim.SGD(net.parameters(), 0.1 + torch.distributed.get_rank())
+for _ in range(10):
+    net(torch.ones(1)).backward()
+    optimizer.step()
+"""
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    with folder_with(train=script) as cwd:
+        _, errors = python(*launch.split(), *RUN, flag, "train.py", cwd=cwd, status=status)
+    assert f"{'MismatchError' if status else 'DriftWarning'}: the replicas have drifted" in errors
+
+
 @together
 def test_spawned_forked_and_relaunched_ranks_inherit_it():
     """The relaunched rank imports lazyreduce first, and the spawned one torch."""

@@ -14,7 +14,7 @@ from ..._options import Options, SyncOptions, parse
 from ..._pipeline.agree.agreement import checking
 from ..._pipeline.call import call
 from ..._pipeline.collect.inventory import Inventory, Scope, collect, parameters_of
-from ..._pipeline.ledger.edits import BackwardWrites
+from ..._pipeline.ledger.edits import BackwardWrites, forget_writes
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.report import Report
@@ -173,7 +173,7 @@ class WrappedOptimizer(Optimizer):
         stand_ins = self._shards.zero_dropped(set_to_none) if self._shards else []
         parameters = parameters_of(self.optimizer)
         state_of(self._options.group).ledger.zeroed(parameters, stand_ins)
-        self._writes.forget(parameters)
+        forget_writes(parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)

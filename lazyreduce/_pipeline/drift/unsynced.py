@@ -21,6 +21,7 @@ from ..collect.names import parameters_in, tensors_in
 from ..identity import TargetTable, keys_of
 
 _MOST_SPOT_CHECKS = 8
+_TORCHS_OWN = frozenset(kind for kind in vars(torch.optim).values() if isinstance(kind, type))
 
 _CURE = (
     "Sync before every step, also in the last, short window of an accumulation: call "
@@ -142,7 +143,7 @@ def after_step(optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) 
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
-    return vars(torch.optim).get(type(optimizer).__name__) is type(optimizer)
+    return type(optimizer) in _TORCHS_OWN
 
 
 def _last_step_of(optimizer: Optimizer) -> _LastStep:
