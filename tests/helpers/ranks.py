@@ -128,6 +128,7 @@ def _serve(rank, size, backend, env, folder, pipe):
             function, args, kwargs = pickle.loads(job)
             torch.manual_seed(0)
             reply = pickle.dumps((True, function(*args, **kwargs)))
+            simulated.raise_if_raced()
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

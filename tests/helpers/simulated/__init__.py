@@ -5,8 +5,9 @@ Backward runs in autograd's device thread. Like CUDA it refuses mixed devices, a
 tells what a GPU would pay. A process cannot uninstall it, so only ranks have it: ask for the
 backend "simulated".
 
-It is not a GPU. It has one device and one stream, and no sparse tensors, generators, graph capture
-or `pin_memory`. Kernels run at once; only copies to the host and collectives deliver late.
+It is not a GPU. It has one device, and no sparse tensors, generators, graph capture or
+`pin_memory`. Kernels run at once; only copies to the host and collectives deliver late. Races
+between its streams are found by their logical clocks, and fail the test at its end.
 """
 
 import contextlib
@@ -14,11 +15,12 @@ import contextlib
 import torch
 from torch.utils import backend_registration
 
-from . import guard, kernels, memory, stream
+from . import collectives, guard, kernels, memory, stream
 from .memory import NAME, on_host
 from .meter import counting
+from .races import raise_if_found as raise_if_raced
 
-__all__ = ["AVAILABLE", "NAME", "counting", "install", "on_host"]
+__all__ = ["AVAILABLE", "NAME", "counting", "install", "on_host", "raise_if_raced"]
 
 AVAILABLE = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 
@@ -48,6 +50,15 @@ class _DeviceModule:
     def device(self, device):
         return contextlib.nullcontext()
 
+    def memory_allocated(self):
+        return memory.usage.allocated
+
+    def max_memory_allocated(self):
+        return memory.usage.peak
+
+    def reset_peak_memory_stats(self):
+        memory.usage.peak = memory.usage.allocated
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
@@ -68,3 +79,4 @@ def install():
     memory.install()
     kernels.install()
     stream.install()
+    collectives.install()

@@ -100,11 +100,7 @@ def _is_dense(tensor):
 def _run(op, *args, **kwargs):
     outputs = _tensors([args[i] if i < len(args) else kwargs.get(name) for i, name in _written(op)])
     _check_devices(op, args, kwargs, outputs)
-    if op.overloadpacket not in _FREE:
-        stream.launch(op.__name__, _launches(op, args))
-    if _waits(op, args):
-        stream.wait_for_device(op.__name__)
-
+    inputs, launches = _tensors([args, list(kwargs.values())]), _launches(op, args)
     aliases = {id(tensor): on_host(tensor) for tensor in outputs}
 
     def lower(tensor):
@@ -115,18 +111,23 @@ def _run(op, *args, **kwargs):
         kwargs["device"] = torch.device("cpu")
     result = op(*_wrap_numbers(op, _map(lower, args)), **kwargs)
     originals = {id(aliases[id(tensor)]): follow(tensor, aliases[id(tensor)]) for tensor in outputs}
-    return _map(lambda t: originals[id(t)] if id(t) in originals else on_device(t), result)
+    result = _map(lambda t: originals[id(t)] if id(t) in originals else on_device(t), result)
+    if op.overloadpacket not in _FREE:
+        stream.launch(op.__name__, inputs, outputs + _tensors(result), launches)
+    if _waits(op, args):
+        stream.wait_for_device(op.__name__)
+    return result
 
 
 def _copy(source, destination, non_blocking=False):
-    stream.launch("copy")
     source = torch.as_tensor(source)
+    kernel = stream.launch("copy", [source], [destination])
     # CUDA's copies to pageable memory block, whatever they are asked.
     pinned = is_on_device(destination) or hasattr(destination.untyped_storage(), "pinned")
     if source.device != destination.device and not (non_blocking and pinned):
         stream.wait_for_device("a blocking copy")
     elif destination.is_cpu:
-        stream.download(destination, on_host(source))
+        stream.download(kernel, destination, on_host(source))
         return destination
     on_host(destination).copy_(on_host(source))
     return destination
@@ -169,7 +170,7 @@ def install():
     kernels = {name: functools.partial(_run, _op(name)) for name in filter(_is_whole, names)}
     kernels |= {name: functools.partial(without_data, _op(name)) for name in _VIEWS}
     kernels |= {"_copy_from": _copy, "_to_copy": _to_copy, "_foreach_copy_": _foreach_copy}
-    kernels["record_stream"] = lambda tensor, stream: None
+    kernels["record_stream"] = stream.record_stream
     _libraries.extend(torch.library.Library(space, "IMPL") for space in ("_", "aten"))
     _libraries[0].fallback(_run, "PrivateUse1")
     for name, kernel in kernels.items():

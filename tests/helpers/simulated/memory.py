@@ -1,11 +1,28 @@
 """The device's memory: each of its storages is a label on a host storage, which it keeps alive."""
 
+import weakref
+
 import torch
 
-NAME = "sim"
+from . import races
+from .stream import NAME, current_stream
 
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class Usage:
+    """The bytes in the device's storages, as `torch.cuda` reports them."""
+
+    allocated = peak = 0
+
+    def add(self, nbytes):
+        with races.lock:
+            self.allocated += nbytes
+            self.peak = max(self.peak, self.allocated)
+
+
+usage = Usage()
 
 
 def is_on_device(tensor):
@@ -20,7 +37,9 @@ def without_data(op, *args, **kwargs):
 def _label(host):
     device = torch.device(NAME, 0)
     storage = torch._C._construct_storage_from_data_pointer(host.data_ptr(), device, host.nbytes())
-    storage.host = host
+    storage.host, storage.block = host, races.Block(current_stream(), host.nbytes())
+    usage.add(host.nbytes())
+    weakref.finalize(storage.block, usage.add, -host.nbytes())
     return storage
 
 

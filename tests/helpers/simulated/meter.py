@@ -39,12 +39,13 @@ def counting():
         _open.pop()
 
 
-def charge(kind, what, times=1):
-    if not _open:
-        return
+def calling_line():
     frame = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
-    line = f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "autograd"
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "autograd"
+
+
+def charge(kind, what, times=1):
     for costs in _open:
-        getattr(costs, kind)[f"{line} {what}"] += times
+        getattr(costs, kind)[f"{calling_line()} {what}"] += times
