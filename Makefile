@@ -1,4 +1,4 @@
-# Each target makes the virtual environment that it needs.
+# Each target but test-gpu makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -7,7 +7,7 @@ LIBRARIES_VENV ?= .venv-libraries
 RANKS ?= $(shell $(BIN)/python -c "import torch; print(max(2, torch.cuda.device_count()))")
 TORCHRUN = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS)
 
-.PHONY: demo test test-libraries lint bench soak
+.PHONY: demo test test-gpu test-libraries lint bench soak
 
 demo: $(VENV)/.core
 	$(TORCHRUN) examples/demo.py $(TEXT)
@@ -15,6 +15,13 @@ demo: $(VENV)/.core
 # Two files at a time, since tests of faults mostly wait. A file's tests share their ranks.
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# It uses the machine's own Python, and none of its pytest plugins. After 7.5 minutes it is
+# interrupted, reports what it has, and fails.
+test-gpu:
+	TEST_DEVICE=cuda PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 timeout --foreground --signal INT --kill-after 20 450 \
+	$(PYTHON) -m pytest tests/gpu --verbose --tb short --durations 5 $(ARGS)
 
 test-libraries: $(LIBRARIES_VENV)/.libraries
 	$(LIBRARIES_VENV)/bin/python -m pytest tests/libraries $(ARGS)

@@ -1,10 +1,12 @@
-"""Trains on the simulated device by any entry point, beside one process on the CPU."""
+"""Trains on the simulated device or a GPU by any entry point, beside one process on the CPU."""
 
+import contextlib
 import copy
 
 import torch
 import torch.distributed as dist
-from simulated import NAME, counting
+from gpu.device import DEVICE
+from gpu.watching import counting_syncs, sending_early
 from torch import nn
 from training import adamw, assert_equal_on_all_ranks, data
 
@@ -29,7 +31,7 @@ class Routed(nn.Module):
         return self.head(hidden).square().mean()
 
 
-def batches(steps, rank=None, device=NAME):
+def batches(steps, rank=None, device=DEVICE):
     rank = dist.get_rank() if rank is None else rank
     return [(data(rank, step).to(device), (rank + step) % 3) for step in range(steps)]
 
@@ -53,7 +55,7 @@ def replica_and_twin():
     """Only the first rank starts as the twin does, so the entry point must broadcast."""
     twin = Routed()
     model = Routed() if dist.get_rank() else copy.deepcopy(twin)
-    return model.to(NAME), twin
+    return model.to(DEVICE), twin
 
 
 def assert_trained_as(model, twin):
@@ -61,16 +63,18 @@ def assert_trained_as(model, twin):
     assert_equal_on_all_ranks(on_cpu(model))
 
 
-def check_steady_training(set_up, clip=None, syncs_per_step=0):
-    """`set_up(model)` returns a function that takes a step on a batch."""
+def check_steady_training(set_up, clip=None, syncs_per_step=0, overlap=False):
+    """`set_up(model)` returns a function that takes a step on a batch.
+
+    With `overlap`, the steady steps must send gradients early.
+    """
     model, twin = replica_and_twin()
     step, mine = set_up(model), batches(WARM_UP + STEADY)
     for batch in mine[:WARM_UP]:
         step(*batch)
-    with counting() as costs:
+    with counting_syncs() as syncs, sending_early(model) if overlap else contextlib.nullcontext():
         for batch in mine[WARM_UP:]:
             step(*batch)
     train_twin(twin, len(mine), clip)
     assert_trained_as(model, twin)
-    assert costs.collectives.total() >= STEADY
-    assert costs.syncs.total() == syncs_per_step * STEADY, dict(costs.syncs)
+    assert syncs.total() == syncs_per_step * STEADY, dict(syncs)

@@ -21,6 +21,8 @@ import torch.distributed as dist
 # Forking from a server that has imported torch starts a rank in milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis", "lazyreduce"])
+# CUDA does not survive a fork, and some builds of torch start it on import.
+_cuda_context = multiprocessing.get_context("spawn")
 
 DEADLINE = 60
 
@@ -33,6 +35,7 @@ class Ranks:
     """Processes in one group. `backend=None` leaves joining one to the test.
 
     "strict" is the stand-in for NCCL on CPU tensors, and "simulated" on the simulated accelerator.
+    With "nccl" the ranks take the GPUs in turn, and share them if there are too few.
     """
 
     def __init__(self, size, backend="gloo", env=None):
@@ -41,16 +44,19 @@ class Ranks:
         self.size = size
         self._folder = tempfile.TemporaryDirectory()
         self.processes, self._pipes = [], []
+        context = _cuda_context if backend == "nccl" else _context
+        # On a GPU the first test also waits for imports and NCCL, and another for the compiler.
+        self._deadline = 2 * DEADLINE if backend == "nccl" else DEADLINE
         for rank in range(size):
-            ours, theirs = _context.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (rank, size, backend, env or {}, self._folder.name, theirs)
-            self.processes.append(_context.Process(target=_serve, args=arguments))
+            self.processes.append(context.Process(target=_serve, args=arguments))
             self.processes[-1].start()
             theirs.close()
             self._pipes.append(ours)
         self.alive = True
 
-    def run(self, function, *args, deadline=DEADLINE, **kwargs):
+    def run(self, function, *args, deadline=None, **kwargs):
         """Calls `function` on every rank, and returns the results in rank order."""
         self.start(function, *args, **kwargs)
         return self.results(deadline=deadline)
@@ -59,11 +65,11 @@ class Ranks:
         for rank in range(self.size) if only is None else only:
             self._pipes[rank].send_bytes(pickle.dumps((function, args, kwargs)))
 
-    def results(self, only=None, deadline=DEADLINE):
+    def results(self, only=None, deadline=None):
         """Any failure ends the ranks, since the others may be waiting for the one that failed."""
         wanted = list(range(self.size) if only is None else only)
         pending = {self._pipes[rank]: rank for rank in wanted}
-        results, end = {}, time.monotonic() + deadline
+        results, end = {}, time.monotonic() + (deadline or self._deadline)
         try:
             while pending:
                 ready = wait(list(pending), max(0, end - time.monotonic()))
@@ -99,11 +105,26 @@ class Ranks:
         self.close()
 
 
+def gpu_environment(rank, size, gpus):
+    """The variables of a rank that runs NCCL on this host, over the loopback interface."""
+    env = {"LOCAL_RANK": str(rank % gpus), "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    env["NVIDIA_TF32_OVERRIDE"] = "0"  # The tests compare float32 results with the CPU's.
+    env["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # A killed rank would leave its workers behind.
+    env |= {"NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    if size > gpus:
+        # NCCL refuses two ranks on one GPU only within a host, so each rank poses as a host.
+        env |= {"NCCL_HOSTID": f"rank{rank}", "NCCL_NET": "Socket"}
+        env |= {f"NCCL_{feature}_ENABLE": "0" for feature in ("NVLS", "MNNVL", "CUMEM_HOST")}
+    return env
+
+
 def _serve(rank, size, backend, env, folder, pipe):
     os.environ.update(env)
     torch.set_num_threads(1)
-    warnings.simplefilter("error", DeprecationWarning)
-    warnings.simplefilter("error", FutureWarning)
+    # A GPU machine's libraries are not ours to choose, so what they deprecate is no error.
+    modules = "lazyreduce" if backend == "nccl" else ""
+    warnings.filterwarnings("error", category=DeprecationWarning, module=modules)
+    warnings.filterwarnings("error", category=FutureWarning, module=modules)
     warnings.simplefilter("error", importlib.import_module("lazyreduce").DriftWarning)
     warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
     warnings.filterwarnings("default", "`torch.jit.script` is deprecated")  # torch calls it itself.
@@ -114,7 +135,8 @@ def _serve(rank, size, backend, env, folder, pipe):
         strict_backend.register(simulated.NAME)
         backend = "strict"
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        os.environ.update(gpu_environment(rank, size, torch.cuda.device_count()))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     if backend is not None:
         store = dist.FileStore(os.path.join(folder, "store"), size)
         timeout = timedelta(seconds=2 * DEADLINE)

@@ -15,7 +15,7 @@ import contextlib
 import torch
 from torch.utils import backend_registration
 
-from . import collectives, guard, kernels, memory, stream
+from . import collectives, gpu_only, guard, kernels, memory, stream
 from .memory import NAME, on_host
 from .meter import counting
 from .races import raise_if_found as raise_if_raced
@@ -78,5 +78,6 @@ def install():
     set_up(NAME, _DeviceModule(), device_guard=guard.create())
     memory.install()
     kernels.install()
+    gpu_only.install()
     stream.install()
     collectives.install()
