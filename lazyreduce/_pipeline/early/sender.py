@@ -40,6 +40,7 @@ class Sender:
         self._link, self._device = runner.group.link, inventory.manifest.accelerator
         self._grads: list[Any] = [None] * len(inventory.parameters)
         self._taken: dict[int, Any] = {}  # On a device, each with the stream that wrote it.
+        self._allocated: set[int] = set()  # The results whose memory belongs to the side stream.
         self._changed, self._is_released = threading.Condition(), False
         self._awaited = self._last_taken = -1
         self._stream: Any = None
@@ -91,6 +92,9 @@ class Sender:
         self.wait()
         for i in indices_in(taken_anywhere):
             parameter, result = self.inventory.parameters[i], self._grads[i]
+            if self._stream is not None and i in self._allocated and not result.is_cpu:
+                # Once the program frees it, the side stream could reuse it under queued reads.
+                result.record_stream(current_stream(self._device))
             if not is_fit(parameter, result, result.dtype):  # It was converted meanwhile.
                 result = own_copy(parameter, result, result.dtype)
             parameter.grad = result if parameter.grad is None else result.add_(parameter.grad)
@@ -104,6 +108,8 @@ class Sender:
             # Waiting for a transfer orders a stream, which must not be that of backward.
             self._stream = runner.staging.side_stream(self._device)
             torch.accelerator.set_stream(self._stream)  # With its device, for this thread alone.
+            # The program's collectives go first, since NCCL can deadlock if the ranks run those
+            # of two communicators in different orders.
             self._stream.wait_stream(stream)
         manifest = self.inventory.manifest
         runner.move(self._as_ready(plan.transfers), self._grads, before, after, layout=manifest)
@@ -145,6 +151,7 @@ class Sender:
 
     def _blank(self, position: int) -> Tensor:
         """Laid out as the ranks have agreed, whatever has become of the parameter since."""
+        self._allocated.add(position)
         manifest = self.inventory.manifest
         spec, strides = manifest.specs[position], manifest.strides[position]
         if strides and is_dense(torch.empty_strided(spec.shape, strides, device="meta")):

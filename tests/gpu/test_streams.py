@@ -1,0 +1,185 @@
+"""Programs in which a missing wait between streams, or memory reused too soon, would show.
+
+The simulated device reports the race itself. On a GPU, `lag` turns it into a wrong value.
+"""
+
+import contextlib
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import lazyreduce
+from gpu.device import DEVICE, SIZE, SMALL_BUCKETS, lag, on_device
+from gpu.watching import after_each_separate_all_reduce
+
+NUMEL = 16  # A gradient fills one small bucket.
+MEAN = (SIZE + 1) / 2
+SECONDS = 20
+
+
+@contextlib.contextmanager
+def on_new_stream():
+    outer, stream = torch.accelerator.current_stream(), torch.Stream(DEVICE)
+    stream.wait_stream(outer)
+    torch.accelerator.set_stream(stream)
+    try:
+        yield stream
+    finally:
+        torch.accelerator.set_stream(outer)
+
+
+class Chain:
+    """Weights whose gradients come last to first, and have been sent early in the last step."""
+
+    def __init__(self):
+        self.weights = [nn.Parameter(torch.ones(NUMEL, device=DEVICE)) for _ in range(4)]
+        for weight in self.weights:
+            weight.register_hook(lambda _: lag())
+        for _ in range(3):
+            with self.block():
+                self.backward()
+
+    @contextlib.contextmanager
+    def block(self, notice=lambda: None):
+        def note():
+            notice()
+            lag()
+            self._sent.release()
+
+        self._sent = threading.Semaphore(0)
+        for weight in self.weights:
+            weight.grad = None
+        with (
+            after_each_separate_all_reduce(note),
+            lazyreduce.overlap(self.weights, **SMALL_BUCKETS),
+        ):
+            yield
+
+    def backward(self, layers=4):
+        """Each gradient is the rank's number plus one."""
+        hidden = torch.full((NUMEL,), dist.get_rank() + 1.0, device=DEVICE)
+        for weight in self.weights[:layers]:
+            hidden = hidden * weight
+        hidden.sum().backward()
+
+    def await_early_send(self):
+        assert self._sent.acquire(timeout=SECONDS), "nothing was sent early"
+
+    def assert_gradients(self, *values):
+        got = torch.stack([weight.grad for weight in self.weights]).cpu()
+        torch.testing.assert_close(got, torch.tensor(values)[:, None].expand(-1, NUMEL))
+
+
+@pytest.mark.parametrize("stream", [contextlib.nullcontext, on_new_stream], ids=["default", "own"])
+@on_device
+def test_overlap_sends_a_gradient_once_it_is_written_and_hands_it_back_once_it_is_summed(stream):
+    with stream():
+        chain = Chain()
+        chain.weights[0].register_hook(lambda _: chain.await_early_send())
+        with chain.block():
+            chain.backward()
+        chain.assert_gradients(*[MEAN] * 4)
+
+
+@pytest.mark.parametrize("lets_go", ["before the send", "after the send"])
+@on_device
+def test_a_view_of_a_gradient_keeps_its_values_for_as_long_as_the_program_holds_it(lets_go):
+    """The program reads the view late in backward, and then frees it."""
+
+    def read_and_free(_):
+        if lets_go == "after the send":
+            chain.await_early_send()
+        else:
+            time.sleep(0.1)  # Overlap has the time to queue whatever it would queue too soon.
+        lag()
+        read.append(views.pop().clone())
+        torch.full((NUMEL,), torch.nan, device=DEVICE)  # This may lie on the freed memory.
+        if lets_go == "before the send":
+            chain.await_early_send()
+
+    chain, views, read = Chain(), [], []
+    chain.weights[3].register_post_accumulate_grad_hook(lambda w: views.append(w.grad.detach()))
+    chain.weights[0 if lets_go == "after the send" else 2].register_hook(read_and_free)
+    with chain.block():
+        chain.backward()
+    chain.assert_gradients(*[MEAN] * 4)
+    assert read[0].tolist() == [dist.get_rank() + 1] * NUMEL
+
+
+@on_device
+def test_a_gradient_that_overlap_allocated_is_not_overwritten_while_the_program_reads_it():
+    """A rank that lacks a gradient sends zeros, and the sum arrives in their memory."""
+    chain, is_first = Chain(), dist.get_rank() == 0
+    with chain.block():
+        chain.backward(layers=3 if is_first else 4)
+    others = MEAN - 1 / SIZE
+    old_gradient = chain.weights[3].grad
+    with chain.block():
+        time.sleep(0.1)  # Overlap's thread has started by then.
+        lag()
+        read = old_gradient.clone()
+        del old_gradient
+        if not is_first:
+            chain.backward()
+    chain.await_early_send()
+    chain.assert_gradients(*[others] * 4)
+    assert read.tolist() == pytest.approx([others] * NUMEL)
+
+
+@on_device
+def test_the_gradients_of_a_failed_backward_are_not_reused_while_they_are_in_flight():
+    def fail(_):
+        chain.await_early_send()
+        raise ZeroDivisionError
+
+    chain = Chain()
+    with chain.weights[0].register_hook(fail), pytest.raises(ZeroDivisionError), chain.block():
+        chain.backward()
+    with chain.block():
+        fresh = [torch.full((NUMEL,), 7.0, device=DEVICE) for _ in range(8)]
+        chain.backward()
+    chain.assert_gradients(*[MEAN] * 4)
+    assert torch.stack(fresh).cpu().unique().tolist() == [7]
+
+
+@on_device
+def test_overlap_begins_no_collective_before_those_that_the_program_has_queued():
+    """NCCL can deadlock if the ranks run two communicators' collectives in different orders."""
+    chain, early = Chain(), []
+    lag()
+    dist.all_reduce(torch.ones(1, device=DEVICE))
+    programs = torch.accelerator.current_stream().record_event()
+
+    def note_order():
+        torch.accelerator.current_stream().synchronize()
+        early.append(programs.query())
+
+    with chain.block(note_order):
+        pass  # With no gradient to wait for, overlap sends zeros.
+    assert early and all(early)
+
+
+@on_device
+def test_two_streams_that_sync_in_turn_do_not_share_a_bucket():
+    models, streams = [], []
+    for factor in (1, 10):
+        with on_new_stream() as stream:
+            weights = [nn.Parameter(torch.ones(NUMEL, device=DEVICE)) for _ in range(2)]
+            lazyreduce.sync(weights)  # The first sync waits for the device, to compare the weights.
+            for weight in weights:
+                weight.grad = torch.full_like(weight, factor * (dist.get_rank() + 1))
+        models.append(weights)
+        streams.append(stream)
+    outer = torch.accelerator.current_stream()
+    for weights, stream in zip(models, streams):
+        torch.accelerator.set_stream(stream)
+        lag()
+        lazyreduce.sync(weights)
+        outer.wait_stream(stream)
+    torch.accelerator.set_stream(outer)
+    means = [weight.grad.mean().item() for weights in models for weight in weights]
+    assert means == pytest.approx([MEAN, MEAN, 10 * MEAN, 10 * MEAN])
