@@ -2,8 +2,9 @@
 
     torchrun --nproc-per-node 8 -m lazyreduce.check
 
-It describes the ranks, trains awkward models through each entry point against one process, and
-times a step beside torch's DDP. It exits with status 1 if anything is wrong.
+It describes the ranks, trains awkward models through each entry point against one process,
+measures how much overlap sends early, and times a step beside torch's DDP. It exits with status 1
+if anything is wrong.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import torch
 
 import lazyreduce
 
-from ._check import environment, parity, timing
+from ._check import early, environment, parity, timing
 from ._check.ranks import gather, own_rank, say
 
 __all__: list[str] = []
@@ -30,6 +31,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         environment.describe(device)
         stage = "training against one process"
         problems = parity.compare_all(device)
+        stage = "measuring overlap"
+        problems += early.measure_share(device)
         if settings.seconds:
             stage = "timing a step"
             problems += timing.compare_with_ddp(device, settings.width, settings.seconds)

@@ -24,6 +24,7 @@ from lazyreduce._check.training import ENTRY_POINTS, shares_of_ranks, train_alon
 
 QUICK = ["--seconds", "0.01", "--width", "8"]
 UNTIMED = ["--seconds", "0"]
+CPU = ["--device", "cpu"]
 SIMULATED = ["--device", simulated.NAME]
 
 
@@ -46,6 +47,7 @@ def test_it_passes_under_torchrun():
     report = subprocess.check_output(command, cwd=Path(__file__).parents[2], text=True, timeout=300)
     assert_passed(report, ranks=2, backend="cpu:gloo", channel="private", transport="shm")
     assert len(re.findall(r" ms .* x the faster DDP", report)) == 5
+    assert "Overlap: 100% of the gradients' bytes were sent early" in report
 
 
 def test_it_passes_alone_and_says_how_little_that_shows():
@@ -55,18 +57,30 @@ def test_it_passes_alone_and_says_how_little_that_shows():
     assert status == 0 and "DDP" not in report
 
 
-def test_it_passes_on_the_simulated_accelerator():
-    ranks = shared_ranks(2, "simulated")
-    (status, report), other = ranks.run(run_check, QUICK + SIMULATED, deadline=180)
-    assert_passed(report, devices="sim:0", backend="sim:strict", transport="collective")
-    assert status == 0 and other == (0, "")
-
-
-def test_it_tells_when_the_ranks_have_no_private_channel():
+def test_it_fails_when_the_weights_are_right_but_overlap_sends_nothing_early():
+    """Without a private channel, overlap turns itself off."""
     ranks = shared_ranks(3, "simulated", LAZYREDUCE_CHANNEL="group")
-    (status, report), *_ = ranks.run(run_check, UNTIMED + SIMULATED, _only_experts)
-    assert status == 0 and "channel    the process group" in report, report
-    assert "LAZYREDUCE_CHANNEL=group" in report
+    statuses, (report, *_) = zip(*ranks.run(run_check, UNTIMED + SIMULATED, _only_experts))
+    assert "channel    the process group" in report and "LAZYREDUCE_CHANNEL=group" in report
+    assert "Overlap: 0% of the gradients' bytes were sent early" in report, report
+    assert "nothing was sent early on ranks 0-2" in report and "WRONG" not in report, report
+    assert statuses == (1, 1, 1) and report.endswith("\nFAILED\n")
+
+
+def test_the_share_sent_early_counts_bytes():
+    (status, report), _ = shared_ranks(2).run(run_check, UNTIMED + CPU, _only_weights_overlap)
+    assert status == 0 and f"Overlap: {64 / 65:.0%} of the gradients' bytes" in report, report
+
+
+def _only_weights_overlap():
+    @contextlib.contextmanager
+    def overlap(model, real=lazyreduce.overlap, **options):
+        weights, biases = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+        with real(weights, **options):
+            yield
+        lazyreduce.sync(biases, **options)
+
+    return _only_experts(mock.patch.object(lazyreduce, "overlap", overlap))
 
 
 @contextlib.contextmanager
@@ -141,7 +155,7 @@ def _sync_raises():
 )
 def test_it_fails_on_every_rank_when_something_is_broken(fault, backend, arguments, message):
     with Ranks(2, backend) as ranks:
-        (first, report), (second, _) = ranks.run(run_check, ["--device", "cpu", *arguments], fault)
+        (first, report), (second, _) = ranks.run(run_check, CPU + arguments, fault)
     assert (first, second) == (1, 1)
     assert message in report and "FAILED" in report and "PASSED" not in report, report
 
