@@ -154,7 +154,7 @@ def test_sparse_gradients_train_as_one_process_though_nccl_has_no_sparse_tensors
         indices = (data(rank, step, shape=(rows,)).abs() * 1000).long() % 20
         return net(indices.to(GPU_OR_CPU)).square().mean()
 
-    layers = nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 2))
+    layers = nn.Sequential(nn.Embedding(20, 4, sparse=True), nn.Linear(4, 2)).double()
     model, twin, start = with_twin(layers, GPU_OR_CPU)
     optimizer = lazyreduce.wrap_optimizer(sgd(model, momentum=0), model, shard=shard)
     train(optimizer, lambda step: loss(model, dist.get_rank(), step))

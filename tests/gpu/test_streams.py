@@ -33,10 +33,14 @@ def on_new_stream():
 
 
 class Chain:
-    """Weights whose gradients come last to first, and have been sent early in the last step."""
+    """Weights whose gradients come last to first, and have been sent early in the last step.
+
+    The spare weight has had no gradient so far, so it is left to the sync at the block's end.
+    """
 
     def __init__(self):
         self.weights = [nn.Parameter(torch.ones(NUMEL, device=DEVICE)) for _ in range(4)]
+        self.spare = nn.Parameter(torch.zeros(NUMEL, device=DEVICE))
         for weight in self.weights:
             weight.register_hook(lambda _: lag())
         for _ in range(3):
@@ -44,7 +48,7 @@ class Chain:
                 self.backward()
 
     @contextlib.contextmanager
-    def block(self, notice=lambda: None):
+    def block(self, notice=lambda: None, **options):
         def note():
             notice()
             lag()
@@ -55,7 +59,7 @@ class Chain:
             weight.grad = None
         with (
             after_each_separate_all_reduce(note),
-            lazyreduce.overlap(self.weights, **SMALL_BUCKETS),
+            lazyreduce.overlap([*self.weights, self.spare], **SMALL_BUCKETS, **options),
         ):
             yield
 
@@ -128,6 +132,27 @@ def test_a_gradient_that_overlap_allocated_is_not_overwritten_while_the_program_
     chain.await_early_send()
     chain.assert_gradients(*[others] * 4)
     assert read.tolist() == pytest.approx([others] * NUMEL)
+
+
+@on_device
+def test_a_late_gradient_is_not_reduced_while_overlap_copies_an_early_one_from_its_memory():
+    chain = Chain()
+    with chain.block():
+        *others, last = chain.weights
+        total = last.view(-1) + chain.spare.view(-1)  # Autograd gives these two one memory.
+        (total * torch.stack(others).prod(0)).sum().mul(dist.get_rank() + 1).backward()
+    chain.await_early_send()
+    chain.assert_gradients(*[MEAN] * 4)
+    assert chain.spare.grad.tolist() == pytest.approx([MEAN] * NUMEL)
+
+
+@on_device
+def test_a_sync_that_raises_hands_back_the_early_gradients_once_they_are_summed():
+    chain = Chain()
+    with pytest.raises(lazyreduce.MismatchError, match="reduced"), chain.block(unused="error"):
+        chain.backward()
+        chain.await_early_send()
+    chain.assert_gradients(*[MEAN] * 4)
 
 
 @on_device

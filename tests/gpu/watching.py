@@ -14,7 +14,7 @@ from strict_backend import StrictGroup
 from gpu.device import ON_GPU
 
 _CUDA_SYNC = "called a synchronizing CUDA operation"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
+_FIRST_PAUSE, _ALL_PAUSES = 0.005, 6.0
 
 
 @contextlib.contextmanager
@@ -82,14 +82,16 @@ def sending_early(model, group=None):
     A tiny model's backward can end before another thread has had a turn. So until one has begun,
     backward pauses before each gradient, twice as long in each pass.
     """
-    has_begun, passes, seen = threading.Event(), [], []
+    has_begun, passes, pauses, seen = threading.Event(), [], [], []
 
     def pause(_):
         if (this_pass := torch._C._current_graph_task_id()) not in passes:
             passes.append(this_pass)
             has_begun.clear()
-        elif not seen and has_begun.wait(min(_FIRST_PAUSE * 2 ** len(passes), _LONGEST_PAUSE)):
-            seen.append(this_pass)
+        elif not seen:
+            pauses.append(min(_FIRST_PAUSE * 2 ** len(passes), _ALL_PAUSES - sum(pauses)))
+            if has_begun.wait(pauses[-1]):
+                seen.append(this_pass)
 
     with after_each_separate_all_reduce(has_begun.set, group), contextlib.ExitStack() as hooks:
         for parameter in model.parameters():
