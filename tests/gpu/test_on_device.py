@@ -152,7 +152,7 @@ def test_the_full_state_comes_to_the_cpu_and_training_resumes_from_it(shard):
 
 @on_device
 def test_drift_is_noticed_though_the_devices_do_not_keep_pace():
-    model, (first, *later) = Routed().to(DEVICE), batches(40)
+    model, (first, *later) = Routed().to(DEVICE), batches(100)
     optimizer = lazyreduce.wrap_optimizer(adamw(model.parameters()), model)
 
     def step(batch):
