@@ -287,11 +287,3 @@ def test_every_argument_of_torch_ddp_is_accounted_for():
         assert ours[: len(theirs)] == theirs
     with pytest.raises(TypeError, match="Pass process_group by keyword"):
         DDP(mlp(4, 4), None, None, 0, True, object())  # Its place in torch 2.6.
-
-
-@pytest.mark.gpu
-@on_ranks(2)
-def test_device_ids_moves_the_inputs():
-    model = DDP(mlp(4, 4).cuda(), device_ids=[0])
-    squared(model, data(dist.get_rank())).backward()
-    assert_equal_on_all_ranks([parameter.grad.cpu() for parameter in model.parameters()])

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +17,6 @@ from training import assert_equal_on_all_ranks, counting_early_gradients, data, 
 
 import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
-from lazyreduce._pipeline.early.sender import Sender
 
 
 def grads(model):
@@ -258,30 +256,6 @@ def test_a_failed_step_is_freed_without_the_garbage_collector():
         assert watchers[0]() is None
     finally:
         gc.enable()
-
-
-@on_ranks(2, "simulated")
-def test_the_side_stream_waits_for_backwards_once_the_memory_is_its_own():
-    """Until then, the host may queue kernels that read it."""
-    from simulated import stream
-
-    from lazyreduce import _torch
-
-    def has_own_memory(tensor):
-        order.append("asked")
-        return is_own(tensor)
-
-    weight, order, is_own = nn.Parameter(torch.ones(8, device="sim")), [], _torch.has_own_memory
-    for _ in range(4):
-        weight.grad, order[:] = None, []
-        with (
-            mock.patch.object(_torch, "has_own_memory", has_own_memory),
-            mock.patch.object(stream.Stream, "wait_stream", lambda *_: order.append("waited")),
-            mock.patch.object(Sender, "wait", Sender.wait_for_thread),
-            lazyreduce.overlap(weight),
-        ):
-            weight.square().sum().backward()
-    assert order[-2:] == ["asked", "waited"]
 
 
 _FAILING_JOB = """

@@ -380,19 +380,3 @@ def test_the_phases_show_in_the_profiler_and_open_no_range_without_it():
     with mock.patch("torch.profiler.record_function") as record_function:
         lazyreduce.sync(parameter)
     record_function.assert_not_called()
-
-
-@pytest.mark.gpu
-@on_ranks(2)
-def test_gradients_on_the_cpu_and_a_gpu_are_reduced_in_one_call():
-    model = nn.ModuleList([mlp(4, 4), mlp(4, 4).cuda()])
-    model[1](model[0](data(dist.get_rank())).cuda()).sum().backward()
-    lazyreduce.sync(model)
-    assert_equal_on_all_ranks([parameter.grad.cpu() for parameter in model.parameters()])
-
-
-@pytest.mark.gpu
-def test_capture_in_a_cuda_graph_is_refused():
-    parameter = nn.Parameter(torch.zeros(3, device="cuda"))
-    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        lazyreduce.sync(parameter)

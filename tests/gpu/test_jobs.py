@@ -35,7 +35,6 @@ def run_job(ending, folder):
             env = {name: launch[name] for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")}
             env |= {"RANK": str(rank), "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
             env |= gpu_environment(rank, SIZE, GPUS)
-            env["SIM_VISIBLE_DEVICES"] = str(rank)  # `init` takes it for a device of its own.
             process = subprocess.Popen(
                 [sys.executable, "-m", "gpu.job", ending],
                 env=os.environ | env,

@@ -163,6 +163,6 @@ def test_drift_is_noticed_though_the_devices_do_not_keep_pace():
     step(first)
     model.head.weight.detach().add_(dist.get_rank())
     # The ranks turn the warning into an error.
-    with pytest.raises((lazyreduce.MismatchError, lazyreduce.DriftWarning), match=r"head\.weight"):
+    with pytest.raises(lazyreduce.MismatchError, match=r"head\.weight"):
         for batch in later:
             step(batch)

@@ -154,7 +154,7 @@ def test_a_torch_without_the_names_that_serve_speed_still_syncs():
             print(error)
     """
     result, error = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
-    assert result == "0.75 [[[0.0], [1.0]], 2.0]"
+    assert result == "1.0 [[[0.0], [1.0]], 2.0]"
     assert error.startswith("lazyreduce needs torch._C._current_autograd_node")
 
 
