@@ -149,6 +149,15 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
+    """None for each parameter that has no gradient."""
+    grads = [parameter.grad for parameter in parameters]
+    try:
+        return [None if grad is None else grad._version for grad in grads]
+    except RuntimeError:
+        return [None if grad is None else version(grad) for grad in grads]
+
+
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold the data of a wrapper subclass, such as a quantized weight."""
     if not hasattr(tensor, "__tensor_flatten__"):
@@ -198,10 +207,22 @@ def walk_module(
             walk_module(child, inner, names, tensors, buffers, ancestors)
 
 
+def _instances_of(kind: type, having: str) -> list[Any]:
+    """All in this process that have that attribute of their own. The search is slow."""
+    kinds = [kind]
+    for known in kinds:
+        kinds += type.__subclasses__(known)
+    found = (item for item in gc.get_referrers(*kinds) if kind in type(item).__mro__)
+    return [item for item in found if having in vars(item)]
+
+
 def torchs_wrappers() -> list[nn.Module]:
-    """All that torch's own class has built. The search is slow."""
-    found = (item for item in gc.get_objects() if TorchDDP in type(item).__mro__)
-    return [item for item in found if "reducer" in vars(item)]
+    """All wrappers that torch's own class has built."""
+    return _instances_of(TorchDDP, "reducer")
+
+
+def all_norm_layers() -> list[Any]:
+    return _instances_of(nn.modules.batchnorm._NormBase, "track_running_stats")
 
 
 def norm_layers(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> list[nn.Module]:
@@ -335,6 +356,15 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
 def queue_callback(callback: Callable[[], None]) -> None:
     """Runs `callback` at the end of the current graph task, unless that raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def leaf_being_written() -> Tensor | None:
+    """In a hook on a leaf: that leaf, unless `autograd.grad` only returns its gradient."""
+    node: Any = current_node()
+    try:
+        return node.variable if torch._C._will_engine_execute_node(node) else None
+    except RuntimeError:
+        return None
 
 
 def accumulates_gradients(leaves: Callable[[], Iterable[Tensor]]) -> bool:
@@ -488,9 +518,16 @@ def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., An
 
 
 def all_optimizers() -> list[Optimizer]:
-    """All that exist in this process, less mere wrappers. The search is slow."""
-    found = (item for item in gc.get_objects() if Optimizer in type(item).__mro__)
-    return [item for item in found if "param_groups" in vars(item)]
+    """All optimizers of this process, less mere wrappers of one."""
+    return _instances_of(Optimizer, "param_groups")
+
+
+_TORCHS_OWN = frozenset(kind for kind in vars(torch.optim).values() if isinstance(kind, type))
+
+
+def is_torchs_own(optimizer: Optimizer) -> bool:
+    """False for a subclass too, which may step in any way."""
+    return type(optimizer) in _TORCHS_OWN
 
 
 def has_optimizer_in_backward(parameter: Tensor) -> bool:

@@ -19,10 +19,9 @@ from .._pipeline.pack.buckets import BucketRunner
 from .._pipeline.pack.buffers import sync_buffers
 from .._pipeline.pack.values import copy_values
 from .._pipeline.scaling import Weights
-from .._pipeline.state import GroupState
+from .._pipeline.state import GroupState, refuse_to_train_alone
 from .._pipeline.steps import note_replicas
 from .._torch import never_compiled
-from .optim.shards import is_sharded
 from .optim.state import checksums_of, copy_optimizer, layout_of
 
 
@@ -37,8 +36,9 @@ def broadcast(
 ) -> None:
     """Copies the parameters and buffers of `target` from global rank `src` to all ranks.
 
-    Of an optimizer it also copies the state and the settings, such as the learning rate. By
-    default `src` is the group's first rank. After PeerError, the copy may be partial.
+    Of an optimizer it also copies the settings, such as the learning rate, and the state unless
+    that is sharded. By default `src` is the group's first rank. After PeerError, the copy may be
+    partial.
 
     From then on, a step on gradients that no sync has seen raises. With `verify="warn"` it gives
     a DriftWarning, and with `verify=False` nothing.
@@ -54,7 +54,7 @@ def broadcast(
         source, optimizers = 0 if src is None else ranks.index(src), _optimizers_in(scope)
         inventory = copy_replica(state, scope, options, source, optimizers=optimizers)
         for optimizer in optimizers if state.group.size > 1 else ():
-            copy_optimizer(state, optimizer, inventory, options, source, not is_sharded(optimizer))
+            copy_optimizer(state, optimizer, inventory, options, source)
 
 
 def _optimizers_in(scope: Scope) -> list[Optimizer]:
@@ -70,6 +70,7 @@ def copy_replica(
     optimizers: Sequence[Optimizer] = (),
 ) -> Inventory:
     """Copies the weights. The ranks also agree that they have the same kinds of `optimizers`."""
+    refuse_to_train_alone()
     terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
     del terms["tag"]
     agreement = _agree_on_tensors(
@@ -144,7 +145,7 @@ def check_replicas(
                 "lazyreduce.broadcast makes the ranks equal again.",
             )
         for optimizer in optimizers if state.group.size > 1 else ():
-            mine = checksums_of(optimizer, inventory, with_state=not is_sharded(optimizer))
+            mine = checksums_of(optimizer, inventory)
             if table := differences_by_name(state.group, mine):
                 cure = "lazyreduce.broadcast(optimizer) makes the ranks equal again."
                 raise MismatchError(compose("the ranks hold different values.", table, cure))
@@ -163,7 +164,7 @@ def _agree_on_tensors(
 
     def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
         inventory = collect(state.manifests, scope, options, ignored)
-        layouts = [(type(o).__name__, layout_of(o, inventory).hex()[:8]) for o in optimizers]
+        layouts = [layout_of(optimizer, inventory) for optimizer in optimizers]
         all_terms = {**terms, "optimizers and their groups": layouts}
         return Proposal(operation, all_terms, inventory, None, inventory)
 

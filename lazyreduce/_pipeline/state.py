@@ -82,7 +82,6 @@ def state_of(group: Any) -> GroupState:
     """The state of a process group, or of the world for None. It does not communicate."""
     if group is None:
         if not dist.is_initialized():
-            _refuse_if_launched()
             return _ALONE
         group = dist.group.WORLD
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
@@ -109,8 +108,9 @@ def all_states() -> list[GroupState]:
     return _all_states.copy()
 
 
-def _refuse_if_launched() -> None:
-    if is_one_of_several():
+def refuse_to_train_alone() -> None:
+    """For a sync or a broadcast. Other calls may come after the group has been destroyed."""
+    if not dist.is_initialized() and is_one_of_several():
         raise RuntimeError(
             "a launcher has started several ranks, but there is no process group, so each would "
             "train alone. Call lazyreduce.init() first. If they are separate runs, as in a sweep, "

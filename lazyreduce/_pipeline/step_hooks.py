@@ -9,7 +9,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._torch import never_compiled
+from .._torch import is_torchs_own, never_compiled
 from .collect.inventory import parameters_of
 from .drift import unsynced
 from .identity import keys_of
@@ -24,7 +24,7 @@ def follow_optimizers() -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     # Only the rare branch pays for keeping the compiler out.
-    if not unsynced.is_torchs_own(optimizer):
+    if not is_torchs_own(optimizer):
         _before_other_step(optimizer, args, kwargs)
 
 

@@ -10,7 +10,7 @@ from .._errors import MismatchError
 from .._options import Options
 from .agree import explain
 from .agree.agreement import Agreement, Proposal, agree, agree_on
-from .agree.records import Holders, joined
+from .agree.records import Holders, empty, joined
 from .agree.verify import Unverified
 from .collect.gradients import LocalGradients, find_gradients, zero_gradients
 from .collect.inventory import Inventory, Scope, collect
@@ -29,8 +29,10 @@ from .pack.inline import Inline
 from .pack.reduce import Reduction
 from .report import Report
 from .scaling import Scaling, Weights, scaling_of
-from .state import GroupState
+from .state import GroupState, refuse_to_train_alone
 from .step_hooks import follow_optimizers
+
+_NOTHING_TO_VERIFY = empty(Unverified)
 
 
 class Notice(NamedTuple):
@@ -165,6 +167,8 @@ def propose_sync(
             "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
             "send. Capture forward and backward, and call sync after the replay."
         )
+    if state.group.size == 1:
+        refuse_to_train_alone()
     claim(parameters)
     if early:
         early.hold.refuse_edits()
@@ -172,13 +176,16 @@ def propose_sync(
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
-    facts, stand_ins, factor = state.ledger.facts(parameters, occasion, options.takes_mean, rank)
-    if occasion is Occasion.STEP and held and state.group.size > 1:
-        facts = facts._replace(edited=edited_since_backward(inventory))
-    if not options.takes_mean:
-        left = state.sums.left_in(inventory, manifest.all_parameters & ~facts.synced)
+    takes_mean = options.takes_mean
+    facts, stand_ins, factor = state.ledger.facts(parameters, occasion, takes_mean, rank)
+    is_implicit = occasion is Occasion.STEP and held and state.group.size > 1
+    if is_implicit and (edited := edited_since_backward(inventory)):
+        facts = facts._replace(edited=edited)
+    if not takes_mean:
+        unsynced = manifest.all_parameters & ~facts.synced
+        left = state.sums.left_in(inventory, unsynced, early.taken_ids if early else ())
         facts = facts._replace(carried=facts.carried | left)
-    unverified, readings = Unverified(), Readings()
+    unverified, readings = _NOTHING_TO_VERIFY, {}
     if options.verify and state.group.size > 1:
         unverified = state.replicas.notice(inventory)
         readings = state.drift.readings()
@@ -259,12 +266,14 @@ def _note(
     if not pending and notice.ledger.synced:
         return local.earlier_factor
     factor = scaling.before(options.weight) * scaling.after
+    takes_mean = options.takes_mean
     if record:
-        state.ledger.record(inventory.parameters, SyncRecord(factor, options.takes_mean))
-        if spoiled := [inventory.parameters[i] for i in indices_in(notice.ledger.spoiled)]:
+        state.ledger.record(inventory.parameters, SyncRecord(factor, takes_mean))
+        if notice.ledger.spoiled:
+            spoiled = [inventory.parameters[i] for i in indices_in(notice.ledger.spoiled)]
             state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
     forget_writes(inventory.parameters)
-    if local.occasion is Occasion.TOLD and not options.takes_mean:
+    if not takes_mean and local.occasion is Occasion.TOLD:
         state.sums.note(inventory)
         follow_optimizers()
     note_replicas(state, inventory, options, is_sync=True)

@@ -75,7 +75,9 @@ class Coordinator:
         """Broadcasts the model, and syncs it from now on."""
         with call("broadcast", {}, self._options) as state:
             copy_replica(state, scope_of(model), self.models.options_for([model]))
-        self.models.add(model)
+            self.models.add(model)
+            has_local = state.group.merge(self.models.has_local_parameters(), any)
+        self.has_local_parameters = has_local and state.group.size > 1
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """For all its models."""
@@ -167,13 +169,15 @@ class Coordinator:
         """
         if not self.has_local_parameters:
             return None
-        local = set(map(id, self.models.local_parameters()))
-        if not (shared := [parameter for parameter in parameters if id(parameter) not in local]):
+        shared = set(map(id, self.models.shared_parameters()))
+        if shared.isdisjoint(map(id, parameters)):
             return None
+        local = set(map(id, self.models.parameters())) - shared
         own = [parameter for parameter in parameters if id(parameter) in local]
+        replicas = [parameter for parameter in parameters if id(parameter) not in local]
         with call("clip", {}, self._options) as state:
-            norm = joint.total_norm(state, shared, own, self._options.transport, float(norm_type))
-        norm = norm.to(torch.promote_types(shared[0].real.dtype, torch.float32))
+            norm = joint.total_norm(state, replicas, own, self._options.transport, float(norm_type))
+        norm = norm.to(torch.promote_types(replicas[0].real.dtype, torch.float32))
         clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
 
@@ -236,7 +240,7 @@ class Coordinator:
                 synced_while_waiting=synced_while_waiting,
                 has_edited=bool(action) and self.models.were_edited(),
                 has_loss=has_loss,
-                has_local_parameters=bool(self.models.local_parameters()),
+                has_local_parameters=self.models.has_local_parameters(),
                 alive=self.models.alive(),
                 due=due,
                 matched_globs=0 if self._has_checked_globs else self.models.matched_globs(),

@@ -42,7 +42,7 @@ class Models:
             reader = Reader.of_module(model, may_sum=not self.options.takes_mean)
             self._models.append((weakref.ref(model), reader))
             self._writes.append(BackwardWrites())
-            self.follow_backward()
+            self._writes[-1].follow(parameters_in([model]))
 
     def alive(self) -> int:
         return mask_at(self._living())
@@ -110,11 +110,10 @@ class Models:
     def matched_globs(self) -> int:
         return mask_of(map(bool, self._matches(list(self._living().values())).values()))
 
-    def local_parameters(self) -> list[Tensor]:
-        """The trainable ones that stay each rank's own."""
-        if not (local := ids_in(self.options_for(list(self._living().values())).exclude)):
-            return []
-        return [p for p in self.parameters() if id(p) in local and p.requires_grad]
+    def has_local_parameters(self) -> bool:
+        """Whether any trainable parameter is excluded, and so stays this rank's own."""
+        local = ids_in(self.options_for(list(self._living().values())).exclude)
+        return bool(local) and any(id(p) in local and p.requires_grad for p in self.parameters())
 
     def follow_backward(self) -> None:
         """Parameters may have been added or replaced since the last time."""

@@ -75,7 +75,7 @@ class LazyReduceStrategy(DDPStrategy):
             timeout=group_timeout(checked),
             start_method=start_method,
         )
-        self._options, self._overlaps = checked, overlap
+        self._options, self._overlaps, self._is_stepping = checked, overlap, False
         self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
 
@@ -95,7 +95,7 @@ class LazyReduceStrategy(DDPStrategy):
 
     def _clip_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         plugin, coordinator = self.precision_plugin, self._coordinator
-        if coordinator.has_local_parameters:
+        if coordinator.has_local_parameters and not self._is_stepping:  # A step has waited already.
             coordinator.before("clip")
         if coordinator.clip_norm(list(plugin.main_params(optimizer)), clip_val) is None:
             type(plugin).clip_grad_by_norm(plugin, optimizer, clip_val)
@@ -144,6 +144,7 @@ class LazyReduceStrategy(DDPStrategy):
         model: "LightningModule | nn.Module | None" = None,
         **kwargs: Any,
     ) -> Any:
+        assert self.lightning_module is not None
         scaler = getattr(self.precision_plugin, "scaler", None)
 
         def synced_closure() -> Any:
@@ -156,7 +157,11 @@ class LazyReduceStrategy(DDPStrategy):
         # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
         averaging = self._coordinator.averaging(closure, optimizer, scaler)
         evaluate = averaging if needs_closure(optimizer) else synced_closure
-        result = super().optimizer_step(optimizer, evaluate, model, **kwargs)
+        self._is_stepping = self.lightning_module.automatic_optimization
+        try:
+            result = super().optimizer_step(optimizer, evaluate, model, **kwargs)
+        finally:
+            self._is_stepping = False
         self._coordinator.after_step(optimizer)
         return result
 

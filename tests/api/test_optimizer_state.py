@@ -182,3 +182,34 @@ def go_on_alone(folder, how, cure):
 def test_no_step_is_taken_on_state_that_was_lost(how, cure, steps, tmp_path):
     with Ranks(2) as ranks:
         assert ranks.run(go_on_alone, tmp_path, how, cure) == [[steps] * 4] * 2
+
+
+@pytest.mark.parametrize("kind", ["wrapper", "inner", "ZeRO"])
+@on_ranks(2)
+def test_broadcast_refuses_sharded_state_that_one_rank_alone_has_loaded(kind):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = mlp(4, 4)
+    step_alone(model, saved := adamw(model.parameters()), 0)
+    if kind == "ZeRO":
+        optimizer = loaded = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    else:
+        optimizer = lazyreduce.wrap_optimizer(adamw(model.parameters()), shard=True)
+        loaded = optimizer if kind == "wrapper" else optimizer.optimizer
+    if dist.get_rank() == 0:
+        loaded.load_state_dict(copy.deepcopy(saved.state_dict()))
+    with pytest.raises(lazyreduce.MismatchError, match="sharded and loaded 0 times"):
+        lazyreduce.broadcast([model, optimizer])
+    if dist.get_rank() == 1:
+        loaded.load_state_dict(copy.deepcopy(saved.state_dict()))
+    lazyreduce.broadcast([model, optimizer])
+    lazyreduce.check_replicas(optimizer)
+
+
+@on_ranks(2)
+def test_a_join_with_even_inputs_copies_no_state():
+    loop = Loop(model := mlp(4, 4), "class")
+    loop.optimizer.state[model[0].bias]["projector"] = own = object()
+    with loop.net.join():
+        loop.run(2)
+    assert loop.optimizer.state[model[0].bias]["projector"] is own

@@ -60,3 +60,13 @@ def test_a_layer_that_is_a_ranks_own_keeps_its_statistics(how):
     lazyreduce.sync(model, **{"exclude": exclude[how]} if how in exclude else {"buffers": None})
     are_equal = [torch.equal(*from_all_ranks(norm.running_var)) for norm in model]
     assert are_equal == [False, how in exclude]
+
+
+@on_ranks(2)
+def test_an_optimizer_that_is_wrapped_without_the_model_finds_its_norm_layers():
+    model, other = mlp(4, 4).insert(0, nn.BatchNorm1d(4)), nn.BatchNorm1d(4)
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(model.parameters(), 0.1))
+    other(model(data(dist.get_rank()))).sum().backward()
+    assert optimizer.sync().reduced == ("0", "1", "2", "3")
+    assert_equal_on_all_ranks(model.state_dict())
+    assert not torch.equal(*from_all_ranks(other.running_mean))

@@ -326,10 +326,12 @@ def test_a_computed_tensor_is_no_target_unless_it_comes_among_parameters():
 def test_a_launched_rank_without_a_process_group_does_not_train_alone(launcher, monkeypatch):
     model = nn.BatchNorm1d(4)
     wrapper = lazyreduce.DistributedDataParallel(model)
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(model.parameters()))
     monkeypatch.setenv(launcher, "2"), monkeypatch.setenv("SLURM_PROCID", "0")
     for call in (lazyreduce.sync, lazyreduce.broadcast, lazyreduce.DistributedDataParallel):
         with pytest.raises(RuntimeError, match=r"no process group.*init\(\).*WORLD_SIZE=1"):
             call(model)
+    assert optimizer.full_state_dict()["state"] == {}  # As after the group has been destroyed.
     with torch.no_grad():
         assert wrapper(torch.ones(2, 4)).shape == (2, 4)
     monkeypatch.setenv("WORLD_SIZE", "1")

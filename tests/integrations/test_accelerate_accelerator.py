@@ -219,3 +219,11 @@ def test_clipping_after_a_bare_backward_raises_before_any_weight_changes():
     with pytest.raises(RuntimeError, match=r"(?s)clipping.*the framework's backward"):
         optimizer.step()
     assert torch.equal(model.weight, before)
+
+
+@on_two_ranks
+def test_excluded_parameters_alone_are_clipped_on_each_rank_even_if_one_has_frozen_them():
+    accelerator, model = fresh(exclude="own"), cases.WithOwnExpert(False)
+    model.own.requires_grad_(cases.rank() == 0)
+    accelerator.backward(accelerator.prepare(model)(cases.rows()))
+    assert accelerator.clip_grad_norm_([model.own], 1) == (3, 0)[cases.rank()]

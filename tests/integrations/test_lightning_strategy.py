@@ -238,3 +238,12 @@ def test_evaluation_broadcasts_all_but_the_excluded_parameters(stage):
     assert torch.equal(*cases.from_all_ranks(task.model.net[0].weight))
     assert not torch.equal(*cases.from_all_ranks(task.model.net[3].weight))
     assert not hasattr(task, "_ddp_params_and_buffers_to_ignore")
+
+
+@on_two_ranks
+def test_a_sum_is_clipped_after_unscaling_beside_excluded_parameters():
+    model = cases.WithOwnExpert(False)
+    train(model, precision="fp16", exclude="*own", divisor=2)
+    expected = cases.WithOwnExpert(False)
+    train(expected, exclude="*own")
+    cases.assert_same(model, expected)

@@ -210,3 +210,41 @@ def test_the_hook_of_a_sum_keeps_nothing_alive():
         assert [watcher() for watcher in watchers] == [None, None]
     finally:
         gc.enable()
+
+
+@on_ranks(2)
+def test_a_sum_may_be_written_in_place_after_an_update_by_hand():
+    parameter = with_grad(0.0, (1,))
+    for _ in range(2):
+        parameter.grad.copy_(*torch.autograd.grad((1 + 4 * dist.get_rank()) * parameter, parameter))
+        lazyreduce.sync(parameter, divisor=1)
+        parameter.detach().sub_(parameter.grad)
+    assert parameter == -12
+
+
+@on_ranks(2)
+def test_overlap_refuses_to_count_a_sum_twice_though_it_has_sent_it_early():
+    parameter = with_grad(None, (1,))
+    block = lazyreduce.overlap(parameter, divisor=1, transport="collective")
+    for _ in range(4):
+        parameter.grad = None
+        with block:
+            backward(parameter)
+    with pytest.raises(RuntimeError, match=r"(?s)counted again.*already reduced"), block:
+        backward(parameter)
+
+
+@pytest.mark.parametrize(("edited", "allowed_steps"), [(slice(None), 0), (slice(1, 2), 1)])
+@pytest.mark.parametrize("begins", [0, 20])
+@on_ranks(2)
+def test_an_edit_is_found_among_many_tensors_whenever_it_begins(begins, edited, allowed_steps):
+    parameters = [with_grad(None, (1,)) for _ in range(200)]
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(parameters, 1))
+    with pytest.raises(RuntimeError, match="clipping"):
+        for step in range(begins + 1 + allowed_steps * bool(begins)):
+            optimizer.zero_grad()
+            backward(*parameters[: 150 + step % 2 * 50])
+            if step >= begins:
+                nn.utils.clip_grad_value_(parameters[edited], 2)
+            optimizer.step()
+    assert parameters[0] <= -3 * begins

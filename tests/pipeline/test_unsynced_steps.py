@@ -85,6 +85,19 @@ def test_a_closure_that_does_not_sync_raises():
 
 
 @on_ranks(2)
+def test_so_does_the_only_step_of_a_later_optimizer():
+    Loop(model := mlp(4, 4), "sync").run(2)
+
+    def closure():
+        model.zero_grad()
+        (loss := model(data(dist.get_rank())).sum()).backward()
+        return loss
+
+    with refused():
+        torch.optim.LBFGS(model.parameters(), max_iter=2).step(closure)
+
+
+@on_ranks(2)
 def test_it_names_the_part_that_the_sync_was_not_given():
     lazyreduce.broadcast(model := mlp(4, 4, 4))
     backward(model)

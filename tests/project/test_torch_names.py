@@ -300,9 +300,11 @@ def test_a_scalers_check_moves_no_version_of_a_gradient():
     assert _torch.versions([parameter.grad]) == before
 
 
-def test_the_current_node_leads_to_the_leaf_whose_hook_is_running():
+def test_a_leafs_hook_can_tell_whether_its_gradient_is_about_to_be_written():
     parameter, seen = with_grad(None), []
-    parameter.register_hook(lambda _: seen.append(getattr(_torch.current_node(), "variable", None)))
+    parameter.register_hook(lambda _: seen.append(_torch.leaf_being_written()))
     parameter.sum().backward()
     torch.autograd.grad(parameter.sum(), parameter)
-    assert seen[0] is parameter and seen[1] is None
+    parameter.sum().backward(inputs=[parameter])
+    parameter.backward(torch.ones(3))
+    assert seen[0] is seen[2] is seen[3] is parameter and seen[1] is None

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from ... import _torch
@@ -62,8 +61,6 @@ class Buffers(Base):
             if self._has_buffer_hook:
                 buffers = self._shared_buffers()
                 self._syncer.await_after_backward(_torch.run_buffer_hook(self.buffer_hook, buffers))
-                return
-            if not dist.is_initialized():  # As for inference after the group has been destroyed.
                 return
             with call("buffers", {}, options, FORWARD_ALONE) as state:
                 # Rank 0 may have joined. torch keeps to the last rank after the join, too.

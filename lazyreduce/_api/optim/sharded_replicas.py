@@ -4,6 +4,9 @@ Each owner overwrites the other ranks' weights, so the drift watch would find th
 they were mixed from several ranks' edits and learning rates.
 """
 
+import marshal
+import operator
+import zlib
 from collections.abc import Iterable
 from typing import Annotated, Any, NamedTuple
 
@@ -23,13 +26,13 @@ from .state import plain_settings
 
 _EDITED = (
     "the replicas have drifted apart since the last step, and a sharded step would mix them.",
-    "Make the same edit on every rank, or call lazyreduce.broadcast(model) after it. A forward may "
-    "write weights too, as an embedding with max_norm does.",
+    "Make the same edit on every rank, or call lazyreduce.broadcast(model) after it, with the same "
+    "exclude=. A forward may write weights too, as an embedding with max_norm does.",
 )
 _SETTINGS = (
     "the ranks' optimizers have different settings, such as the learning rate.",
     "Step a scheduler equally often on every rank, and give it a loss that is averaged over them. "
-    "lazyreduce.broadcast(optimizer) makes the settings equal again.",
+    "lazyreduce.broadcast(optimizer), with the same exclude=, makes the settings equal again.",
 )
 
 
@@ -53,8 +56,8 @@ class ShardedReplicas:
         if not options.verify or self._has_warned:
             return ReplicaNotice()
         then = map(self._versions.get, inventory.keys)
-        written = mask_of([a != b for a, b in zip(then, versions(inventory.parameters))])
-        return ReplicaNotice(written, digest_of(_settings(optimizer, inventory)))
+        written = mask_of(map(operator.ne, then, versions(inventory.parameters)))
+        return ReplicaNotice(written, _settings_digest(optimizer, inventory))
 
     def compare(
         self,
@@ -69,7 +72,8 @@ class ShardedReplicas:
         table, (headline, cure) = [], _SETTINGS
         if merged.settings is DIFFERENT:
             table = differences_by_name(state.group, _settings(optimizer, inventory))
-        elif state.group.size > 1 and (written := indices_in(merged.written & stepped)):
+        if not table and merged.written & stepped and state.group.size > 1:
+            written = indices_in(merged.written & stepped)
             names = [inventory.manifest.specs[i].name for i in written]
             checksums = [checksum(inventory.parameters[i]) for i in written]
             table, (headline, cure) = differences(state.group, names, checksums)[1], _EDITED
@@ -80,15 +84,29 @@ class ShardedReplicas:
 
 def _settings(optimizer: Optimizer, inventory: Inventory) -> dict[str, Any]:
     """The settings of the groups that have shared parameters."""
-
-    def of_tensor(tensor: Tensor) -> Any:
-        return tensor.tolist() if tensor.is_cpu else None  # Reading it would wait for the device.
-
-    local = set(map(id, inventory.excluded))
-    groups = [g for g in optimizer.param_groups if not local.issuperset(map(id, g["params"]))]
+    groups = _shared_groups(optimizer, inventory)
     return {
         f"{key} of group {number}": value
         for number, group in enumerate(groups)
-        for key, value in plain_settings(group, of_tensor).items()
+        for key, value in plain_settings(group, _read_if_on_cpu).items()
         if key in optimizer.defaults
     }
+
+
+def _shared_groups(optimizer: Optimizer, inventory: Inventory) -> list[dict[str, Any]]:
+    if not (local := set(map(id, inventory.excluded))):
+        return optimizer.param_groups
+    return [g for g in optimizer.param_groups if not local.issuperset(map(id, g["params"]))]
+
+
+def _settings_digest(optimizer: Optimizer, inventory: Inventory) -> bytes:
+    """Plain settings take a short way, since this runs in every step."""
+    values = [list(map(g.get, optimizer.defaults)) for g in _shared_groups(optimizer, inventory)]
+    try:
+        return zlib.crc32(marshal.dumps(values, 2)).to_bytes(4, "big")
+    except ValueError:
+        return digest_of(_settings(optimizer, inventory))
+
+
+def _read_if_on_cpu(tensor: Tensor) -> Any:
+    return tensor.tolist() if tensor.is_cpu else None  # Reading it would wait for the device.

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable
-from typing import Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,14 +16,14 @@ from ..._pipeline.agree.records import Holders
 from ..._pipeline.collect.gradients import blank_gradient
 from ..._pipeline.collect.inventory import Inventory, Scope, collect, parameters_of
 from ..._pipeline.collect.layouts import overlapping
-from ..._pipeline.drift.unsynced import is_torchs_own
 from ..._pipeline.identity import keys_of
 from ..._pipeline.masks import indices_in, mask_of, union
 from ..._pipeline.pack.buckets import BucketRunner
 from ..._pipeline.pack.values import copy_values
 from ..._pipeline.state import GroupState
-from ..._torch import post_hooks_held_back
+from ..._torch import is_torchs_own, post_hooks_held_back
 from .sharded_replicas import ShardedReplicas
+from .state import SHARDS
 
 LOST_WITH_A_RANK = (
     "With shard=True, a lost rank takes its share of the optimizer's state along, so "
@@ -55,13 +55,6 @@ def check_shardable(optimizer: Optimizer, is_vouched_for: bool) -> None:
         )
 
 
-def is_sharded(optimizer: Optimizer) -> bool:
-    """Looks through our wrapper, and a framework's."""
-    while (shards := Shards.of(optimizer)) is None and "optimizer" in vars(optimizer):
-        optimizer = vars(optimizer)["optimizer"]
-    return shards is not None and not shards.state_is_whole
-
-
 class StateNotice(NamedTuple):
     stateful: Holders
     expected: Annotated[int, union]  # What had state on some rank of an earlier group.
@@ -80,7 +73,7 @@ class Shards:
         self._optimizer = weakref.ref(optimizer)  # It holds this object, through the hooks.
         self.state_is_whole = False
         self._is_stepping = False
-        self._loads = 0
+        self.loads = 0
         self._last_group: Callable[[], GroupState | None] = lambda: None
         self._with_state: tuple[list[Tensor], int] = [], 0  # On any rank of that group.
         self._had_own_state = False
@@ -93,15 +86,17 @@ class Shards:
         optimizer.register_state_dict_pre_hook(self.refuse_partial_state, prepend=True)
         optimizer.register_load_state_dict_post_hook(self._loaded_whole)
         optimizer.register_step_pre_hook(self._refuse_unsharded_step)
-        vars(optimizer)["_lazyreduce_shards"] = self
+        vars(optimizer)[SHARDS] = self
 
     @property
     def optimizer(self) -> Optimizer:
-        return cast(Optimizer, self._optimizer())
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
 
     @staticmethod
     def of(optimizer: Optimizer) -> "Shards | None":
-        return vars(optimizer).get("_lazyreduce_shards")
+        return vars(optimizer).get(SHARDS)
 
     def refuse_partial_state(self, _: object = None) -> None:
         if not self.state_is_whole:
@@ -112,7 +107,7 @@ class Shards:
 
     def terms(self) -> dict[str, Any]:
         # A rank that loads alone keeps its share, and the rest would be lost unnoticed.
-        return {"shard": True, "calls of load_state_dict": self._loads}
+        return {"shard": True, "calls of load_state_dict": self.loads}
 
     def notice(self, state: GroupState, inventory: Inventory) -> StateNotice:
         parameters = inventory.parameters
@@ -140,7 +135,12 @@ class Shards:
         return state.assign_owners(inventory.manifest, state.group.size, merged.stateful, wanted)
 
     def agree_on_owners(
-        self, state: GroupState, operation: str, scope: Scope, options: Options
+        self,
+        state: GroupState,
+        operation: str,
+        scope: Scope,
+        options: Options,
+        may_load_next: bool = False,
     ) -> tuple[Inventory, dict[int, int]]:
         """The owners of the parameters that have state."""
 
@@ -151,8 +151,8 @@ class Shards:
 
         agreement = agree(state.group, operation, propose)
         inventory, stateful = agreement.local, agreement.notice.stateful
-        if operation == "wrap_optimizer" and agreement.notice.expected & ~stateful.anywhere:
-            # The program may load what was lost next. If it does not, the step raises.
+        if may_load_next and agreement.notice.expected & ~stateful.anywhere:
+            # If the program does not load what was lost, the step raises.
             owners = state.assign_owners(inventory.manifest, state.group.size, stateful, 0)
         else:
             owners = self.assign(state, inventory, agreement.notice, 0)
@@ -167,7 +167,7 @@ class Shards:
         self.state_is_whole = False
 
     def _loaded_whole(self, _: Optimizer) -> None:
-        self._loads += 1
+        self.loads += 1
         self.state_is_whole, self._with_state = True, ([], 0)
 
     def _is_cleared(self) -> bool:
@@ -190,12 +190,12 @@ class Shards:
     ) -> None:
         """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
         self._dropped, self._to_send_back, self._same_strides = [], {}, same_strides
-        self.state_is_whole = False
+        self.state_is_whole, states = False, self.optimizer.state
         for i, (parameter, owner) in enumerate(zip(inventory.parameters, owners)):
             if (grad := parameter.grad) is not None:
                 self._to_send_back[i] = owner
             if owner != rank:
-                self.optimizer.state.pop(parameter, None)
+                states.pop(parameter, None)
                 if grad is not None:
                     is_sparse = grad.layout is not torch.strided
                     self._dropped.append((parameter, grad.zero_() if is_sparse else grad.dtype))

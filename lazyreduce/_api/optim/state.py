@@ -25,7 +25,10 @@ from ..._pipeline.pack.buckets import BucketRunner
 from ..._pipeline.pack.values import copy_values
 from ..._pipeline.state import GroupState
 
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque}
+SHARDS = "_lazyreduce_shards"  # The attribute in which a sharded optimizer has its `Shards`.
+
+_PLAIN = (float, int, bool, str, type(None))
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "deque": deque, "Size": torch.Size}
 
 
 class _NotPlain(TypeError):
@@ -34,7 +37,7 @@ class _NotPlain(TypeError):
 
 def _describe(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
     """The value in built-in types. A tuple's first item says what it stands for."""
-    if value is None or type(value) in (bool, str):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
         return "tensor", of_tensor(value)
@@ -63,10 +66,12 @@ def _rebuild(described: Any, own: Any, make_tensor: Callable[[Any, Any], Tensor]
 
 
 def plain_settings(group: dict[str, Any], of_tensor: Callable[[Tensor], Any]) -> dict[str, Any]:
-    """Leaves out objects such as functions, which the program has given each rank itself."""
+    """A group's settings in built-in types, less objects such as functions, which cannot travel."""
     settings = {}
     for key, value in group.items():
-        if key not in ("params", "param_names"):
+        if type(value) in _PLAIN:
+            settings[key] = value
+        elif key not in ("params", "param_names"):
             with suppress(_NotPlain):
                 settings[key] = _describe(value, of_tensor)
     return settings
@@ -81,7 +86,7 @@ class _Member(NamedTuple):
 
 
 def members_of(optimizer: Optimizer, inventory: Inventory) -> list[_Member]:
-    """In the manifest's order, which is the same on all ranks."""
+    """The members in the manifest's order, which is the same on all ranks."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     entries = zip(inventory.manifest.specs, inventory.parameters)
     return [_Member(spec, p, groups[id(p)]) for spec, p in entries if id(p) in groups]
@@ -92,21 +97,41 @@ def _groups_of(members: list[_Member]) -> list[_Member]:
     return list({id(member.group): member for member in members}.values())
 
 
-def layout_of(optimizer: Optimizer, inventory: Inventory) -> bytes:
-    """Is equal for two ranks' optimizers if the state of one fits the other."""
-    members = members_of(optimizer, inventory)
+def layout_of(optimizer: Optimizer, inventory: Inventory) -> str:
+    """A description that is equal on two ranks if the state of one's optimizer fits the other's.
+
+    It is empty if the optimizer has none of these parameters.
+    """
+    if not (members := members_of(optimizer, inventory)):
+        return ""
     numbers = {id(member.group): number for number, member in enumerate(_groups_of(members))}
-    places = [(member.spec.key, numbers[id(member.group)]) for member in members]
-    return digest_of((type(optimizer).__name__, places)) if members else b""
+    groups = digest_of([(member.spec.key, numbers[id(member.group)]) for member in members])
+    loads = _loads_if_sharded(optimizer)
+    sharding = "" if loads is None else f", sharded and loaded {loads} times"
+    return f"{type(optimizer).__name__} {groups.hex()[:8]}{sharding}"
 
 
-def checksums_of(optimizer: Optimizer, inventory: Inventory, with_state: bool) -> dict[str, bytes]:
-    """One for each setting, and for each parameter's state, under a name that an error can show."""
+def _loads_if_sharded(optimizer: Optimizer) -> int | None:
+    """None if every rank holds all of the state. It looks through wrappers, ours among them."""
+    if shards := vars(optimizer).get(SHARDS):
+        return None if shards.state_is_whole else int(shards.loads)
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        return int(bool(optimizer.state))  # Only loading fills it, since an inner optimizer steps.
+    inner = vars(optimizer).get("optimizer")
+    return _loads_if_sharded(inner) if isinstance(inner, Optimizer) else None
+
+
+def _with_whole_state(optimizer: Optimizer, members: list[_Member]) -> list[_Member]:
+    return members if _loads_if_sharded(optimizer) is None else []
+
+
+def checksums_of(optimizer: Optimizer, inventory: Inventory) -> dict[str, bytes]:
+    """A checksum of each setting, and of each parameter's state, under a name for an error."""
     members, columns = members_of(optimizer, inventory), dict[str, list[Any]]()
     for member in _groups_of(members):
         for key, value in plain_settings(member.group, checksum).items():
             columns.setdefault(f"the optimizer's {key}", []).append((member.spec.key, value))
-    for member in members if with_state else ():
+    for member in _with_whole_state(optimizer, members):
         if state := plain_settings(optimizer.state.get(member.parameter, {}), checksum):
             columns[f"the optimizer's state for {member.spec.name}"] = sorted(state.items())
     return {name: digest_of(column) for name, column in columns.items()}
@@ -118,11 +143,10 @@ def copy_optimizer(
     inventory: Inventory,
     options: Options,
     source: int,
-    with_state: bool,
 ) -> None:
     """Every rank must call this, with an optimizer of the same `layout_of`."""
     group, members = state.group, members_of(optimizer, inventory)
-    holders, stateful = _groups_of(members), members if with_state else []
+    holders, stateful = _groups_of(members), _with_whole_state(optimizer, members)
     entries: list[tuple[Spec, Tensor]] = []
     described, failure = None, None
     if group.rank == source:
@@ -171,7 +195,8 @@ def _describe_all(
     except _NotPlain as error:
         raise TypeError(
             f"{type(optimizer).__name__} keeps a {error} in its state, and only tensors and plain "
-            "values can be copied. Load its state_dict on every rank."
+            "values can be copied. Load its state_dict on every rank; or in place of join, iterate "
+            "with lazyreduce.lockstep."
         ) from None
     return settings, states
 

@@ -18,7 +18,7 @@ from ..._pipeline.ledger.edits import BackwardWrites, forget_writes
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.report import Report
-from ..._pipeline.state import GroupState, state_of
+from ..._pipeline.state import GroupState, all_states, state_of
 from ..._pipeline.steps import synchronize
 from ..._torch import never_compiled
 from . import joint
@@ -172,7 +172,8 @@ class WrappedOptimizer(Optimizer):
             self.optimizer.zero_grad(set_to_none=False)
         stand_ins = self._shards.zero_dropped(set_to_none) if self._shards else []
         parameters = parameters_of(self.optimizer)
-        state_of(self._options.group).ledger.zeroed(parameters, stand_ins)
+        for state in all_states():
+            state.ledger.zeroed(parameters, stand_ins)
         forget_writes(parameters)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

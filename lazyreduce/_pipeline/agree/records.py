@@ -7,7 +7,7 @@ on all ranks. Records travel as plain tuples.
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain
-from typing import Annotated, Any, NamedTuple, TypeVar, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, TypeVar, cast, get_origin, get_type_hints
 
 from ..masks import indices_in
 
@@ -30,10 +30,13 @@ def joined(lists: Sequence[Sequence[Any]]) -> list[Any]:
 
 
 def on_the_wire(record: Any) -> tuple[Any, ...]:
-    if not (nested := _layout(type(record)).nested):
+    layout = _layout(type(record))
+    if record is layout.empty:
+        return ()
+    if not layout.nested:
         return tuple(record)
     values = list(record)
-    for position in nested:
+    for position in layout.nested:
         if values[position] is not None:
             values[position] = on_the_wire(values[position])
     return tuple(values)
@@ -41,37 +44,53 @@ def on_the_wire(record: Any) -> tuple[Any, ...]:
 
 def from_the_wire(example: Record, values: Any) -> Record:
     """`values` as a record of the same kinds as `example`."""
+    if not values:
+        return example
     kind = type(example)
     if nested := _layout(kind).nested:
         values = list(values)
         for position in nested:
             own, merged = example[position], values[position]  # type: ignore[index]
-            values[position] = None if own is None or merged is None else from_the_wire(own, merged)
+            if merged and own is not None:
+                values[position] = own if own == merged else from_the_wire(own, merged)
+            elif merged is not None:  # All ranks have sent the empty record.
+                values[position] = own
     return tuple.__new__(kind, values)  # type: ignore[type-var]
 
 
 def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
     """Makes one plain tuple of several that stand for records like `example`."""
-    merged = []
-    for rule, own, values in zip(_layout(type(example)).rules, example, zip(*rows)):
-        if rule is not None:
-            merged.append(rule(values))
-        else:  # A record may have a `merged` method in place of rules.
-            merged.append(None if own is None else _layout(type(own)).merge(own, values))
-    return tuple(merged)
+    layout = _layout(type(example))
+    if () in rows:
+        if not any(rows):
+            return ()
+        rows = [row or on_the_wire(type(example)()) for row in rows]
+    return tuple(
+        [
+            rule(values) if rule else None if own is None else _layout(type(own)).merge(own, values)
+            for rule, own, values in zip(layout.rules, example, zip(*rows))
+        ]
+    )
+
+
+def empty(kind: type[Record]) -> Record:
+    """The record with all its defaults, as one object that costs nothing to send or merge."""
+    return cast(Record, _layout(kind).empty)
 
 
 class _Layout(NamedTuple):
     rules: list[Callable[[Any], Any] | None]
     nested: list[int]
-    merge: Callable[[Any, Any], Any]
+    merge: Callable[[Any, Any], Any]  # A record may have a `merged` method in place of rules.
+    empty: Any
 
 
-def _find_layout(kind: type) -> _Layout:
+def _find_layout(kind: Any) -> _Layout:
     hints = get_type_hints(kind, include_extras=True).values()
     rules = [hint.__metadata__[0] if get_origin(hint) is Annotated else None for hint in hints]
     nested = [position for position, rule in enumerate(rules) if rule is None]
-    return _Layout(rules, nested, getattr(kind, "merged", merge_fields))
+    defaults = kind() if len(kind._field_defaults) == len(rules) else None
+    return _Layout(rules, nested, getattr(kind, "merged", merge_fields), defaults)
 
 
 _layout: Callable[[type], _Layout] = cache(_find_layout)

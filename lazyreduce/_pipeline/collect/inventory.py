@@ -1,5 +1,6 @@
 """Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
 
+import operator
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -24,11 +25,12 @@ class Scope:
 
     parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each with its names' prefix.
     model: nn.Module | None = None  # Lends its names and its buffers to an optimizer.
+    norms: tuple[tuple[str, nn.Module], ...] = ()  # Without one, these lend their buffers.
 
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
         found = [(prefix, part) for prefix, part in self.parts if isinstance(part, nn.Module)]
-        return found if self.model is None else [*found, ("", self.model)]
+        return [*found, *self.norms] if self.model is None else [*found, ("", self.model)]
 
 
 class Inventory(NamedTuple):
@@ -45,6 +47,8 @@ class Inventory(NamedTuple):
 
 
 def scope_of(target: Any) -> Scope:
+    if isinstance(target, nn.Module):  # The usual case, in every step.
+        return Scope((("", target),))
     parts = tuple(_parts(target, ""))
     if not parts and isinstance(target, Iterator):
         raise ValueError(
@@ -140,26 +144,31 @@ def named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
             names.append(prefix[:-1] or "0")
             tensors.append(part)
         else:
-            for name, parameter in _optimizer_entries(part, scope.model):
-                names.append(prefix + name)
-                tensors.append(parameter)
+            own_names, parameters = _optimizer_entries(part, scope.model)
+            names += [prefix + name for name in own_names] if prefix else own_names
+            tensors += parameters
     return names, tensors
 
 
-def _optimizer_entries(optimizer: Optimizer, model: nn.Module | None) -> list[tuple[str, Tensor]]:
+def _optimizer_entries(
+    optimizer: Optimizer, model: nn.Module | None
+) -> tuple[list[str], list[Tensor]]:
     """Names are the model's; failing that the optimizer's own; failing that positions."""
     parameters = parameters_of(optimizer)
-    lent = dict(zip(*walk([] if model is None else [("", model)], False)))
+    names, tensors = walk([] if model is None else [("", model)], False)
+    if len(tensors) == len(parameters) and all(map(operator.is_, tensors, parameters)):
+        return names, tensors
+    lent = dict(zip(names, tensors))
     own = set(map(id, parameters))
     entries = [entry for entry in lent.items() if id(entry[1]) in own]
     named = {id(parameter) for _, parameter in entries}
-    if len(named) == len(own):
-        return entries
-    given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
-    # Two models' names may repeat, which would pair the wrong tensors.
-    if len(given) != len(parameters) or len({*given, *lent}) < len(given) + len(lent):
-        given = [f"#{i}" if str(i) in lent else str(i) for i in range(len(parameters))]
-    return entries + [entry for entry in zip(given, parameters) if id(entry[1]) not in named]
+    if len(named) < len(own):
+        given = [name for group in optimizer.param_groups for name in group.get("param_names", ())]
+        # Two models' names may repeat, which would pair the wrong tensors.
+        if len(given) != len(parameters) or len({*given, *lent}) < len(given) + len(lent):
+            given = [f"#{i}" if str(i) in lent else str(i) for i in range(len(parameters))]
+        entries += [entry for entry in zip(given, parameters) if id(entry[1]) not in named]
+    return [name for name, _ in entries], [parameter for _, parameter in entries]
 
 
 def _statistics_of(norms: list[Any], excluded: set[int]) -> set[int]:

@@ -23,6 +23,8 @@ Readings = dict[int, tuple[int, int]]
 
 def common_readings(of_ranks: Sequence[Readings]) -> Readings:
     """Merges the readings of those rounds that every rank has finished."""
+    if not of_ranks[0]:
+        return {}
     return {
         number: tuple(map(same, zip(*(readings[number] for readings in of_ranks))))
         for number in of_ranks[0]

@@ -47,7 +47,7 @@ class Sample:
         self._taken, self.is_sent = {}, True
 
     def read(self) -> int | None:
-        """None until it is sent, and every device has got that far. It depends on no order."""
+        """A checksum that depends on no order, or None until every device has sent its part."""
         if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
         from_devices = [value for sums in self._on_host for value in sums.tolist()]

@@ -5,7 +5,6 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -21,7 +20,6 @@ from ..collect.names import parameters_in, tensors_in
 from ..identity import TargetTable, keys_of
 
 _MOST_SPOT_CHECKS = 8
-_TORCHS_OWN = frozenset(kind for kind in vars(torch.optim).values() if isinstance(kind, type))
 
 _CURE = (
     "Sync before every step, also in the last, short window of an accumulation: call "
@@ -35,7 +33,7 @@ _IN_BACKWARD = (
 )
 
 
-class _Call(NamedTuple):
+class _LatestCall(NamedTuple):
     """The latest call of lazyreduce that was given a parameter."""
 
     group: "weakref.ref[Group]"
@@ -49,7 +47,7 @@ class _Call(NamedTuple):
         return bool(self.verify) and (group := self.group()) is not None and group.is_in_use
 
 
-class _Before(NamedTuple):
+class _BeforeStep(NamedTuple):
     """Noted before the step of an optimizer that may not move the weights in each."""
 
     versions: list[int]
@@ -59,18 +57,22 @@ class _Before(NamedTuple):
 
 @dataclass(slots=True)
 class _LastStep:
+    """An optimizer's latest step. `at` is a time on the clock that syncs use too."""
+
     at: int = 0
+    keys: list[int] = field(default_factory=list)  # Of its parameters.
     # The gradients, known by their `__dict__` as in identity.py, and their versions.
     grads: list[Any] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
-    before_next: _Before | None = None
+    before_next: _BeforeStep | None = None
     has_warned: bool = False
 
 
 # Optimizers belong to no group, so these are the process's.
 _clock = itertools.count(1)
-_calls: TargetTable[_Call | None] = TargetTable()  # None for what stays a rank's own.
+_calls: TargetTable[_LatestCall | None] = TargetTable()  # None for what stays a rank's own.
 _last_steps: "weakref.WeakKeyDictionary[Optimizer, _LastStep]" = weakref.WeakKeyDictionary()
+_latest_step = [_LastStep()]  # Of any optimizer, which may be gone by now.
 
 
 def note_call(group: Group, inventory: Inventory, options: Options, *, is_sync: bool) -> None:
@@ -79,7 +81,9 @@ def note_call(group: Group, inventory: Inventory, options: Options, *, is_sync: 
         synced_at = next(_clock)
     else:
         synced_at = max([c.synced_at for c in _calls.values_of(inventory.keys) if c], default=0)
-    call = _Call(weakref.ref(group), options.verify, synced_at, inventory.keys, inventory.manifest)
+    call = _LatestCall(
+        weakref.ref(group), options.verify, synced_at, inventory.keys, inventory.manifest
+    )
     _calls.put(inventory.parameters, inventory.keys, call)
     if options.exclude:
         _leave_alone(inventory.excluded + tensors_in(options.exclude))
@@ -89,8 +93,8 @@ def _leave_alone(parameters: list[Tensor]) -> None:
     _calls.put(parameters, keys_of(parameters), None)
 
 
-def strangers_among(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
-    """The trainable ones that no call was given, each with its position."""
+def never_given(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
+    """The trainable parameters that no call of lazyreduce was given, each with its position."""
     return [
         (position, parameter)
         for position, (parameter, key) in enumerate(zip(parameters, keys_of(parameters)))
@@ -103,27 +107,32 @@ def _is_whole(parameter: Tensor) -> bool:
 
 
 def optimizers_by_last_step() -> list[Optimizer]:
-    """Those that have stepped a replica, the latest first."""
+    """The optimizers that have stepped a replica, the latest first."""
     return sorted(_last_steps, key=lambda optimizer: -_last_steps[optimizer].at)
 
 
 def before_step(optimizer: Optimizer, has_closure: bool) -> None:
-    """For an optimizer that is not torch's: it may only accumulate, or clear the gradients."""
+    """Looks before the step of an optimizer that is not torch's own.
+
+    Such a step may only accumulate, or may clear the gradients.
+    """
     parameters = parameters_of(optimizer)
     keys = keys_of(parameters)
     if calls := _calls.values_of(keys):
-        last = _last_step_of(optimizer)
+        last = _last_step_of(optimizer, keys)
         unsynced = [] if has_closure else _unsynced(parameters, keys, calls, last)
-        last.before_next = _Before(_torch.versions(parameters), unsynced, _spot_checks(unsynced))
+        last.before_next = _BeforeStep(
+            _torch.versions(parameters), unsynced, _spot_checks(unsynced)
+        )
 
 
 def after_step(optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
     """Checks only now, since a closure or a hook may sync inside the step."""
     if not (calls := _calls.values_of(keys)):
         return
-    last = _last_step_of(optimizer)
+    last = _last_step_of(optimizer, keys)
     before, last.before_next = last.before_next, None
-    if is_torchs_own(optimizer):
+    if _torch.is_torchs_own(optimizer):
         unsynced = _unsynced(parameters, keys, calls, last)
     elif before is None:  # A subclass's step has called its base's, which we have checked.
         unsynced = []
@@ -138,26 +147,30 @@ def after_step(optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) 
         list(map(vars, grads)),
         _torch.versions(grads),
     )
+    last.keys, _latest_step[0] = keys, last
     if unsynced:
         _report(optimizer, unsynced, last)
 
 
-def is_torchs_own(optimizer: Optimizer) -> bool:
-    return type(optimizer) in _TORCHS_OWN
+def _last_step_of(optimizer: Optimizer, keys: list[int]) -> _LastStep:
+    """A new optimizer goes on from the latest step, if that has covered all its parameters."""
+    if (last := _last_steps.get(optimizer)) is None:
+        latest = _latest_step[0]
+        last = _LastStep()
+        if set(keys) <= set(latest.keys):
+            last = _LastStep(latest.at, keys, latest.grads, latest.versions)
+        _last_steps[optimizer] = last
+    return last
 
 
-def _last_step_of(optimizer: Optimizer) -> _LastStep:
-    return _last_steps.get(optimizer) or _last_steps.setdefault(optimizer, _LastStep())
-
-
-def _awaits_sync(call: _Call | None, last: _LastStep) -> bool:
+def _awaits_sync(call: _LatestCall | None, last: _LastStep) -> bool:
     return call is not None and call.synced_at <= last.at and call.is_checked
 
 
 def _unsynced(
-    parameters: list[Tensor], keys: list[int], calls: list[_Call | None], last: _LastStep
+    parameters: list[Tensor], keys: list[int], calls: list[_LatestCall | None], last: _LastStep
 ) -> list[Tensor]:
-    """Those with a gradient that is new since the last step, though no sync has come."""
+    """The parameters whose gradient is new since the last step, though no sync has come."""
     if last.has_warned or not any(_awaits_sync(call, last) for call in calls):
         return []
     seen = dict(zip(map(id, last.grads), last.versions))
@@ -177,7 +190,7 @@ def _spot_checks(parameters: list[Tensor]) -> list[bytes]:
     return [checksum(parameter, SPOT_CHECK) for parameter in parameters[:_MOST_SPOT_CHECKS]]
 
 
-def _has_moved(parameters: list[Tensor], before: _Before) -> bool:
+def _has_moved(parameters: list[Tensor], before: _BeforeStep) -> bool:
     """A write through `.data` or by a fused kernel moves no version, so some values count too."""
     is_written = _torch.versions(parameters) != before.versions
     return is_written or _spot_checks(before.unsynced) != before.spot_checks

@@ -19,25 +19,27 @@ from ..agree.checksums import checksum, differences, differences_by_name
 from ..collect.inventory import Inventory, parameters_of
 from ..masks import indices_in, intersection, mask_of
 from .sample import Sample
-from .unsynced import strangers_among
+from .unsynced import never_given
 
 _SYNCS_PER_ROUND = 6
 # How many syncs a round waits for a step: if no optimizer is known, and if one is.
 _SHORT_WAIT, _LONG_WAIT = 3, 1000
 _ROUNDS_FOR_ALL = 15
-_MOST_TENSORS, _MOST_STRANGERS = 72, 8
+_MOST_TENSORS, _MOST_OTHERS = 72, 8
 
-_ON_PURPOSE = "If they differ on purpose, pass exclude=, verify='warn' or verify=False."
 _CAUSES = (
     "Likely causes: a checkpoint or an edit on some ranks only; optimizer state, a learning rate, "
     "a scaler or a clipping norm that differs between ranks; random numbers in the optimizer; a "
     "forward that writes weights, as an embedding with max_norm does; a skipped batch or step on "
-    "some ranks, as inside join; gradients that were changed after the sync.\n"
-    f"lazyreduce.broadcast([model, optimizer]) makes the ranks equal again. {_ON_PURPOSE}"
+    "some ranks, as inside join; gradients that were changed after the sync; a change that is "
+    "undone by subtracting it, which rounds.\n"
+    "lazyreduce.broadcast([model, optimizer]), with the same exclude=, makes the ranks equal "
+    "again. If they differ on purpose, pass exclude=, verify='warn' or verify=False."
 )
 _NEVER_SYNCED = (
     "Make them part of the model, or sync them too, as lazyreduce.sync([model, criterion]) and "
-    f"wrap_optimizer do. {_ON_PURPOSE} Or give them an optimizer of their own."
+    "wrap_optimizer do. If each rank is meant to have its own, pass them in exclude=, or step "
+    "them by another optimizer."
 )
 
 
@@ -56,18 +58,18 @@ class Round:
         after_step, at_sync = self.after_step.read(), self.at_sync.read()
         return None if after_step is None or at_sync is None else (after_step, at_sync)
 
-    def strangers(self) -> dict[str, Tensor]:
+    def other_parameters(self) -> dict[str, Tensor]:
         """The parameters that share an optimizer with watched ones, and that no call was given."""
         found = {}
         for optimizer in filter(None, [known() for known in self.optimizers.values()]):
-            for position, parameter in strangers_among(parameters_of(optimizer)):
+            for position, parameter in never_given(parameters_of(optimizer)):
                 shape, kind = tuple(parameter.shape), type(optimizer).__name__
                 found[id(parameter)] = f"parameter {position} of {kind}, {shape}", parameter
         return dict(found.values())
 
 
 class Watch:
-    """All that decides a collective changes only after an agreement, and so alike on all ranks."""
+    """One target's rounds. What decides a collective changes only after an agreement."""
 
     def __init__(self) -> None:
         self.round: Round | None = None
@@ -95,7 +97,7 @@ class Watch:
         self._has_warned, self._equal_at = False, dict.fromkeys(self._equal_at, self._syncs)
 
     def stepped(self, optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
-        """Of nested optimizers, such as ZeRO and its inner one, the outer comes last and counts."""
+        """Samples the weights. An outer optimizer, such as ZeRO, overrules its inner one."""
         round_, weights = self.round, dict(zip(keys, parameters))
         if round_ is None or round_.at_sync.is_sent or weights.keys().isdisjoint(self._keys):
             return
@@ -107,9 +109,9 @@ class Watch:
         for key in [self._keys[position] for position in round_.positions]:
             if key in weights:
                 round_.after_step.take(weights[key])
-        strangers = [parameter for _, parameter in strangers_among(parameters)]
-        round_.after_step.forget(strangers)
-        for parameter in _some_of(strangers, self._rounds):
+        others = [parameter for _, parameter in never_given(parameters)]
+        round_.after_step.forget(others)
+        for parameter in _some_of(others, self._rounds):
             round_.after_step.take(parameter)
 
     def synced(self, group: Group, inventory: Inventory, trained: int, warns: bool) -> str | None:
@@ -128,7 +130,7 @@ class Watch:
         return None
 
     def _choose(self, trained: int) -> list[int]:
-        """Those that were compared longest ago, which stays fair however the target changes."""
+        """The tensors compared longest ago, which stays fair however the target changes."""
         ages = list(self._equal_at.values())
         count = min(-(-len(ages) // _ROUNDS_FOR_ALL), _MOST_TENSORS)
         positions = heapq.nsmallest(count, range(len(ages)), key=ages.__getitem__)
@@ -142,7 +144,7 @@ class Watch:
         self._next_round_at = self._syncs + _SYNCS_PER_ROUND
 
     def _end_round(self) -> None:
-        """Its samples are sent all the same, since the monitor waits to read them."""
+        """Drops the round, but sends its samples, since the monitor waits to read them."""
         if self.round is not None and not self.round.at_sync.is_sent:
             self.round.after_step.send_to_host()
             self.round.at_sync.send_to_host()
@@ -155,7 +157,7 @@ class Watch:
         if not is_stepped and self._syncs - round_.began < self._patience:
             return
         if not self._trusts_steps:
-            rest += _some_of(list(round_.strangers().values()), self._rounds)
+            rest += _some_of(list(round_.other_parameters().values()), self._rounds)
         for parameter in rest:
             round_.at_sync.take(parameter)
         round_.after_step.send_to_host()
@@ -167,8 +169,8 @@ class Watch:
         if not any(round_.differs):
             self._equal_at.update({numbers[i]: round_.began for i in round_.positions})
             return None
-        strangers = {name: checksum(p) for name, p in round_.strangers().items()}
-        if table := differences_by_name(group, strangers):
+        others = {name: checksum(p) for name, p in round_.other_parameters().items()}
+        if table := differences_by_name(group, others):
             headline = "the replicas have drifted apart, in an optimizer's parameters that no sync "
             return compose(headline + "has seen.", table, _NEVER_SYNCED)
         differing, _ = _compare(group, inventory, round_.positions)
@@ -194,7 +196,7 @@ class Watch:
 
 
 def _some_of(parameters: list[Tensor], turn: int) -> list[Tensor]:
-    stride = -(-len(parameters) // _MOST_STRANGERS) or 1
+    stride = -(-len(parameters) // _MOST_OTHERS) or 1
     return parameters[turn % stride :: stride]
 
 

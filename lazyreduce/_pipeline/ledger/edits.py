@@ -4,6 +4,7 @@ A wrapped optimizer and an adapter sync at the step. An edit before that would w
 own gradient, where the program meant the averaged one.
 """
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ..collect.gradients import has_values, values_of
 from ..collect.inventory import Inventory
 from ..identity import keys_of
 from ..masks import mask_at
+
+_ALWAYS_HOOKED, _STEADY_STEPS = 32, 8
 
 # What backward has written since the last sync, by the parameter's id: the gradient, known as in
 # identity.py, and its version.
@@ -40,34 +43,59 @@ class _Hook:
 
 
 class BackwardWrites:
-    """Has backward note what it writes, for as long as a wrapper or an adapter holds this."""
+    """Has backward note what it writes, for as long as a wrapper or an adapter holds this.
+
+    A hook costs 5 µs, which is a sixth of the step of a model with many small tensors. In a steady
+    loop, though, each gradient comes to every step with the same version, and a new edit changes
+    that. So while the versions stay as they are, only a few parameters keep their hooks.
+    """
 
     def __init__(self) -> None:
         self._hooks: dict[int, _Hook] = {}
+        self._keys: list[int] = []
+        self._usual_versions: list[int | None] = []
+        self._steady_steps = 0
 
     def follow(self, parameters: list[Tensor]) -> None:
+        """Call it once in each step, and when there are new parameters."""
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
-        if (keys := keys_of(trainable)) != list(self._hooks):
+        was_steady = self._steady_steps >= _STEADY_STEPS
+        if is_new := (keys := keys_of(trainable)) != self._keys:
+            self._keys, self._usual_versions, self._steady_steps = keys, [None] * len(keys), 0
+        if len(keys) > _ALWAYS_HOOKED:
+            is_usual = self._has_usual_versions(trainable)
+            self._steady_steps = self._steady_steps + 1 if is_usual else 0
+        is_steady = self._steady_steps >= _STEADY_STEPS
+        if is_new or is_steady != was_steady:
+            stride = -(-len(keys) // _ALWAYS_HOOKED) if is_steady else 1
             self._hooks = {
                 key: self._hooks.get(key) or _Hook(parameter)
-                for key, parameter in zip(keys, trainable)
+                for key, parameter in zip(keys[::stride], trainable[::stride])
                 if not torch.nn.parameter.is_lazy(parameter) and parameter.is_leaf
             }
+
+    def _has_usual_versions(self, parameters: list[Tensor]) -> bool:
+        usual, now = self._usual_versions, _torch.gradient_versions(parameters)
+        if now == usual:
+            return True
+        self._usual_versions = [old if new is None else new for old, new in zip(usual, now)]
+        return self._usual_versions == usual
 
 
 def forget_writes(parameters: list[Tensor]) -> None:
     """Call it when their gradients are synced or zeroed."""
-    for parameter in parameters if _written else ():
-        _written.pop(id(parameter), None)
+    for noted in _written.keys() & map(id, parameters) if _written else ():
+        del _written[noted]
 
 
 def edited_since_backward(inventory: Inventory) -> int:
     """The mask of the gradients that were written to since, other than by zeroing."""
+    entries = list(map(_written.get, map(id, inventory.parameters))) if _written else []
     suspects = {
         i: grad
-        for i, parameter in enumerate(inventory.parameters if _written else ())
-        if (entry := _written.get(id(parameter)))
-        and (grad := parameter.grad) is not None
+        for i, entry in compress(enumerate(entries), entries)
+        if entry
+        and (grad := inventory.parameters[i].grad) is not None
         and _torch.version(grad) != entry[1]
         and vars(grad) is entry[0]
     }

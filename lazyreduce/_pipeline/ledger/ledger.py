@@ -7,6 +7,7 @@ from typing import Annotated, NamedTuple
 from torch import Tensor
 
 from ... import _torch
+from ..agree.records import empty
 from ..masks import intersection, mask_at, union
 from ..scaling import Weights
 from .entry import Entry, SyncRecord
@@ -30,6 +31,9 @@ class Facts(NamedTuple):
     zeroed_shards: Annotated[int, union] = 0  # By their owner in place, so on all ranks.
     edited: Annotated[int, union] = 0  # Changed by the program between backward and the step.
     earlier_weights: Weights = Weights.of(0, 0)
+
+
+_NO_FACTS = empty(Facts)
 
 
 class Ledger:
@@ -83,7 +87,7 @@ class Ledger:
         is_step = occasion is Occasion.STEP
         entries = self._find(parameters)
         if not entries:
-            return Facts(), 0, 0.0
+            return _NO_FACTS, 0, 0.0
         synced, zeroed_shards, stand_ins, factor = [], [], [], 0.0
         carried: list[int] = []
         spoiled: list[int] = []

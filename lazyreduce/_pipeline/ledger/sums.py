@@ -4,7 +4,7 @@ Such a sync would count that result again. A plain call has no wrapper to hold t
 and must keep no parameter alive, so it has these smaller records.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor
@@ -17,13 +17,14 @@ from ..identity import TensorTable
 from ..masks import indices_in, mask_at
 
 
-class _Result:
+class _SummedGradient:
     """What has happened to one parameter's gradient since such a sync."""
 
     def __init__(self) -> None:
         self.renew(None)
 
-    def renew(self, grad: Tensor | None) -> None:
+    def renew(self, grad: Tensor | None, parameter_version: int = 0) -> None:
+        self._parameter_version = parameter_version
         self._grad = None if grad is None else vars(grad)  # See identity.py.
         self._version_after_step: int | None = None
         # None until backward has come. On a device, it is read only at the next sync.
@@ -33,20 +34,23 @@ class _Result:
         if grad is not None and self._was_added_to is None:
             self._version_after_step = _torch.version(grad)
 
-    def is_in(self, grad: Tensor | None) -> bool:
-        if grad is None or self._grad is None:
+    def is_left_in(self, parameter: Tensor, is_sent_early: bool) -> bool:
+        """An overlap takes a gradient that it sends early out of `.grad`."""
+        if is_sent_early:
+            return self._was_added_to is not None and bool(self._was_added_to)
+        if (grad := parameter.grad) is None or self._grad is None:
             return False
         if self._was_added_to is not None:
             return bool(self._was_added_to & has_values(grad))
-        # After a step, a CUDA graph or the program may have written new values in place.
-        is_unused = self._version_after_step is None and vars(grad) is self._grad
-        return is_unused and bool(has_values(grad))
+        # After an update, a CUDA graph or the program may have written new values in place.
+        is_updated = _torch.version(parameter) != self._parameter_version
+        is_used = is_updated or self._version_after_step is not None
+        return not is_used and vars(grad) is self._grad and bool(has_values(grad))
 
     def backward_comes(self, _: Tensor) -> None:
-        # The node leads to the parameter, which this hook must not hold. `autograd.grad` has none.
         if is_dynamo_compiling() or self._grad is None:
             return
-        if (parameter := getattr(_torch.current_node(), "variable", None)) is None:
+        if (parameter := _torch.leaf_being_written()) is None:  # This hook must not hold it.
             return
         if (grad := parameter.grad) is None:
             self.renew(None)
@@ -60,30 +64,30 @@ class _Result:
 
 class Sums:
     def __init__(self) -> None:
-        self._results: TensorTable[_Result] = TensorTable()
+        self._results: TensorTable[_SummedGradient] = TensorTable()
 
     def note(self, inventory: Inventory) -> None:
         for parameter, key in zip(inventory.parameters, inventory.keys):
             if (result := self._results.get(key)) is None and parameter.grad is not None:
-                self._results.put(parameter, result := _Result())
+                self._results.put(parameter, result := _SummedGradient())
                 _torch.hook_leaf(parameter, _hook_for(result), after=False)
             if result is not None:
-                result.renew(parameter.grad)
+                result.renew(parameter.grad, _torch.version(parameter))
 
     def stepped(self, parameters: list[Tensor], keys: list[int]) -> None:
         for parameter, key in zip(parameters, keys if self._results else ()):
             if result := self._results.get(key):
                 result.stepped(parameter.grad)
 
-    def left_in(self, inventory: Inventory, among: int) -> int:
-        """The mask of the parameters whose gradients hold an earlier result."""
-        if not self._results:
-            return 0
-        found = [(i, self._results.get(inventory.keys[i])) for i in indices_in(among)]
-        return mask_at(
-            i for i, r in found if r is not None and r.is_in(inventory.parameters[i].grad)
-        )
+    def left_in(self, inventory: Inventory, among: int, sent_early: Collection[int]) -> int:
+        """The mask of those that hold an earlier result. `sent_early` has parameters' ids."""
+        left = []
+        for i in indices_in(among) if self._results else ():
+            parameter, result = inventory.parameters[i], self._results.get(inventory.keys[i])
+            if result is not None and result.is_left_in(parameter, id(parameter) in sent_early):
+                left.append(i)
+        return mask_at(left)
 
 
-def _hook_for(result: _Result) -> Callable[[Tensor], None]:
+def _hook_for(result: _SummedGradient) -> Callable[[Tensor], None]:
     return torch.utils.hooks.unserializable_hook(lambda grad: result.backward_comes(grad))

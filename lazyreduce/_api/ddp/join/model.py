@@ -18,7 +18,6 @@ from ...._pipeline.ledger.reader import Reader
 from ...._pipeline.state import GroupState
 from ...._pipeline.steps import Carried, Local, Notice, finish_sync, propose_sync
 from ...._torch import all_optimizers, never_compiled
-from ...optim.shards import is_sharded
 from ...optim.state import copy_optimizer, layout_of
 from ...replicas import copy_replica, share_buffers
 from .announcer import Announcer, News, RoundAnnouncer
@@ -27,6 +26,7 @@ from .announcer import Announcer, News, RoundAnnouncer
 class _LastJoiner(NamedTuple):
     # Its progress, its rank, and whether its next forward broadcasts buffers.
     greatest: Annotated[tuple[Any, int, bool], max]
+    some_have_missed_steps: Annotated[bool, any]
 
 
 class ModelHook(JoinHook):
@@ -71,11 +71,13 @@ class ModelHook(JoinHook):
         wrapper, options = self.wrapper, self.wrapper._current_options()
         with call("join", {}, options) as state:
             flag = bool(wrapper.require_forward_param_sync)
-            mine = _LastJoiner((self.announcer.progress, state.group.rank, flag))
-            _, source, flag = agree_on(state.group, "the end of join", {}, mine).greatest
+            progress = self.announcer.progress
+            mine = _LastJoiner((progress, state.group.rank, flag), not progress[0])
+            (_, source, flag), is_uneven = agree_on(state.group, "the end of join", {}, mine)
             scope = scope_of(wrapper.module)
             inventory = copy_replica(state, scope, options, source, wrapper.broadcast_buffers)
-            _copy_optimizers(state, inventory, options, source)
+            if is_uneven:
+                _copy_optimizers(state, inventory, options, source)
         wrapper.require_forward_param_sync, wrapper._authoritative_rank = flag, source
         wrapper._syncer.await_futures()
 
@@ -149,4 +151,4 @@ def _copy_optimizers(
         found = next((entry for entry in mine if entry[0] == layout), None)
         if group.merge(found is not None, all) and found is not None:
             mine.remove(found)
-            copy_optimizer(state, found[1], inventory, options, source, not is_sharded(found[1]))
+            copy_optimizer(state, found[1], inventory, options, source)
