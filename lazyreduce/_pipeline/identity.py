@@ -1,39 +1,76 @@
 """Recognises a tensor again, without keeping it alive and without a weak reference to it.
 
 `torch.utils.swap_tensors`, by which modules convert quantized weights, refuses a tensor that has a
-weak reference. And the `id` of a freed tensor soon returns. So a tensor is known by its
-`__dict__`: no other can get that object while we hold it.
+weak reference. The `id` of a freed tensor soon returns, and an attribute would reach copies and
+files. So a parameter's `__dict__` is replaced by one that also has a serial number, its key.
+
+A gradient is new in each step, and only ever compared with one earlier gradient. For that it is
+enough to hold `vars(grad)`: no other tensor can get that object meanwhile.
 """
 
-import gc
-import sys
+import copy
+import itertools
 import weakref
-from collections.abc import Iterable
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 Value = TypeVar("Value")
 
-_HOLD_NOTHING = (bool, int, float, str, type(None))
+_serials = itertools.count()
 
 
-def keys_of(tensors: Iterable[Tensor]) -> list[int]:
-    return list(map(id, map(vars, tensors)))
+class _Attributes(dict[str, Any]):
+    """A tensor's `__dict__`. Copies and files get a plain one."""
+
+    __slots__ = ("key", "tables")
+
+    def __init__(self, attributes: dict[str, Any]) -> None:
+        self.key = next(_serials)
+        self.tables: list[weakref.ref[TensorTable[Any]]] = []  # Those with an entry for the key.
+        super().__init__(attributes)
+
+    def __del__(self) -> None:
+        for known in self.tables:
+            if (table := known()) is not None:
+                table.pop(self.key, None)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return {name: copy.deepcopy(value, memo) for name, value in self.items()}
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Of the kinds of dict, `torch.load` can call only this one under `weights_only`.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def keys_of(tensors: Sequence[Tensor]) -> list[int]:
+    """A number for each tensor, which no other tensor ever has."""
+    try:
+        return [tensor.__dict__.key for tensor in tensors]  # type: ignore[attr-defined]
+    except AttributeError:
+        return [_attributes_of(tensor).key for tensor in tensors]
+
+
+def _attributes_of(tensor: Tensor) -> _Attributes:
+    if not isinstance(attributes := tensor.__dict__, _Attributes):
+        attributes = tensor.__dict__ = _Attributes(attributes)
+    return attributes
 
 
 class TensorTable(dict[int, Value]):
-    """By `keys_of`. An entry goes some time after its tensor, and before its key can return."""
+    """Values by `keys_of`. An entry goes when its tensor is freed."""
 
     def __init__(self) -> None:
         self.changes = 0
-        _anchors.tables[id(self)] = self
 
     def put(self, tensor: Tensor, value: Value) -> None:
-        self[_anchors.hold(tensor)] = value
+        attributes = _attributes_of(tensor)
+        if attributes.key not in self:
+            attributes.tables.append(weakref.ref(self))
+        self[attributes.key] = value
         self.changes += 1
 
 
@@ -53,12 +90,11 @@ class TargetTable(Generic[Value]):
         return key in self._table
 
     def put(self, tensors: list[Tensor], keys: list[int], value: Value) -> None:
-        earlier = set(map(self._table.get, keys))
-        if len(earlier) == 1 and (shared := next(iter(earlier))) and shared.keys == keys:
+        if keys and (shared := self._table.get(keys[0])) and shared.keys == keys:
             shared.value = value
             return
-        for shared in filter(None, earlier):
-            shared.keys = None
+        for earlier in filter(None, map(self._table.get, keys)):
+            earlier.keys = None
         shared = _Shared(keys, value)
         for tensor in tensors:
             self._table.put(tensor, shared)
@@ -69,49 +105,3 @@ class TargetTable(Generic[Value]):
     def values_of(self, keys: list[int]) -> list[Value]:
         """The value of each target that has some of these tensors."""
         return [shared.value for shared in set(map(self._table.get, keys)) if shared]
-
-
-class _Anchors:
-    """One for all tables, since it tells by counting references whether a tensor is gone."""
-
-    def __init__(self) -> None:
-        self.tables: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._held: dict[int, Any] = {}
-        self._sweep_at = 0
-
-    def hold(self, tensor: Tensor) -> int:
-        if len(self._held) >= self._sweep_at:
-            self.sweep()
-        attributes = vars(tensor)
-        key, anchor = id(attributes), attributes
-        is_bare = all(isinstance(held, _HOLD_NOTHING) for held in attributes.values())
-        if not is_bare and tensor.layout is torch.strided:
-            # These attributes may be the data itself, or lead back to the model.
-            anchor = weakref.ref(tensor.untyped_storage(), partial(self._forget, key))  # type: ignore[assignment]
-        self._held[key] = anchor
-        return key
-
-    def sweep(self) -> None:
-        anchors = self._held.copy()
-        anchors[0] = self._held[0] = {}  # Shows how many references are our own.
-        counts = {key: sys.getrefcount(held) for key, held in anchors.items() if type(held) is dict}
-        for key in [key for key, count in counts.items() if count <= counts[0]]:
-            self._forget(key)
-        self._sweep_at = 2 * len(self._held) + 64
-
-    def _forget(self, key: int, _: object = None) -> None:
-        for table in list(self.tables.values()):
-            table.changes += table.pop(key, None) is not None
-        self._held.pop(key, None)
-
-
-_anchors = _Anchors()
-
-
-def _sweep_after_full_collection(phase: str, details: dict[str, int]) -> None:
-    """A tensor may have been given a large attribute since it was put in a table."""
-    if phase == "stop" and details["generation"] == 2:
-        _anchors.sweep()
-
-
-gc.callbacks.append(_sweep_after_full_collection)

@@ -33,7 +33,7 @@ def _note(parameter: Tensor) -> None:
 
 class _Hook:
     def __init__(self, parameter: Tensor) -> None:
-        self._id, self._attributes = id(parameter), vars(parameter)  # So its key stays its own.
+        self._id = id(parameter)
         self._handle = _torch.hook_leaf(parameter, _note, after=True)
 
     def __del__(self) -> None:
