@@ -362,9 +362,10 @@ def leaf_being_written() -> Tensor | None:
     """In a hook on a leaf: that leaf, unless `autograd.grad` only returns its gradient."""
     node: Any = current_node()
     try:
-        return node.variable if torch._C._will_engine_execute_node(node) else None
-    except RuntimeError:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Raised for a leaf whose gradient is captured.
         return None
+    return cast(Tensor, node.variable)
 
 
 def accumulates_gradients(leaves: Callable[[], Iterable[Tensor]]) -> bool:

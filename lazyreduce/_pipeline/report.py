@@ -2,6 +2,7 @@
 
 import itertools
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -39,6 +40,11 @@ class Report:
     def unused(self) -> tuple[str, ...]:
         return self._manifest.names(indices_in(self._unused))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A file holds only the attributes, and none of our private classes."""
+        names = ("reduced", "unused", "payload_bytes", "total_weight")
+        return {name: getattr(self, name) for name in names}
+
     def __repr__(self) -> str:
         size = f"{self.payload_bytes} B"
         for power, unit in enumerate(("KiB", "MiB", "GiB"), 1):
@@ -47,7 +53,7 @@ class Report:
         unused = f"{len(self.unused)} unused"
         if self.unused:
             unused += f": {', '.join(abridge(self.unused))}"
-        reduced = f"{self._reduced.bit_count()} reduced, {size}"
+        reduced = f"{len(self.reduced)} reduced, {size}"
         return f"Report({reduced}, total weight {self.total_weight:g}, {unused})"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch
+from .._errors import name_ranks
 from .._group.gloo import keep_forever
 from .._group.group import Group
 from .._group.launchers import is_one_of_several
@@ -78,12 +79,34 @@ _all_states = [_ALONE]  # Every optimizer's step goes through them, and a weak d
 _inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
+class SavedGroup(tuple[int, ...]):
+    """The global ranks of a group that a file has named. The group is looked up when it is used."""
+
+    def find(self) -> dist.ProcessGroup:
+        for group in _torch.all_groups():
+            if tuple(dist.get_process_group_ranks(group)) == self:
+                return group
+        raise RuntimeError(
+            f"this was saved with a group of {name_ranks(self)}, and there is no such group now. "
+            "Create it with torch.distributed.new_group, or wrap the plain .optimizer anew."
+        )
+
+
+def ranks_of(group: Any) -> tuple[int, ...] | None:
+    """What a file holds in place of a group. None stands for the world, whatever its size."""
+    if group is None or group is dist.group.WORLD:
+        return None
+    return tuple(group if isinstance(group, SavedGroup) else dist.get_process_group_ranks(group))
+
+
 def state_of(group: Any) -> GroupState:
     """The state of a process group, or of the world for None. It does not communicate."""
     if group is None:
         if not dist.is_initialized():
             return _ALONE
         group = dist.group.WORLD
+    elif isinstance(group, SavedGroup):
+        group = group.find()
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not in group=. Call lazyreduce only on the group's ranks.")
     if not isinstance(group, dist.ProcessGroup):

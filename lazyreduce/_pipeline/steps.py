@@ -29,7 +29,7 @@ from .pack.inline import Inline
 from .pack.reduce import Reduction
 from .report import Report
 from .scaling import Scaling, Weights, scaling_of
-from .state import GroupState, refuse_to_train_alone
+from .state import GroupState, all_states, refuse_to_train_alone
 from .step_hooks import follow_optimizers
 
 _NOTHING_TO_VERIFY = empty(Unverified)
@@ -182,8 +182,7 @@ def propose_sync(
     if is_implicit and (edited := edited_since_backward(inventory)):
         facts = facts._replace(edited=edited)
     if not takes_mean:
-        unsynced = manifest.all_parameters & ~facts.synced
-        left = state.sums.left_in(inventory, unsynced, early.taken_ids if early else ())
+        left = _summed_already(state, inventory, manifest.all_parameters & ~facts.synced, early)
         facts = facts._replace(carried=facts.carried | left)
     unverified, readings = _NOTHING_TO_VERIFY, {}
     if options.verify and state.group.size > 1:
@@ -219,6 +218,20 @@ def agreed_scaling(
 
 class Carried(NamedTuple):
     mask: Annotated[int, union]
+
+
+def _summed_already(
+    state: GroupState, inventory: Inventory, among: int, early: Early | None
+) -> int:
+    """The mask of the gradients that hold a sum over this group, or over one with a common peer.
+
+    Groups that have only this rank in common make a sum in stages: within a host, then across.
+    """
+    mask, taken = 0, early.taken_ids if early else ()
+    for other in all_states():
+        if other is state or (other.sums and len({*state.group.ranks} & {*other.group.ranks}) > 1):
+            mask |= other.sums.left_in(inventory, among, taken)
+    return mask
 
 
 def _refuse_to_count_twice(
@@ -274,10 +287,15 @@ def _note(
             state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
     forget_writes(inventory.parameters)
     if not takes_mean and local.occasion is Occasion.TOLD:
-        state.sums.note(inventory)
-        follow_optimizers()
+        note_sums(state, inventory)
     note_replicas(state, inventory, options, is_sync=True)
     return factor
+
+
+def note_sums(state: GroupState, inventory: Inventory) -> None:
+    """Keeps a sum that no wrapper's ledger knows of from being counted again."""
+    state.sums.note(inventory)
+    follow_optimizers()
 
 
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:

@@ -116,8 +116,8 @@ class Coordinator:
         due = self.models.with_gradients(early.taken_ids if early else ()) & ~self.models.deferred()
         if due or (early and early.sender) or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, restoring_on_error(early):
-                if agreement := self._compare_positions(state, "", due, early=early)[1]:
-                    finish_sync(state, agreement)
+                position, agreement = self._compare_positions(state, "", due, early=early)
+                self._finish_backward(state, position, agreement)
         self.models.mark_gradients()
 
     @never_compiled
@@ -147,6 +147,17 @@ class Coordinator:
             if optimizer is not None and self.has_local_parameters and scaler.is_enabled():
                 self._share_overflow(scaler, optimizer)
         return loss
+
+    def _finish_backward(
+        self, state: GroupState, position: Position, agreement: Agreement[Notice, Local] | None
+    ) -> None:
+        """Every rank calls this, also one that is waiting for the others' backward."""
+        if agreement:
+            finish_sync(state, agreement)
+        elif models := self.models.among(position.alive):
+            # Hooks may have used up all gradients, and stepped. The drift watch must still run.
+            options = replace(self.models.options_for(models), unused="skip", buffers=None)
+            synchronize(state, _scope_of(models), options, Occasion.BACKWARD)
 
     def _share_overflow(self, scaler: Any, optimizer: Any) -> None:
         """Has all scalers skip this step if one rank's excluded parameter has overflowed."""
@@ -200,8 +211,7 @@ class Coordinator:
             )
             if not position.in_backward:
                 break
-            if agreement:
-                finish_sync(state, agreement)
+            self._finish_backward(state, position, agreement)
             synced_while_waiting = True
             self.models.forget_marks()
         if agreement and agreement.notice.held.anywhere & ~agreement.notice.ledger.synced:

@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from .. import _torch
 from .._options import Options
 from .._pipeline.collect.names import (
     globs_in,
     ids_in,
-    ignored_by_ddp,
+    marked_as_ignored,
     match_globs,
     named_tensors,
     parameters_in,
@@ -99,7 +98,7 @@ class Models:
         """A glob applies to each model's own names, and need not match in every model."""
         exclude = [item for item in self.options.exclude if not isinstance(item, str)]
         for model in models:
-            exclude += ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))
+            exclude += marked_as_ignored(model)
             for tensors in self._matches([model]).values():
                 exclude += tensors
         if hook := self.options.comm_hook:

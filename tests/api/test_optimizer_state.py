@@ -1,6 +1,7 @@
 """`broadcast` and `check_replicas` of an optimizer, and state that must not be lost."""
 
 import copy
+import io
 
 import pytest
 import torch
@@ -213,3 +214,51 @@ def test_a_join_with_even_inputs_copies_no_state():
     with loop.net.join():
         loop.run(2)
     assert loop.optimizer.state[model[0].bias]["projector"] is own
+
+
+class Projector:
+    """As GaLore keeps in its state."""
+
+
+@on_ranks(2)
+def test_full_state_dict_unpickles_only_plain_values_from_other_ranks():
+    loop = Loop(model := mlp(4, 4), "sharded", adamw(model.parameters()))
+    loop.run(1)
+    for state in loop.optimizer.state.values():
+        state["projector"] = Projector()
+    with pytest.raises(lazyreduce.MismatchError, match=r"Projector.*add_safe_globals"):
+        loop.optimizer.full_state_dict()
+    with torch.serialization.safe_globals([Projector]):
+        saved = loop.optimizer.full_state_dict()
+    assert (
+        dist.get_rank()
+        or [type(s["projector"]) for s in saved["state"].values()] == [Projector] * 2
+    )
+
+
+@pytest.mark.parametrize("ranks", [None, [0, 2]], ids=["world", "subgroup"])
+@on_ranks(3)
+def test_a_wrapped_optimizer_with_a_group_is_saved_whole_in_plain_values(ranks):
+    group = dist.new_group(ranks) if ranks else dist.group.WORLD
+    if ranks and dist.get_rank() not in ranks:
+        return
+    parameter = nn.Parameter(torch.zeros(()))
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD([parameter], 1), group=group, divisor=1)
+    torch.save((parameter, optimizer, optimizer.sync()), file := io.BytesIO())
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
+    ours = {name.rpartition(".")[2] for name in names if "lazyreduce" in name}
+    assert ours == {"WrappedOptimizer", "Report"}
+    parameter, optimizer, report = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    parameter.backward()
+    optimizer.step()
+    assert (parameter, report.unused) == (-group.size(), ("0",))
+
+
+@on_ranks(2)
+def test_a_scalers_refusal_of_float16_leaves_the_group_usable():
+    model, scaler = nn.Linear(2, 2).half(), torch.amp.GradScaler("cpu", 1.0)
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    scaler.scale(model(torch.ones(2).half()).sum()).backward()
+    with pytest.raises(ValueError, match="float16"):
+        scaler.step(optimizer)
+    assert lazyreduce.sync(model).reduced == ("weight", "bias")

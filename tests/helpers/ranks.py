@@ -1,6 +1,7 @@
 """Real ranks for tests. They start once and serve many tests; a hang is a failure, not a wait."""
 
 import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -119,6 +120,7 @@ def gpu_environment(rank, size, gpus):
 
 
 def _serve(rank, size, backend, env, folder, pipe):
+    gc.freeze()  # Collections, and lazyreduce's searches for objects, then skip what was imported.
     os.environ.update(env)
     torch.set_num_threads(1)
     # A GPU machine's libraries are not ours to choose, so what they deprecate is no error.

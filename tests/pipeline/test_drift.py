@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from loops import Loop, drift_warnings, ways
-from ranks import from_all_ranks, on_ranks
+from ranks import from_all_ranks, on_ranks, shared_ranks
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from training import Sharpness, adamw, data, mlp
@@ -170,6 +170,24 @@ def test_a_sharded_step_refuses_settings_that_differ_before_it_steps(setting):
     loop.run(2)
 
 
+@pytest.mark.parametrize("backend", ["gloo", "simulated"])
+def test_a_sharded_step_finds_a_model_that_one_rank_has_loaded_through_data(backend):
+    shared_ranks(2, backend).run(load_through_data, "cpu" if backend == "gloo" else "sim")
+
+
+def load_through_data(device):
+    loop = Loop(model := mlp(4, 4, 4).to(device), "sharded")
+
+    def loss():
+        return model(data(dist.get_rank()).to(device)).sum()
+
+    loop.run(3, loss)
+    for parameter in model.parameters():
+        parameter.data += dist.get_rank()
+    with drift("sharded step mixes them"):
+        loop.run(1 if device == "cpu" else 5, loss)
+
+
 @on_ranks(2)
 def test_a_sharded_step_finds_an_edit_to_a_weight_that_is_stepped_only_later():
     model = mlp(4, 4, 4)
@@ -178,7 +196,7 @@ def test_a_sharded_step_finds_an_edit_to_a_weight_that_is_stepped_only_later():
     model[2].requires_grad_(False).bias.add_(dist.get_rank())
     loop.run(1)
     model.requires_grad_(True)
-    with drift(r"would mix them.\n  2\.bias  differs"):
+    with drift(r"mixes them.\n  2\.bias  differs"):
         loop.run(1)
 
 
@@ -338,3 +356,27 @@ def test_with_sync_sam_works_or_the_error_names_the_cure(verifies):
             lazyreduce.sync(model, verify=verifies)
             optimizer.second_step()
         lazyreduce.check_replicas(model)
+
+
+@ways()
+@on_ranks(2)
+def test_what_the_model_tells_ddp_to_ignore_stays_each_ranks_own(way):
+    model = mlp(4, 4, 4)
+    model._ddp_params_and_buffers_to_ignore = ["2.bias"]
+    nn.init.constant_(model[2].bias, dist.get_rank())
+    Loop(model, way, lr=1e-3).run(10)
+    assert model[2].bias.round().tolist() == [dist.get_rank()] * 4
+    assert lazyreduce.last_report(model).reduced == ("0.weight", "0.bias", "2.weight")
+
+
+@on_ranks(2)
+def test_an_adapter_finds_weights_that_hooks_have_stepped_though_no_gradient_is_left():
+    def step_now(parameter):
+        parameter.data -= parameter.grad
+        parameter.grad = None
+
+    loop = Loop(model := mlp(4, 4), "adapter", torch.optim.SGD([torch.zeros(1)]))
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(step_now)
+    with pytest.raises(lazyreduce.MismatchError, match=r"0\.weight  differs"):
+        loop.run(10)

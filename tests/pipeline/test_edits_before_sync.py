@@ -248,3 +248,22 @@ def test_an_edit_is_found_among_many_tensors_whenever_it_begins(begins, edited, 
                 nn.utils.clip_grad_value_(parameters[edited], 2)
             optimizer.step()
     assert parameters[0] <= -3 * begins
+
+
+@on_ranks(2)
+def test_a_sum_on_another_group_of_the_same_ranks_is_not_summed_again():
+    parameter, optimizer = wrapped(divisor=1)
+    backward(parameter)
+    optimizer.sync(group=dist.new_group())
+    with pytest.raises(RuntimeError, match="counted again"):
+        optimizer.step()
+
+
+@on_ranks(4)
+def test_a_sum_may_be_taken_in_stages():
+    rows, _ = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]])
+    columns, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
+    backward(parameter := with_grad(None, (1,)))
+    for group in (rows, columns):
+        lazyreduce.sync(parameter, group=group, divisor=1)
+    assert parameter.grad == 1 + 5 + 9 + 13

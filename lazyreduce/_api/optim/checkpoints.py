@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._errors import abridge
 from ..._options import Options
-from ..._pipeline.agree.agreement import agree_on, checking
+from ..._pipeline.agree.agreement import agree_on, checking, raise_if_any_failed
 from ..._pipeline.agree.records import Holders
 from ..._pipeline.collect.inventory import Scope, collect, parameters_of
 from ..._pipeline.masks import mask_of
@@ -46,12 +47,22 @@ def gather_state(
     inventory, owners = shards.agree_on_owners(state, "full_state_dict", scope, options)
     parameters, local = inventory.parameters, optimizer.state
     mine = {i: local[parameters[i]] for i, owner in owners.items() if owner == rank != 0}
-    shares = gather_bytes(state.group, _serialize(mine))
+    share, failure = _serialize(mine), None
+    if objects := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(share)):
+        failure = TypeError(
+            f"the optimizer's state holds {', '.join(abridge(sorted(objects)))}, and the first "
+            "rank takes only tensors and plain values from the others. If you trust those classes, "
+            "pass them to torch.serialization.add_safe_globals on every rank."
+        )
+    raise_if_any_failed(state.group, "full_state_dict", failure)
+    shares = gather_bytes(state.group, share)
     if rank != 0:
         return None
     gathered = {}
     while shares:
-        gathered.update({parameters[i]: own for i, own in _deserialize(shares.pop()).items()})
+        gathered.update(
+            {parameters[i]: own for i, own in _deserialize(shares.pop(), is_own=False).items()}
+        )
     whole: defaultdict[Tensor, Any] = defaultdict(dict)
     for key in dict.fromkeys([*parameters_of(optimizer), *local]):
         if key in gathered:
@@ -85,7 +96,7 @@ def load_share(
 
 def on_cpu(state: Any) -> Any:
     """A copy that shares nothing with the live state."""
-    return _deserialize(_serialize(state))
+    return _deserialize(_serialize(state), is_own=True)
 
 
 def _serialize(state: Any) -> memoryview:
@@ -94,6 +105,6 @@ def _serialize(state: Any) -> memoryview:
     return stream.getbuffer()
 
 
-def _deserialize(data: memoryview | bytearray) -> Any:
-    # It comes from a rank of this job, and an optimizer may keep any object as state.
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)
+def _deserialize(data: memoryview | bytearray, *, is_own: bool) -> Any:
+    """Unpickling can run any code, so bytes from the network may hold only plain values."""
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not is_own)

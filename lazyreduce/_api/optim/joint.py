@@ -9,7 +9,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from ... import _torch
-from ..._pipeline.collect.inventory import Inventory
+from ..._pipeline.collect.inventory import Inventory, parameters_of
 from ..._pipeline.collect.layouts import as_coo
 from ..._pipeline.scalars import add_across_ranks, device_of
 from ..._pipeline.state import GroupState
@@ -27,6 +27,15 @@ def calling_scaler(plain_optimizer: Optimizer) -> GradScaler:
             "twice. Give it the one that wrap_optimizer returned."
         )
     return scaler
+
+
+def refuse_float16(optimizer: Optimizer) -> None:
+    """The scaler would refuse them only after the sync, where the other ranks cannot be told."""
+    if any(p.grad is not None and p.grad.dtype is torch.float16 for p in parameters_of(optimizer)):
+        raise ValueError(
+            "a GradScaler cannot unscale float16 gradients. Keep the parameters in float32, and "
+            "use torch.autocast."
+        )
 
 
 def find_overflow(

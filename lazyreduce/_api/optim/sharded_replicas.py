@@ -15,17 +15,19 @@ from torch.optim import Optimizer
 
 from ..._errors import compose
 from ..._options import Options
-from ..._pipeline.agree.checksums import checksum, differences, differences_by_name
+from ..._pipeline.agree.checksums import SPOT_CHECK, checksum, differences, differences_by_name
 from ..._pipeline.agree.records import DIFFERENT, same
 from ..._pipeline.collect.inventory import Inventory
 from ..._pipeline.collect.manifest import digest_of
+from ..._pipeline.drift.monitor import Readings, common_readings
+from ..._pipeline.drift.sample import Sample
 from ..._pipeline.masks import indices_in, mask_of, union
 from ..._pipeline.state import GroupState
 from ..._torch import versions
 from .state import plain_settings
 
 _EDITED = (
-    "the replicas have drifted apart since the last step, and a sharded step would mix them.",
+    "the replicas have drifted apart between two steps, and a sharded step mixes them.",
     "Make the same edit on every rank, or call lazyreduce.broadcast(model) after it, with the same "
     "exclude=. A forward may write weights too, as an embedding with max_norm does.",
 )
@@ -37,27 +39,44 @@ _SETTINGS = (
 
 
 class ReplicaNotice(NamedTuple):
-    written: Annotated[int, union] = 0  # The mask of the weights written to since the last step.
-    settings: Annotated[bytes, same] = b""
+    written: Annotated[int, union]  # The mask of the weights written to since the last step.
+    settings: Annotated[bytes, same]
+    spot_checks: Annotated[Readings, common_readings]
 
 
 class ShardedReplicas:
     def __init__(self) -> None:
         self._versions: dict[int, int] = {}  # By the parameter's key, when it was last sent.
         self._has_warned = False
+        # A write through `.data` moves no version. So each step also looks at one weight, which
+        # finds a model that was loaded in that way. On a device, the result comes in a later step.
+        self._spot_checks: dict[int, tuple[str, Sample]] = {}  # By the step, with a weight's name.
+        self._steps, self._last_sent = 0, list[int]()
 
     def note_equal(self, inventory: Inventory, positions: Iterable[int]) -> None:
         keys, now = inventory.keys, versions(inventory.parameters)
         if len(self._versions) > len(keys):
             self._versions = {key: self._versions[key] for key in keys if key in self._versions}
-        self._versions.update({keys[i]: now[i] for i in positions})
+        self._last_sent = list(positions)
+        self._versions.update({keys[i]: now[i] for i in self._last_sent})
 
     def notice(self, optimizer: Optimizer, inventory: Inventory, options: Options) -> ReplicaNotice:
         if not options.verify or self._has_warned:
-            return ReplicaNotice()
+            return ReplicaNotice(0, b"", {})
         then = map(self._versions.get, inventory.keys)
         written = mask_of(map(operator.ne, then, versions(inventory.parameters)))
-        return ReplicaNotice(written, _settings_digest(optimizer, inventory))
+        return ReplicaNotice(written, _settings_digest(optimizer, inventory), self._look(inventory))
+
+    def _look(self, inventory: Inventory) -> Readings:
+        """Samples this step's weight. Returns the checksums that have reached the host."""
+        if self._steps and self._last_sent and inventory.parameters:
+            i = self._last_sent[self._steps % len(self._last_sent)] % len(inventory.parameters)
+            sample = Sample(self._steps, SPOT_CHECK)
+            sample.take(inventory.parameters[i])
+            sample.send_to_host()
+            self._spot_checks[self._steps] = inventory.manifest.specs[i].name, sample
+        read = {step: sample.read() for step, (_, sample) in self._spot_checks.items()}
+        return {step: (value,) for step, value in read.items() if value is not None}
 
     def compare(
         self,
@@ -77,6 +96,11 @@ class ShardedReplicas:
             names = [inventory.manifest.specs[i].name for i in written]
             checksums = [checksum(inventory.parameters[i]) for i in written]
             table, (headline, cure) = differences(state.group, names, checksums)[1], _EDITED
+        self._steps += 1
+        for step, (value,) in merged.spot_checks.items():
+            name, _ = self._spot_checks.pop(step)
+            if value is DIFFERENT and not table:
+                table, (headline, cure) = [f"{name}  differs, and perhaps others"], _EDITED
         if table:
             state.drift.report(compose(headline, table, cure), options.verify)
             self._has_warned = True

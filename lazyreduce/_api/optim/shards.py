@@ -29,6 +29,10 @@ LOST_WITH_A_RANK = (
     "With shard=True, a lost rank takes its share of the optimizer's state along, so "
     "full_state_dict() cannot be saved now. Resume the optimizer from an earlier checkpoint."
 )
+PARTIAL_STATE = (
+    "with shard=True a rank holds only a part of the optimizer's state. Call "
+    "optimizer.full_state_dict() on every rank, and save the first rank's result."
+)
 _RESUME = (
     "Give load_state_dict a full_state_dict() that was saved earlier. To start all of the state "
     "anew, make a new optimizer, or call optimizer.state.clear() on every rank."
@@ -83,7 +87,7 @@ class Shards:
         self._dropped: list[tuple[Tensor, Any]] = []
         self.replicas = ShardedReplicas()
         # On the optimizer itself, since the caller may still hold that, or wrap it again.
-        optimizer.register_state_dict_pre_hook(self.refuse_partial_state, prepend=True)
+        optimizer.register_state_dict_pre_hook(self._refuse_partial_state, prepend=True)
         optimizer.register_load_state_dict_post_hook(self._loaded_whole)
         optimizer.register_step_pre_hook(self._refuse_unsharded_step)
         vars(optimizer)[SHARDS] = self
@@ -98,12 +102,9 @@ class Shards:
     def of(optimizer: Optimizer) -> "Shards | None":
         return vars(optimizer).get(SHARDS)
 
-    def refuse_partial_state(self, _: object = None) -> None:
+    def _refuse_partial_state(self, _: Optimizer) -> None:
         if not self.state_is_whole:
-            raise RuntimeError(
-                "with shard=True a rank holds only a part of the optimizer's state. Call "
-                "optimizer.full_state_dict() on every rank, and save the first rank's result."
-            )
+            raise RuntimeError(PARTIAL_STATE)
 
     def terms(self) -> dict[str, Any]:
         # A rank that loads alone keeps its share, and the rest would be lost unnoticed.

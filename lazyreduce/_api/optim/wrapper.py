@@ -18,22 +18,20 @@ from ..._pipeline.ledger.edits import BackwardWrites, forget_writes
 from ..._pipeline.ledger.ledger import Occasion
 from ..._pipeline.ledger.reader import Reader
 from ..._pipeline.report import Report
-from ..._pipeline.state import GroupState, all_states, state_of
-from ..._pipeline.steps import synchronize
+from ..._pipeline.state import GroupState, SavedGroup, all_states, ranks_of, state_of
+from ..._pipeline.steps import agree_on_sync, finish_sync, note_sums
 from ..._torch import never_compiled
 from . import joint
 from .before_step import Step, sync_before_step
 from .checkpoints import gather_state, load_share, on_cpu, refuse_to_drop_state
 from .own_methods import guarded, has_own_methods
-from .shards import LOST_WITH_A_RANK, Shards
+from .shards import LOST_WITH_A_RANK, PARTIAL_STATE, Shards
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # What a scaler sets on an optimizer for the length of a step.
 _FROM_SCALER = ("found_inf", "grad_scale")
-# What `torch.save` stores.
-_STORED = ("optimizer", "_scope", "_options", "_max_grad_norm", "_shards")
 
 
 class WrappedOptimizer(Optimizer):
@@ -55,7 +53,19 @@ class WrappedOptimizer(Optimizer):
         max_grad_norm: float | None,
         shards: Shards | None,
     ) -> None:
-        self.__setstate__(dict(zip(_STORED, (optimizer, scope, options, max_grad_norm, shards))))
+        may_sum = shards is not None or not options.takes_mean
+        vars(self).update(  # Any other attribute is set on the plain optimizer.
+            optimizer=optimizer,
+            _scope=scope,
+            _options=options,
+            _max_grad_norm=max_grad_norm,
+            _shards=shards,
+            _reader=Reader(partial(parameters_of, optimizer), may_sum),
+            _writes=BackwardWrites(),
+            _has_own_methods=has_own_methods(optimizer),
+            _has_stepped=False,
+        )
+        self._writes.follow(parameters_of(optimizer))
 
     @never_compiled
     def sync(self, **options: "Unpack[SyncOptions]") -> Report:
@@ -66,7 +76,11 @@ class WrappedOptimizer(Optimizer):
         with self._call("sync", options) as state:
             with checking(state.group, "sync"):
                 checked = parse(options, self._options)
-            return synchronize(state, self._scope, checked, Occasion.ASKED)
+            agreement = agree_on_sync(state, self._scope, checked, Occasion.ASKED)
+            report = finish_sync(state, agreement).report
+            if checked.group is not self._options.group and not checked.takes_mean:
+                note_sums(state, agreement.local.inventory)
+            return report
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -79,6 +93,8 @@ class WrappedOptimizer(Optimizer):
         with self._call("step", {}) as state:
             with checking(state.group, "step"):
                 scaler = joint.calling_scaler(self.optimizer) if is_scaled else None
+                if scaler is not None and self._must_unscale(scaler):
+                    joint.refuse_float16(self.optimizer)
             inventory, loss = self._sync_before_step(state, scaler, closure is not None, loss)
             step = self._prepare_step(state, inventory, scaler, kwargs)
             if step and self._shards:
@@ -136,12 +152,8 @@ class WrappedOptimizer(Optimizer):
         if scaler is None:
             self._clip(state, inventory)
             return step
-        # torch's fused optimizers unscale and skip on the device, so the host need not wait.
-        fused = bool(self.optimizer.defaults.get("fused")) and getattr(
-            self.optimizer, _torch.SCALER_CALLS_STEP, False
-        )
+        fused, unscale = self._is_fused(), self._must_unscale(scaler)
         is_scaled = not _torch.has_unscaled(scaler, self)
-        unscale = is_scaled and (not fused or self._max_grad_norm is not None)
         overflow = joint.find_overflow(state, scaler, self, unscale, self._options.transport)
         if not fused and overflow.item():
             return None
@@ -159,6 +171,15 @@ class WrappedOptimizer(Optimizer):
                     delattr(self.optimizer, name)
 
         return fused_step
+
+    def _is_fused(self) -> bool:
+        """torch's fused optimizers unscale and skip on the device, so the host need not wait."""
+        takes_scale = getattr(self.optimizer, _torch.SCALER_CALLS_STEP, False)
+        return bool(self.optimizer.defaults.get("fused") and takes_scale)
+
+    def _must_unscale(self, scaler: GradScaler) -> bool:
+        is_needed = not self._is_fused() or self._max_grad_norm is not None
+        return is_needed and not _torch.has_unscaled(scaler, self)
 
     def _clip(self, state: GroupState, inventory: Inventory) -> None:
         if self._max_grad_norm is not None:
@@ -231,20 +252,30 @@ class WrappedOptimizer(Optimizer):
             delattr(self.optimizer, name)
 
     def __getstate__(self) -> dict[str, Any]:
+        """A file holds none of our private classes, so that those are free to change."""
         if self._shards:
-            self._shards.refuse_partial_state()
-        return {name: vars(self)[name] for name in _STORED}
+            raise RuntimeError(PARTIAL_STATE)
+        options = {name: getattr(self._options, name) for name in SyncOptions.__annotations__}
+        return {
+            "optimizer": self.optimizer,
+            "model": self._scope.model,
+            "norms": self._scope.norms,
+            "options": {**options, "group": ranks_of(self._options.group)},
+            "max_grad_norm": self._max_grad_norm,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        may_sum = self._shards is not None or not self._options.takes_mean
-        vars(self).update(
-            _reader=Reader(partial(parameters_of, self.optimizer), may_sum),
-            _has_own_methods=has_own_methods(self.optimizer),
-            _has_stepped=False,
-            _writes=BackwardWrites(),
-        )
-        self._writes.follow(parameters_of(self.optimizer))
+        optimizer = state["optimizer"]
+        if "_scope" in state:  # Files of formats 1 and 2.
+            scope, options, norm = state["_scope"], state["_options"], state["_max_grad_norm"]
+        else:
+            scope, norm = (
+                Scope((("", optimizer),), state["model"], state["norms"]),
+                state["max_grad_norm"],
+            )
+            ranks = state["options"]["group"]
+            options = Options(**{**state["options"], "group": ranks and SavedGroup(ranks)})
+        WrappedOptimizer.__init__(self, optimizer, scope, options, norm, None)
 
     def __repr__(self) -> str:
         return f"lazyreduce.wrap_optimizer({self.optimizer!r})"

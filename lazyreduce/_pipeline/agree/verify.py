@@ -16,8 +16,8 @@ from .records import DIFFERENT, same
 
 _FORGOTTEN_BROADCAST = (
     "Call lazyreduce.broadcast(model) on every rank after creating or loading parameters, or keep "
-    "these local with exclude=. If they differ on purpose at this point of a step, as under SAM, "
-    "pass verify=False."
+    "these local with exclude=. No hook may step them before the sync. If they differ on purpose "
+    "at this point of a step, as under SAM, pass verify=False."
 )
 _OTHER_MODELS = "The ranks passed different models of one shape. Sync them in the same order."
 

@@ -14,7 +14,7 @@ from ... import _torch
 from ..._options import Options
 from ..identity import keys_of
 from .manifest import Entries, Manifest, Manifests
-from .names import globs_in, ids_in, match_globs, walk
+from .names import globs_in, ids_in, marked_as_ignored, match_globs, walk
 
 Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
 
@@ -85,14 +85,16 @@ def collect(
     manifests: Manifests, scope: Scope, options: Options, ignored: Collection[str] = ()
 ) -> Inventory:
     """`ignored` names are computed on another rank, and left out here unless that loses data."""
-    exclude, with_buffers = options.exclude, options.syncs_buffers
+    exclude, with_buffers, modules = options.exclude, options.syncs_buffers, scope.modules
+    for _, module in modules:
+        exclude += marked_as_ignored(module)
     patterns = globs_in(exclude)
     names, tensors = named_parameters(scope)
     norms = []
     if only_statistics := options.buffers == "statistics":
-        norms = [norm for _, module in scope.modules for norm in _torch.norm_layers(module)]
+        norms = [norm for _, module in modules for norm in _torch.norm_layers(module)]
         with_buffers = bool(norms)
-    buffer_names, buffers = walk(scope.modules, True) if with_buffers or patterns else ([], [])
+    buffer_names, buffers = walk(modules, True) if with_buffers or patterns else ([], [])
 
     globs, excluded, local = {}, [], set[int]()
     if exclude:

@@ -68,3 +68,9 @@ def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:
         return ()
     named = [*module.named_parameters(), *module.named_buffers(), *named_tensors(module)]
     return tuple(tensor for name, tensor in named if name in names)
+
+
+def marked_as_ignored(module: nn.Module) -> tuple[Tensor, ...]:
+    """The tensors that a model has asked DDP to leave alone. Only the whole model can ask that."""
+    model = module.module if isinstance(module, _torch.TorchDDP) else module
+    return ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))

@@ -18,7 +18,7 @@ from .watch import Round, Watch
 _MOST_TARGETS = 256
 
 # The checksums of the rounds that a rank has finished sampling, by the round's number.
-Readings = dict[int, tuple[int, int]]
+Readings = dict[int, tuple[int, ...]]
 
 
 def common_readings(of_ranks: Sequence[Readings]) -> Readings:

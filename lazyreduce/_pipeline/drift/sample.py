@@ -13,8 +13,8 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Sample:
-    def __init__(self, turn: int) -> None:
-        self._turn, self.is_sent = turn, False
+    def __init__(self, turn: int, most_values: int = _MOST_VALUES) -> None:
+        self._turn, self._most_values, self.is_sent = turn, most_values, False
         self._taken: dict[int, list[int | Tensor]] = {}  # By the tensor's id.
         self._checksums: list[int] = []
         self._on_host: list[Tensor] = []
@@ -30,7 +30,7 @@ class Sample:
     def take(self, weight: Tensor) -> None:
         is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
         parts = [weight] if is_plain else dense_parts(weight)
-        views = [view for part in parts for view in sampled(part, _MOST_VALUES, self._turn)]
+        views = [view for part in parts for view in sampled(part, self._most_values, self._turn)]
         self._taken[id(weight)] = list(map(_checksum, views))
 
     def send_to_host(self) -> None:

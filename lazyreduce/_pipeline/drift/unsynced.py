@@ -85,7 +85,7 @@ def note_call(group: Group, inventory: Inventory, options: Options, *, is_sync: 
         weakref.ref(group), options.verify, synced_at, inventory.keys, inventory.manifest
     )
     _calls.put(inventory.parameters, inventory.keys, call)
-    if options.exclude:
+    if inventory.excluded or options.exclude:
         _leave_alone(inventory.excluded + tensors_in(options.exclude))
 
 

@@ -66,6 +66,9 @@ class Sums:
     def __init__(self) -> None:
         self._results: TensorTable[_SummedGradient] = TensorTable()
 
+    def __bool__(self) -> bool:
+        return bool(self._results)
+
     def note(self, inventory: Inventory) -> None:
         for parameter, key in zip(inventory.parameters, inventory.keys):
             if (result := self._results.get(key)) is None and parameter.grad is not None:
