@@ -45,6 +45,14 @@ def main(folder):
     optimizer.step()
     torch.save({"model": model, "optimizer": optimizer}, folder / "optimizer.pt")
 
+    from lazyreduce.integrations.accelerate import LazyReduceAccelerator
+
+    model, accelerator = build(), LazyReduceAccelerator(cpu=True)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+    accelerator.backward(loss(model, 0))
+    optimizer.step()
+    torch.save({"model": model, "optimizer": optimizer}, folder / "accelerate.pt")
+
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
