@@ -3,17 +3,17 @@
 import atexit
 import os
 import socket
-import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from .._comm.link import has_uncaught_exception
 from .._errors import PeerError, logger
-from .._group import devices, launchers
-from .._group.placement import Resources, can_use, index_for
-from .._group.rendezvous import create_group, meet
-from .._group.teardown import end_all_groups
+from .._launch import devices, launchers
+from .._launch.devices import Resources, can_use, index_for
+from .._launch.rendezvous import create_group, meet
+from .._launch.teardown import end_all_groups
 from .._options import parse
 from .._pipeline.call import call
 from .._pipeline.scalars import add_across_ranks
@@ -39,10 +39,11 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
     device, advice = _join(launch, backend, timedelta(seconds=seconds) if seconds else None)
     state_of(None)  # Exit handlers run in reverse order, and `_leave` needs this state still open.
     atexit.register(_leave, os.getpid(), device)
-    # All ranks are here now. From here on, one that is missing can say where it is.
+    # Connect while all ranks are here. That starts the heartbeats, so that a rank that is missing
+    # from a later call can say where it is.
     with call("init", {}, if_lost=advice) as state:
         state.group.exchange(None)
-        if state.group.queues_on(device):
+        if state.group.uses_nccl_for(device):
             # NCCL connects now, under our watch, and not in the program's first collective.
             add_across_ranks(state, torch.zeros(1, device=device), "collective")
     return device
@@ -80,9 +81,10 @@ def _export(**variables: object) -> None:
 
 
 def _leave(owner: int, device: torch.device) -> None:
+    """The exit handler. A forked child inherits it, so it acts only in the process `owner`."""
     if os.getpid() != owner or not dist.is_initialized():
         return
-    failed = hasattr(sys, "last_value")  # Set by an uncaught exception.
+    failed = has_uncaught_exception()
     try:
         state_of(None).group.begin()
     except PeerError:

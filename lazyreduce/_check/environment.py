@@ -9,15 +9,15 @@ import torch.distributed as dist
 
 import lazyreduce
 
+from .._comm.shm import SharedMemoryTransport
 from .._pipeline.state import state_of
-from .._transport.shm import SharedMemoryTransport
 from .ranks import count_ranks, gather, say, summarize
 
 _VARIABLES = ("LAZYREDUCE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "OMP_NUM_THREADS")
 
 
 def describe(device: torch.device) -> None:
-    """The local facts come first, so that they are in the report if the first sync fails."""
+    """Prints the description. What needs no sync comes first, in case the first sync fails."""
     backend = str(dist.get_backend_config()) if dist.is_initialized() else "none"
     variables = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_VARIABLES))
     say("lazyreduce check", "")
@@ -63,12 +63,12 @@ def _name(device: torch.device) -> str:
 
 
 def _channel_and_transport(device: torch.device) -> dict[str, str]:
-    """The only look inside lazyreduce. All ranks must take it together."""
+    """How messages and tensors travel. Every rank must call this, as it may open a transport."""
     state = state_of(None)
     if state.group.link is None:
         return {"channel": "none", "transport": "none"}
     transport = state.transports.choose([device.type], "auto")[device.type]
     return {
-        "channel": "private" if state.group.link.connections.subgroups else "the process group",
+        "channel": "private" if state.group.link.levels else "the process group",
         "transport": "shm" if isinstance(transport, SharedMemoryTransport) else "collective",
     }

@@ -1,1 +1,1 @@
-"""Finding, hearing from and losing the other ranks."""
+"""Former names of modules."""

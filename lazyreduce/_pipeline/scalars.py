@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._transport.route import Route
+from .._comm.communicator import Route
 from .state import GroupState
 
 
@@ -16,9 +16,9 @@ def device_of(parameters: Iterable[Tensor]) -> torch.device:
 
 
 def add_across_ranks(state: GroupState, number: Tensor, transport: str) -> Tensor:
+    """Replaces `number` by its sum over the ranks, and returns it. Every rank must call this."""
     for carrier in state.transports.choose([number.device.type], transport).values():
-        if wait := carrier.start(number.view(-1), Route(), 1.0):
-            wait()
+        carrier.start(number.view(-1), Route(), 1.0).wait()
     return number
 
 
@@ -29,9 +29,10 @@ def is_number(loss: Any) -> bool:
 def average_loss(
     state: GroupState, loss: Any, factor: float, device: torch.device, transport: str
 ) -> Any:
-    """For a closure that has returned a number on some rank. None counts as 0, as a gradient does.
+    """Returns the sum of `factor * loss` over the ranks, where `loss` is a closure's result.
 
-    A line search must see one loss on all ranks, or they take different steps.
+    A line search must see one loss on all ranks, or they take different steps. A loss of None
+    counts as 0, as a missing gradient does.
     """
     counts = is_number(loss)
     if state.group.size == 1:

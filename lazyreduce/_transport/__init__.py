@@ -1,1 +1,1 @@
-"""The ways of moving a flat tensor between ranks."""
+"""Former names of modules."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from faulty import TIMEOUT, fail_in_transfer, join, step
 
 import lazyreduce
-from lazyreduce._group import teardown
+from lazyreduce._comm import nccl
 
 SIZE = 3
 
@@ -37,7 +37,7 @@ def join_like_nccl(abort_is_stuck):
     stand_in = strict_backend.StrictGroup
     stand_in.shutdown, stand_in.__del__ = block, destruct
     stand_in.abort = block if abort_is_stuck else abort
-    teardown.ABORT_SECONDS = 1 if abort_is_stuck else 60
+    nccl.ABORT_SECONDS = 1 if abort_is_stuck else 60
     strict_backend.register()
     lazyreduce.init("strict")
 

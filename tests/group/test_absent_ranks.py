@@ -27,7 +27,7 @@ from faulty import (
 from together import together
 
 import lazyreduce
-from lazyreduce._group import handshake, link
+from lazyreduce._comm import failure, handshake
 from lazyreduce._pipeline.state import state_of
 
 CHANNELS = ["private", "group"]
@@ -81,7 +81,7 @@ def test_the_default_timeout_is_the_groups(channel):
 
 
 def log_soon():
-    link.LOG_EVERY_SECONDS = 1
+    failure.LOG_EVERY_SECONDS = 1
     logged()
 
 
@@ -131,7 +131,7 @@ def test_a_wait_may_outlast_the_deadline_for_connecting():
 
 def interrupted_step():
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    link.LOG_EVERY_SECONDS, messages = 0.5, logged()
+    failure.LOG_EVERY_SECONDS, messages = 0.5, logged()
 
     def interrupt():
         eventually(lambda: messages)

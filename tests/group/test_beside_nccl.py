@@ -6,9 +6,8 @@ import torch.distributed as dist
 from faulty import fail_in_transfer, lost_ranks, new_ranks, on, set_fan_out, step
 from together import together
 
-from lazyreduce._group.channel import device_in_group
+from lazyreduce._comm.communicator import Route
 from lazyreduce._pipeline.state import state_of
-from lazyreduce._transport.route import Route
 
 
 class AcceleratorGroup(dist.ProcessGroup):
@@ -33,8 +32,7 @@ def move_along_every_route():
     terms[:, 0] = -0.0
     for route in [Route(*ends) for ends in [(None, None), (None, 3), (1, None), (4, 0)]]:
         flat = terms[rank].clone()
-        if wait := transport.start(flat, route, 0.5):
-            wait()
+        transport.start(flat, route, 0.5).wait()
         if route.ends_at(rank) and route.source is None:
             torch.testing.assert_close(flat, terms.sum(0) / 2)
         elif route.ends_at(rank):
@@ -65,7 +63,7 @@ def devices_of_the_fallback():
     ours, devices = state_of(group).group, []
     for device in ("cpu", "cuda:3", "meta", "cpu"):
         ours.prefer_device(torch.device(device))
-        devices.append(str(device_in_group(ours.link)))
+        devices.append(str(ours.link.communicator_for_bytes()[1]))
     return devices
 
 

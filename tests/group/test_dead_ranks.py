@@ -28,8 +28,8 @@ from together import together
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lazyreduce
+from lazyreduce._comm.transports import Transports
 from lazyreduce._pipeline.state import state_of
-from lazyreduce._transport.choice import Transports
 
 FAULTS = ["killed", "stopped"]
 
@@ -124,7 +124,7 @@ def fail_in_entry_point(name):
 
 
 def shorten_default_timeout():
-    state_of(None).group.link.default_timeout = TIMEOUT
+    state_of(None).group.link.watchdog.default_timeout = TIMEOUT
 
 
 ENTRY_POINTS = ["broadcast", "check_replicas", "lockstep", "optimizer", "shard", "module"]

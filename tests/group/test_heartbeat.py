@@ -10,8 +10,8 @@ import torch
 from faulty import eventually
 from ranks import DEADLINE, Ranks
 
-from lazyreduce._group import heartbeat
-from lazyreduce._group.background import in_background
+from lazyreduce._comm import heartbeat
+from lazyreduce._comm.background import in_background
 
 
 def look_at_the_main_thread_during_collections():
@@ -59,6 +59,6 @@ def test_the_heartbeat_leaves_a_thread_that_compiles_alone():
 
     with mock.patch.object(heartbeat, "_current_frames", look):
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
-        assert "lazyreduce-store" not in looks
+        assert "lazyreduce-background" not in looks
         in_background(heartbeat._blocking_call).result(DEADLINE)
-        assert "lazyreduce-store" in looks
+        assert "lazyreduce-background" in looks

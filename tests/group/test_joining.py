@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +30,8 @@ from ranks import Ranks
 from together import together
 
 import lazyreduce
-from lazyreduce._group import link, teardown
+from lazyreduce._comm import failure
+from lazyreduce._launch import teardown
 
 
 def init_alone():
@@ -72,7 +73,7 @@ def test_the_timeout_of_init_becomes_the_groups():
 
 
 def init_and_log_soon():
-    link.LOG_EVERY_SECONDS, messages = 0.5, logged()
+    failure.LOG_EVERY_SECONDS, messages = 0.5, logged()
     return raised(lazyreduce.init, timeout=TIMEOUT), messages
 
 
@@ -113,7 +114,7 @@ def end_with_a_stream_that_is_busy_for(polls, failed=False):
     """How many polls were left when the groups were aborted, and what was logged."""
     dist.init_process_group("gloo")
     left, messages, aborted_at = [None] * polls, logged(), []
-    stream = SimpleNamespace(query=lambda: not left or left.pop())
+    stream = mock.Mock(query=lambda: not left or left.pop())
     dist.get_backend_config = lambda _: "cuda:nccl"
     torch.accelerator.current_stream = lambda _: stream
     teardown._torch.abort_all_groups = lambda: aborted_at.append(len(left))

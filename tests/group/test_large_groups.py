@@ -26,8 +26,8 @@ from faulty import (
 )
 from together import together
 
-from lazyreduce._group import handshake, tree
-from lazyreduce._group.heartbeat import Heartbeat
+from lazyreduce._comm import gloo, handshake
+from lazyreduce._comm.heartbeat import Heartbeat
 from lazyreduce._pipeline.state import state_of
 
 
@@ -39,7 +39,7 @@ def tree_of(size, fan_out=2, **env):
 
 @pytest.mark.parametrize("size", [2, 8, 9, 63, 64, 65, 513, 4096])
 def test_the_subgroups_form_one_tree_of_logarithmic_depth(size):
-    places = [tree.places_of(rank, size) for rank in range(size)]
+    places = [gloo.places_of(rank, size) for rank in range(size)]
     for rank, own in enumerate(places):
         assert 1 <= len(own) <= math.ceil(math.log2(size) / 3)
         assert all(place.position == 0 and not place.is_top for place in own[:-1])
@@ -92,7 +92,7 @@ def test_a_large_group_merges_without_a_private_channel():
 def connect_with_deadline(seconds):
     handshake.CONNECT_SECONDS = seconds
     step()
-    assert state_of(None).group.link.connections.subgroups
+    assert state_of(None).group.link.levels
 
 
 @together

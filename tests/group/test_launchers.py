@@ -10,7 +10,7 @@ from ranks import Ranks
 from together import together
 
 import lazyreduce
-from lazyreduce._group.launchers import Launch, find_launch, first_host, is_one_of_several
+from lazyreduce._launch.launchers import Launch, find_launch, first_host, is_one_of_several
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_JOB_NODELIST": "gpu[01-04]"}
 BATCH_SCRIPT = {**ALLOCATION, "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

@@ -33,13 +33,14 @@ from together import together
 from training import with_grad
 
 import lazyreduce
-from lazyreduce._group import ending, link, network, rendezvous
+from lazyreduce._comm import failure, handshake, nccl
+from lazyreduce._launch import rendezvous
 
 ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
 
 
 def init(**options):
-    link._EXIT_GRACE_SECONDS = ending.LINGER_SECONDS = 0.5
+    failure._EXIT_GRACE_SECONDS = nccl.EXIT_LINGER_SECONDS = 0.5
     strict_backend.register_hazardous()
     lazyreduce.init("hazardous", **options)
 
@@ -254,7 +255,7 @@ def test_a_failure_to_connect_names_the_cure_if_ranks_cannot_see_each_others_gpu
 
 def addresses_in_use_after_init(backend):
     """The route to the store is made to start at another of loopback's addresses."""
-    network.address_towards = lambda _: "127.0.0.7"
+    handshake.address_towards = lambda _: "127.0.0.7"
     init() if backend == "hazardous" else lazyreduce.init(backend)
     return set(sockets().values())
 
@@ -271,7 +272,7 @@ def test_beside_nccl_the_private_channel_takes_the_interface_chosen_for_nccl(bac
 
 def choose_no_interface_for_the_channel():
     """GLOO_SOCKET_IFNAME stays set, to keep torch's own Gloo groups on loopback."""
-    network.chosen_interfaces = list
+    handshake.chosen_interfaces = list
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NCCL runs only on Linux")
@@ -289,13 +290,13 @@ def choose_no_interface_for_the_channel():
 )
 def test_the_interface_is_read_as_nccl_reads_it(choice, interface, monkeypatch):
     names = ["lo", "docker0", "eth0", "ib10", "ib1"]
-    monkeypatch.setattr(network, "_running_interfaces", lambda: dict(zip(names, names)))
+    monkeypatch.setattr(handshake, "_running_interfaces", lambda: dict(zip(names, names)))
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", choice)
-    assert network.address_chosen_for_nccl() == interface
+    assert handshake.address_chosen_for_nccl() == interface
 
 
 def init_without_a_private_channel():
-    network.chosen_interfaces, messages = lambda: ["missing0"], logged()
+    handshake.chosen_interfaces, messages = lambda: ["missing0"], logged()
     init()
     step(transport="collective")
     return messages
@@ -350,12 +351,12 @@ def test_a_rank_that_exits_alone_is_named_and_does_not_wait_for_the_others_to_en
     with joined_ranks(2) as ranks:
         ranks.start(exit_process, only=[1])
         ranks.start(lost_ranks, only=[0])
-        (_, lost), was_aborted = ranks.results(deadline=ending.WAIT_SECONDS / 2)
+        (_, lost), was_aborted = ranks.results(deadline=nccl.EXIT_WAIT_SECONDS / 2)
         assert lost == (1,) and was_aborted
 
 
 def exit_after_waiting(seconds):
-    ending.WAIT_SECONDS = seconds
+    nccl.EXIT_WAIT_SECONDS = seconds
     return exit_process()
 
 

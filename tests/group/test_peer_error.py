@@ -20,7 +20,7 @@ from ranks import Ranks
 from together import together
 
 import lazyreduce
-from lazyreduce._group import heartbeat, queued
+from lazyreduce._comm import heartbeat, nccl
 from lazyreduce._pipeline.state import state_of
 
 PROMISE = "The weights are intact"
@@ -124,7 +124,7 @@ def join_queueing_group():
     global subgroup
     dist.Backend.register_backend("queueing", QueueingGroup, devices=["cpu"])
     subgroup = dist.new_group(backend="queueing")
-    queued.DRAIN_SECONDS = 0.1
+    nccl.DRAIN_SECONDS = 0.1
 
 
 def queue_transfer(state=None):

@@ -10,9 +10,8 @@ from faulty import launched_ranks, logged, on, raised, set_environment, show, st
 from together import together
 
 import lazyreduce
-from lazyreduce._group import devices, rendezvous
-from lazyreduce._group.devices import Gpus
-from lazyreduce._group.placement import Resources, place
+from lazyreduce._launch import devices, rendezvous
+from lazyreduce._launch.devices import Gpus, Resources, place
 
 
 def rank(host, local_rank, identities, backend=None, **changes):

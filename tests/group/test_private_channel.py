@@ -26,7 +26,7 @@ from faulty import (
 from together import together
 
 import lazyreduce
-from lazyreduce._group import handshake, network
+from lazyreduce._comm import handshake
 from lazyreduce._pipeline.state import state_of
 
 
@@ -158,10 +158,10 @@ def addresses_of_the_channel(route, chosen):
     """Every address of 127.0.0.0/8 is this host's on Linux, and none is its name's."""
     if not chosen:
         del os.environ["GLOO_SOCKET_IFNAME"]
-    towards = network.address_towards
+    towards = handshake.address_towards
     assert towards(os.environ["MASTER_ADDR"]) == "127.0.0.1"
-    network.address_towards = lambda host: route[host]
-    network.is_loopback = lambda address: address == "127.0.0.1"
+    handshake.address_towards = lambda host: route[host]
+    handshake.is_loopback = lambda address: address == "127.0.0.1"
     asked, options = [], handshake.gloo_options
     handshake.gloo_options = lambda *given: asked.append(given[1]) or options(*given)
     before = sockets()

@@ -17,10 +17,11 @@ import torch.distributed as dist
 from ranks import DEADLINE, Ranks
 
 import lazyreduce
-from lazyreduce._group import devices, tree
-from lazyreduce._transport.collective import CollectiveTransport
-from lazyreduce._transport.shm import SharedMemoryTransport
-from lazyreduce._transport.tree import TreeTransport
+from lazyreduce._comm import gloo
+from lazyreduce._comm.communicator import Communicator
+from lazyreduce._comm.shm import SharedMemoryTransport
+from lazyreduce._comm.transports import TreeTransport
+from lazyreduce._launch import devices
 
 # With a GPU in sight, `init` would pick NCCL.
 LOOPBACK = {
@@ -68,7 +69,7 @@ def set_environment(**variables):
 
 def set_fan_out(members):
     """Makes a tree of the private channel on a few ranks. It must precede the first call."""
-    tree.FAN_OUT = members
+    gloo.FAN_OUT = members
 
 
 def join(how="lazyreduce"):
@@ -200,7 +201,7 @@ def fail_in_transfer(fault, after=2):
 
         transport.start = start_or_fail
 
-    arm(CollectiveTransport)
+    arm(Communicator)
     arm(SharedMemoryTransport)
     arm(TreeTransport)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from training import with_grad
 
 import lazyreduce
+from lazyreduce._comm.communicator import Route
 from lazyreduce._options import DEFAULTS
 from lazyreduce._pipeline.agree.records import Holders
 from lazyreduce._pipeline.collect.inventory import collect, scope_of
@@ -17,7 +18,6 @@ from lazyreduce._pipeline.collect.manifest import Entries, Manifests
 from lazyreduce._pipeline.masks import indices_in, mask_at
 from lazyreduce._pipeline.owners import assign_owners
 from lazyreduce._pipeline.plan import BucketKey, Item, plan_gradients, schedule
-from lazyreduce._transport.route import Route
 
 SIZES = st.lists(st.integers(0, 600), min_size=1, max_size=10)
 

@@ -10,7 +10,7 @@ from torch import nn
 from training import data, mlp, with_grad
 
 import lazyreduce
-from lazyreduce._group.channel import _Hop
+from lazyreduce._comm.channel import _Hop
 from lazyreduce._options import parse
 from lazyreduce._pipeline.pack import staging
 from lazyreduce._pipeline.state import state_of

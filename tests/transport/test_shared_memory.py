@@ -17,8 +17,8 @@ from faulty import fail_in_transfer, new_ranks, on, peer_error, raised, step
 from together import together
 
 import lazyreduce
-from lazyreduce._transport import shm
-from lazyreduce._transport.raw import to_bytes
+from lazyreduce._comm import shm
+from lazyreduce._comm.channel import to_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 

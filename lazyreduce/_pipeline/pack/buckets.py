@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._comm.communicator import FINISHED, Transport
 from ..._options import Options
 from ..._torch import copy_each, multiply_each, profiled
-from ..._transport.route import Transport
 from ..collect.layouts import is_dense
 from ..plan import Transfer
 from ..state import GroupState
@@ -30,7 +30,7 @@ class BucketRunner:
         same_strides: bool = False,
         separate: dict[str, Transport] | None = None,
     ) -> None:
-        """With `separate` transports it may work in a thread of its own."""
+        """With the second communicators as `separate`, the runner may work beside backward."""
         self.group, self.staging = state.group, state.early_staging if separate else state.staging
         self.bucket_mb, self.same_strides = options.bucket_mb, same_strides
         self.transports = separate or state.transports.choose(device_types, options.transport)
@@ -50,7 +50,7 @@ class BucketRunner:
     ) -> None:
         """`before` scales what this rank sends, and `after` what it receives.
 
-        Unless told to `finish`, it leaves the last transfers in flight beside those of the next.
+        With `finish=False`, the last transfers stay in flight, and the next `move` finishes them.
         """
         self.staging.expect(len(tensors))
         run, pending = _Run(self, tensors, before, after, layout), self._pending
@@ -66,6 +66,8 @@ class BucketRunner:
 
 @dataclass
 class _Run:
+    """The tensors and the factors of one `BucketRunner.move`."""
+
     runner: BucketRunner
     tensors: Sequence[Any]
     before: float
@@ -75,23 +77,23 @@ class _Run:
     copies: dict[int, Tensor] = field(default_factory=dict)
 
     def start(self, transfer: Transfer, slot: int) -> Callable[[], None] | None:
-        """Returns what is left to do, if the transport has not finished yet."""
+        """Returns a function that waits and unpacks, or None if the transfer has finished."""
         with profiled("pack"):
             pieces = self._pieces(transfer)
             flat, views = self._pack(transfer, slot, pieces)
         with profiled("transfer"):
             real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
             transport = self.runner.transports[flat.device.type]
-            wait = transport.start(real, transfer.key.route, self.before)
+            work = transport.start(real, transfer.key.route, self.before)
 
         def finish() -> None:
-            if wait is not None:
+            if work is not FINISHED:
                 with profiled("wait"):
-                    wait()
+                    work.wait()
             with profiled("unpack"):
                 self._unpack(transfer, pieces, flat, views)
 
-        if wait is not None:
+        if work is not FINISHED:
             return finish
         finish()
         return None
@@ -109,7 +111,7 @@ class _Run:
     def _pack(
         self, transfer: Transfer, slot: int, pieces: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """There are no views if the data travels from where it lies."""
+        """The flat tensor to send, and a view of it for each piece; none if it travels in place."""
         key, runner = transfer.key, self.runner
         if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []
@@ -128,7 +130,7 @@ class _Run:
         has_result = key.route.source == rank and self.before == self.after == 1 and not converted
         changed = key.route.ends_at(rank) and not has_result
         if changed:
-            # The last factor may be above 1, so it goes where there is more room.
+            # `after` may be above 1, so apply it in the wider dtype, where it cannot overflow.
             on_wire = not converted or key.wire_dtype.itemsize > key.dtype.itemsize
             if self.after != 1 and on_wire:
                 flat.mul_(self.after)

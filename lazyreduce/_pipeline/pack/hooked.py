@@ -5,7 +5,6 @@ when it has no gradient, and one that becomes trainable later gets a place in a 
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._group import gloo
-from ..._group.group import Group
+from ..._comm.group import Group
 from ..._torch import copy_each, gloo_collectives_begun, multiply_each, profiled, unflatten
 from ..collect.gradients import sparse_by_nature
 from ..collect.inventory import Inventory
@@ -26,7 +24,7 @@ DDP_BUCKET_MB = 25
 
 
 class GradBucket:
-    """The methods of `torch.distributed.GradBucket`, of which Python cannot make one."""
+    """Imitates `torch.distributed.GradBucket`, which cannot be created from Python."""
 
     def __init__(self, index: int, buffer: Tensor, parameters: list[Tensor], is_last: bool) -> None:
         self._index, self._buffer = index, buffer
@@ -52,6 +50,8 @@ class GradBucket:
 
 
 class _Place(NamedTuple):
+    """Identifies a parameter's place in the buckets, the same in every step and on every rank."""
+
     target: object
     key: str
     shape: torch.Size
@@ -65,7 +65,10 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CommHook:
-    """`dataclasses.replace` with another `target` gives one that shares the buckets' numbering."""
+    """A registered hook, and the layout of its buckets.
+
+    `dataclasses.replace` with another `target` gives a hook that shares the buckets' numbering.
+    """
 
     state: object
     function: Callable[[Any, Any], Any]
@@ -73,7 +76,7 @@ class CommHook:
     buckets: list[list[_Place]] = field(default_factory=list)
 
     def __repr__(self) -> str:
-        """What the ranks compare."""
+        """The ranks compare this text, to check that they have the same hook and layout."""
         name = getattr(self.function, "__name__", type(self.function).__name__)
         return f"{name}, {len(self.buckets)} buckets so far"
 
@@ -95,7 +98,10 @@ class CommHook:
 
 
 class HookedReduction:
-    """All ranks make one together. `wanted` are the parameters that need a place."""
+    """One sync through a hook. Every rank must create it, with the same mask of `wanted`.
+
+    The wanted parameters that have no place in a bucket yet are given one.
+    """
 
     def __init__(
         self,
@@ -114,7 +120,7 @@ class HookedReduction:
             self._add_buckets(map(self._positions.__getitem__, new), bucket_mb)
 
     def run(self, grads: list[Any], held: int, before: float, after: float) -> int:
-        """Replaces the `held` gradients by the hook's results. Returns the bytes that it got."""
+        """Replaces the `held` gradients by the hook's results. Returns the buckets' bytes."""
         hook, rows = self._hook, []
         for index, places in enumerate(hook.buckets):
             if not self._positions.keys().isdisjoint(places):
@@ -143,7 +149,8 @@ class HookedReduction:
         manifest, parameters = self._inventory.manifest, self._inventory.parameters
         sparse = sparse_by_nature(self._inventory)
         dense = [i for i in new if id(parameters[i]) not in sparse or _is_dense(parameters[i].grad)]
-        # Torch's order, as a rule: that in which backward comes to them. Ranks may differ in it.
+        # Like torch, fill buckets in reverse order of definition, which is roughly backward's. The
+        # ranks may have defined their parameters in different orders, so the first rank's counts.
         mine = sorted(dense, key=manifest.positions.__getitem__, reverse=True)
         order = self._group.merge(mine, lambda orders: orders[0])
         capacity = (bucket_mb or DDP_BUCKET_MB) * 2**20
@@ -169,10 +176,10 @@ class HookedReduction:
         return GradBucket(index, _as_real(buffer).view(-1), parameters, is_last)
 
     def _start(self, bucket: GradBucket) -> Any:
-        link, kind = self._group.link, bucket.buffer().device.type
-        is_on_gloo = link is not None and link.backend_names.get(kind) == "gloo"
-        may_chain = is_on_gloo and self._hook.may_chain_collectives
-        begun = gloo_collectives_begun(kind) if may_chain else 0
+        """Calls the hook, and returns its future."""
+        device = bucket.buffer().device
+        may_chain = self._group.backend_for(device) == "gloo" and self._hook.may_chain_collectives
+        begun = gloo_collectives_begun(device.type) if may_chain else 0
         future = self._hook.function(self._hook.state, bucket)
         if not hasattr(future, "add_done_callback"):
             raise TypeError(
@@ -182,8 +189,9 @@ class HookedReduction:
         # Gloo runs callbacks in its own two threads. If those of several buckets began collectives,
         # they would pair them in any order, or wait for a free thread. So buckets go in turn,
         # unless the hook may be holding the future back for a later bucket.
-        may_be_held_back = isinstance(future, torch.futures.Future)  # Not from `then`, or a work.
-        if may_chain and not may_be_held_back and gloo_collectives_begun(kind) != begun:
+        # Only a future that the hook has made itself is of this class, not one from `then`.
+        may_be_held_back = isinstance(future, torch.futures.Future)
+        if may_chain and not may_be_held_back and gloo_collectives_begun(device.type) != begun:
             self._result_of(future)
         return future
 
@@ -208,15 +216,8 @@ class HookedReduction:
                 multiply_each(list(own.values()), after)
 
     def _result_of(self, future: Any) -> Any:
-        if link := self._group.link:
-            # So that a failure releases what the hook has started there.
-            kinds = [kind for kind, name in link.backend_names.items() if name == "gloo"]
-            link.connections.borrowed_gloo.update(kinds)
-            finished = threading.Event()
-            future.add_done_callback(lambda _: finished.set())
-            # A future's own wait cannot be interrupted, and its error names no rank.
-            link.wait(lambda: finished.wait(gloo.TICK_SECONDS) and (future.wait(), True)[1])
-        return future.wait()
+        link = self._group.link
+        return link.wait_for_hook(future) if link else future.wait()
 
 
 def _has(mask: int, position: int) -> bool:

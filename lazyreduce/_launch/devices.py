@@ -1,15 +1,97 @@
-"""Chooses the backend, and each rank's GPU, from what all ranks report. It does not communicate."""
+"""Finds the GPUs that this process sees, and chooses the backend and each rank's GPU.
 
+"GPU" stands for any kind of accelerator. Nothing here communicates: `place` is a pure function of
+what all ranks have reported.
+"""
+
+import os
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from .._comm.nccl import is_like_nccl
 from .._errors import MismatchError, abridge, compose, name_ranks, ranks_by_value
-from .devices import Gpus
-from .queued import is_queueing
 
 _CURE = "Start one rank for each GPU, on hosts with the same kind of GPU and build of torch"
+
+
+@dataclass(frozen=True)
+class Gpus:
+    """The GPUs that one process sees, and the `backend` that is made for them, such as NCCL.
+
+    `identities` has an entry for each index, equal in all processes that see that same GPU.
+    """
+
+    type: str
+    backend: str
+    has_backend: bool
+    identities: tuple[str, ...]
+    current: int
+
+
+def visible_gpus() -> Gpus | None:
+    """None if there is no GPU, or only one without a backend of its own, such as Apple's."""
+    if not torch.accelerator.is_available():
+        return None
+    accelerator = torch.accelerator.current_accelerator()
+    assert accelerator is not None
+    try:
+        backend = dist.get_default_backend_for_device(accelerator)
+    except ValueError:
+        return None
+    if backend == "gloo" or not (identities := _identities(accelerator.type)):
+        return None
+    current = torch.accelerator.current_device_index()
+    return Gpus(accelerator.type, backend, dist.is_backend_available(backend), identities, current)
+
+
+def select(gpus: Gpus | None, index: int | None) -> torch.device:
+    """Makes a GPU the current one, and returns it; or the CPU if there is no `index`."""
+    if gpus is None or index is None:
+        return torch.device("cpu")
+    torch.accelerator.set_device_index(index)
+    return torch.device(gpus.type, index)
+
+
+def _identities(device_type: str) -> tuple[str, ...]:
+    """A name for each visible GPU. A launcher may show each task another GPU at index 0."""
+    describe = getattr(
+        torch.get_device_module(device_type), "get_device_properties", lambda _: None
+    )
+    properties: list[Any] = [describe(index) for index in range(torch.accelerator.device_count())]
+    names = [str(getattr(gpu, "uuid", "")) for gpu in properties]
+    if not all(name.strip("0-") for name in names) or len(set(names)) < len(names):
+        names = _numbers_on_host(device_type, len(names))
+    for index, gpu in enumerate(properties):
+        # The slices of one GPU have UUIDs of their own, but NCCL takes them for the same.
+        if "MIG" in getattr(gpu, "name", "").split():
+            names[index] = (
+                f"MIG {getattr(gpu, 'pci_domain_id', '')}:{getattr(gpu, 'pci_bus_id', '')}"
+            )
+    machine = _machine()
+    return tuple(f"{machine} {name}" for name in names)
+
+
+def _numbers_on_host(device_type: str, count: int) -> list[str]:
+    """The GPUs' numbers before any masking, for a driver that gives them no distinct UUIDs."""
+    masks = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
+    for mask in (*masks, f"{device_type.upper()}_VISIBLE_DEVICES"):
+        if len(listed := os.environ.get(mask, "").replace(",", " ").split()) == count:
+            return listed
+    return [str(index) for index in range(count)]
+
+
+def _machine() -> str:
+    """Identifies the machine by its kernel, since each container has a host name of its own."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
 
 
 @dataclass(frozen=True)
@@ -28,7 +110,7 @@ class Resources:
 
 @dataclass(frozen=True)
 class Placement:
-    """What a rank is told. `gpu` is an index among those that it sees, or None for the CPU.
+    """The choice for one rank. `gpu` is an index among those that it sees, or None for the CPU.
 
     With `binds_gpu`, torch must be given that GPU as `device_id`. `advice` is for the error that
     comes if the backend cannot connect.
@@ -44,7 +126,7 @@ class Placement:
 
 
 def place(ranks: Sequence[Resources]) -> list[Placement]:
-    """Raises if the ranks ask for different backends, or for one that cannot work."""
+    """Places each rank. Raises if they ask for different backends, or for one that cannot work."""
     hosts = ranks_by_value(range(len(ranks)), (rank.host for rank in ranks))
     local_ranks, indices = {}, {}
     for neighbours in hosts.values():
@@ -63,9 +145,9 @@ def place(ranks: Sequence[Resources]) -> list[Placement]:
         raise ValueError(compose(headline, obstacles, f"{_CURE}; or pass backend='gloo'."))
 
     warning = _warning(first, backend, obstacles) if first and len(ranks) > 1 else None
-    uses_nccl = first is not None and is_queueing(_backend_for(first.type, backend) or "gloo")
+    uses_nccl = first is not None and is_like_nccl(_backend_for(first.type, backend) or "gloo")
     binds_gpu = uses_nccl and not _can_torch_guess(ranks, indices, local_ranks)
-    advice = _hidden_gpus(ranks, indices) if uses_nccl else None
+    advice = _advice_on_hidden_gpus(ranks, indices) if uses_nccl else None
     return [
         Placement(
             backend,
@@ -86,11 +168,15 @@ def can_use(gpus: Gpus, backend: str) -> bool:
 
 
 def index_for(gpus: Gpus, local_rank: int | None) -> int:
+    """The index of the GPU that a rank takes. Without a local rank it keeps its current one."""
     return gpus.current if local_rank is None else local_rank % len(gpus.identities)
 
 
 def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int, int]:
-    """Ranks without a local rank keep their current GPUs, unless two would have the same."""
+    """The GPU of each rank on one host.
+
+    Ranks without a local rank keep their current GPUs, unless two would have the same.
+    """
     seen = {rank: gpus for rank in neighbours if (gpus := ranks[rank].gpus)}
     current = {gpus.identities[gpus.current] for gpus in seen.values()}
     indices = {}
@@ -118,8 +204,11 @@ def _can_torch_guess(
     )
 
 
-def _hidden_gpus(ranks: Sequence[Resources], indices: dict[int, int]) -> str | None:
-    """NCCL reaches a GPU that CUDA_VISIBLE_DEVICES hides, but fails if a cgroup denies it."""
+def _advice_on_hidden_gpus(ranks: Sequence[Resources], indices: dict[int, int]) -> str | None:
+    """Advice for a failure to connect, if the ranks of some host do not see each other's GPUs.
+
+    NCCL reaches a GPU that CUDA_VISIBLE_DEVICES hides, but fails if a cgroup denies it.
+    """
     seen = {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
     hosts = ranks_by_value(seen, (ranks[rank].host_id or ranks[rank].host for rank in seen))
     for who in hosts.values():
@@ -174,7 +263,7 @@ def _warning(gpus: Gpus, backend: str, obstacles: list[str]) -> str | None:
 
 
 def _backend_names(backend: str) -> list[str]:
-    """Of 'nccl', or of 'cpu:gloo,cuda:nccl'."""
+    """The backends in a string such as 'nccl' or 'cpu:gloo,cuda:nccl'."""
     return [part.rpartition(":")[2] for part in backend.split(",")]
 
 

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from .._errors import name_ranks
-from .._group import gloo
-from .._group.group import Group
-from .route import Route
+from .background import TICK_SECONDS
+from .communicator import FINISHED, Route, Work
+from .group import Group
 
 _LARGEST_SLOT = 1 << 20
 _TOTAL_BYTES = 32 << 20
@@ -31,7 +31,7 @@ _SETUP_SECONDS = 10.0
 
 
 class SharedMemoryUnavailable(Exception):
-    """Raised on all ranks together."""
+    """Some rank cannot share memory with the first. Every rank raises this."""
 
 
 def _slot_bytes(size: int) -> int:
@@ -54,13 +54,15 @@ def _is_same_user(connection: socket.socket) -> bool:
 
 
 def _signal_arrives(peer: socket.socket) -> bool:
-    # Waking from sleep takes longer than most waits. Yielding keeps spare ranks running.
+    """Waits one tick for the peer's signal, and consumes it."""
+    # Spin at first, since waking from sleep takes longer than most waits. Yield while spinning, in
+    # case there are more ranks than cores.
     deadline = time.perf_counter() + _SPIN_SECONDS
     readable = select.poll()
     readable.register(peer, select.POLLIN)
     while not readable.poll(0):
         if time.perf_counter() > deadline:
-            if not readable.poll(1000 * gloo.TICK_SECONDS):
+            if not readable.poll(1000 * TICK_SECONDS):
                 return False
             break
         os.sched_yield()
@@ -70,45 +72,48 @@ def _signal_arrives(peer: socket.socket) -> bool:
 
 
 class SharedMemoryTransport:
-    """Two halves used in turn, each with a slot for every rank and one for the sum.
+    """Moves tensors through memory that all ranks have mapped. All ranks must create it together.
 
-    A rank may write to a half as soon as it has passed a barrier in the other half's turn, since
-    all ranks have then finished reading.
+    The memory has two halves, each with a slot for every rank and one for the sum. Transfers use
+    the halves in turn. So a rank may write to one half as soon as it has passed a barrier of the
+    other half's transfer: all ranks have then finished reading the first.
     """
 
     def __init__(self, group: Group) -> None:
         assert group.link is not None
-        self._link = link = group.link
-        self._peers: list[socket.socket] = []  # The first rank's are all others; theirs, the first.
-        self._turn = 0
+        self._watchdog, self._rank, self._size = group.link.watchdog, group.rank, group.size
+        # The first rank has a socket to each other rank, and each of those has one to the first.
+        self._peers: list[socket.socket] = []
+        self._turn = 0  # The half that is in use.
         self._slots: dict[torch.dtype, list[tuple[Tensor, ...]]] = {}
-        slot_bytes = _slot_bytes(link.size)
+        slot_bytes = _slot_bytes(self._size)
         try:
-            memory = self._share(group, 2 * (link.size + 1) * slot_bytes)
+            memory = self._share(group, 2 * (self._size + 1) * slot_bytes)
         except BaseException:
             self.close()
             raise
         self._memory = torch.frombuffer(memory, dtype=torch.uint8).view(2, -1, slot_bytes)
         whole = memoryview(memory)
         slots = [whole[start : start + slot_bytes] for start in range(0, len(whole), slot_bytes)]
-        self._raw_slots = slots[: link.size], slots[link.size + 1 : -1]
+        self._raw_slots = slots[: self._size], slots[self._size + 1 : -1]
 
     def close(self) -> None:
         for peer in self._peers:
             peer.close()
 
     def swap(self, message: bytes) -> list[memoryview] | None:
-        """Every rank's message, and the rest of its slot; or None if one is too long."""
+        """Returns every rank's message, padded to a slot; or None if any rank's is too long."""
         self._turn ^= 1
         slots = self._raw_slots[self._turn]
-        mine = slots[self._link.rank]
+        mine = slots[self._rank]
         mine[0] = fits = len(message) < len(mine)
         if fits:
             mine[1 : 1 + len(message)] = message
         self._barrier()
         return [slot[1:] for slot in slots] if all(slot[0] for slot in slots) else None
 
-    def start(self, flat: Tensor, route: Route, scale: float) -> None:
+    def start(self, flat: Tensor, route: Route, scale: float) -> Work:
+        """See `Transport.start`. The transfer has finished when this returns."""
         if flat.dtype not in self._slots:
             self._slots[flat.dtype] = [half.unbind() for half in self._memory.view(flat.dtype)]
         halves = self._slots[flat.dtype]
@@ -119,9 +124,10 @@ class SharedMemoryTransport:
             if chunk.numel() < length:
                 slots = tuple(slot[: chunk.numel()] for slot in slots)
             self._move(chunk, slots, route, scale)
+        return FINISHED
 
     def _move(self, chunk: Tensor, slots: tuple[Tensor, ...], route: Route, scale: float) -> None:
-        rank, size = self._link.rank, self._link.size
+        rank, size = self._rank, self._size
         if size == 2 and route == Route(None, rank):  # No other rank needs this one's term.
             self._barrier()
             torch.add(slots[1 - rank], chunk, alpha=scale, out=chunk)
@@ -139,7 +145,7 @@ class SharedMemoryTransport:
                 torch.add(slots[0], slots[1], out=chunk)
             return
         else:
-            # Each rank sums its own stretch, so the work of one does not grow with their number.
+            # Each rank sums one part of the chunk, so its work does not grow with the ranks.
             result = slots[size]
             start, stop = (chunk.numel() * edge // size for edge in (rank, rank + 1))
             parts = self._memory[self._turn, :size].view(chunk.dtype)[:, start:stop]
@@ -149,12 +155,13 @@ class SharedMemoryTransport:
             chunk.copy_(result)
 
     def _barrier(self) -> None:
-        # The last peer needs no word of itself, so two ranks simply swap signals.
+        # The first rank hears from all others, and then releases them. It can release the last one
+        # before hearing from it, so two ranks simply swap signals.
         *others, last = self._peers
         for peer in others:
-            self._link.wait(partial(_signal_arrives, peer))
+            self._watchdog.wait(partial(_signal_arrives, peer))
         self._signal(last)
-        self._link.wait(partial(_signal_arrives, last))
+        self._watchdog.wait(partial(_signal_arrives, last))
         for peer in others:
             self._signal(peer)
 
@@ -162,12 +169,13 @@ class SharedMemoryTransport:
         try:
             peer.send(b"\0", socket.MSG_NOSIGNAL)
         except OSError as error:
-            raise self._link.failure(error) from error
+            self._watchdog.blame(error)
 
     def _share(self, group: Group, nbytes: int) -> mmap.mmap:
-        link, first = self._link, self._link.rank == 0
+        """The first rank creates the memory and hands it to the others. Returns the mapping."""
+        first = self._rank == 0
 
-        def together(step: Callable[[], None]) -> None:
+        def on_all_ranks(step: Callable[[], None]) -> None:
             reason = None
             try:
                 step()
@@ -195,7 +203,7 @@ class SharedMemoryTransport:
                     os.fchmod(descriptor, 0o600)
                     os.posix_fallocate(descriptor, 0, nbytes)  # Fail now, not by SIGBUS later.
                     endpoint.bind(address)
-                    endpoint.listen(link.size)
+                    endpoint.listen(self._size)
 
             def connect() -> None:
                 if not first:
@@ -205,7 +213,7 @@ class SharedMemoryTransport:
                     self._peers.append(endpoint.dup())
 
             def hand_out() -> None:
-                while first and len(self._peers) < link.size - 1:
+                while first and len(self._peers) < self._size - 1:
                     peer, _ = endpoint.accept()
                     if _is_same_user(peer):
                         self._peers.append(peer)
@@ -224,7 +232,7 @@ class SharedMemoryTransport:
                 memory = mmap.mmap(descriptor, nbytes)
 
             for step in (create, connect, hand_out, attach):
-                together(step)
+                on_all_ranks(step)
             for peer in self._peers:
                 peer.settimeout(None)
             return memory

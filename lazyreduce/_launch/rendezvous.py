@@ -1,6 +1,6 @@
 """Brings a job's ranks together in the launcher's store, before there is a process group.
 
-They get a part of the store that no earlier group has used: torchrun keeps its store through a
+The ranks get a part of the store that no earlier group has used: torchrun keeps its store through a
 restart, and Gloo would connect to the addresses left there.
 """
 
@@ -9,7 +9,8 @@ import json
 import os
 import threading
 import time
-from concurrent.futures import wait
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
@@ -18,13 +19,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._comm import failure, nccl
+from .._comm.background import finishes, in_background, reserve_threads_for_exit
+from .._comm.handshake import Handshake
 from .._errors import MismatchError, PeerError, logger, name_ranks, shorten
-from . import link, queued
-from .background import in_background, reserve_threads_for_exit
-from .devices import Gpus, select
-from .handshake import Handshake
+from .devices import Gpus, Placement, Resources, place, select
 from .launchers import Launch
-from .placement import Placement, Resources, place
 
 _STORE_SECONDS = 5.0
 _REFUSALS = {error.__name__: error for error in (MismatchError, ValueError)}
@@ -33,11 +33,14 @@ _has_met = False
 
 
 def meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Store, Placement]:
-    """Waits for all ranks. If they cannot be placed, each raises the same error."""
+    """Waits for all ranks. Returns a store for the process group, and this rank's placement.
+
+    If the ranks cannot be placed, each raises the same error.
+    """
     global _has_met
     met = None
     if _has_met:
-        # We may reach the store of the last group just before rank 0 destroys it.
+        # We may reach the store of the last group just before rank 0 destroys it. Then try again.
         with contextlib.suppress(dist.DistNetworkError):
             met = _meet(launch, mine, timeout)
     store, answer = met or _meet(launch, mine, timeout)
@@ -65,7 +68,7 @@ def create_group(
         world_size=launch.size,
         device_id=device if placement.binds_gpu else None,
     )
-    if not queued.is_queueing(placement.backend):
+    if not nccl.is_like_nccl(placement.backend):
         create()
         return device
 
@@ -76,17 +79,18 @@ def create_group(
     reserve_threads_for_exit()
     # With `device_id`, and always from torch 2.15, NCCL connects here, and keeps to no deadline.
     created = in_background(select_and_create)
-    seconds = (timeout or dist.default_pg_timeout).total_seconds()
-    deadline = time.monotonic() + seconds
+    limit = timeout or dist.default_pg_timeout
     advice = f"\n{placement.advice}" if placement.advice else ""
-    while wait([created], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
-        if time.monotonic() >= deadline:
-            raise PeerError(
-                f"timed out after {seconds:g} s of waiting for {placement.backend} to connect. "
-                "A rank may have died; if none has, NCCL_DEBUG=INFO shows where it waits. Restart "
-                f"the job.{advice}"
-            )
+
+    def log_wait() -> None:
         logger.warning("rank %d is waiting for %s to connect.", launch.rank, placement.backend)
+
+    if not _finishes_in_time(created, limit, log_wait):
+        raise PeerError(
+            f"timed out after {limit.total_seconds():g} s of waiting for {placement.backend} to "
+            "connect. A rank may have died; if none has, NCCL_DEBUG=INFO shows where it waits. "
+            f"Restart the job.{advice}"
+        )
     if error := created.exception():
         error.args = (f"{error}{advice}",) if advice else error.args
         raise error
@@ -99,22 +103,33 @@ def _meet(launch: Launch, mine: Resources, timeout: timedelta) -> tuple[dist.Sto
         return store, _answers([mine])[0]
     rendezvous = _Rendezvous(dist.PrefixStore(f"lazyreduce-init{launch.job}", store), launch)
     result = in_background(lambda: rendezvous.join(mine))
-    seconds = timeout.total_seconds()
-    deadline = time.monotonic() + seconds
+
+    def log_wait() -> None:
+        absent = _name_absent(rendezvous)
+        logger.warning("rank %d is waiting for %s to call lazyreduce.init.", launch.rank, absent)
+
     try:
-        while wait([result], min(link.LOG_EVERY_SECONDS, deadline - time.monotonic())).not_done:
-            absent = _name_absent(rendezvous)
-            if time.monotonic() >= deadline:
-                raise PeerError(
-                    f"timed out after {seconds:g} s of waiting for {absent} to join. Call "
-                    "lazyreduce.init on every rank, or raise its timeout=."
-                )
-            logger.warning(
-                "rank %d is waiting for %s to call lazyreduce.init.", launch.rank, absent
+        if not _finishes_in_time(result, timeout, log_wait):
+            raise PeerError(
+                f"timed out after {timeout.total_seconds():g} s of waiting for "
+                f"{_name_absent(rendezvous)} to join. Call lazyreduce.init on every rank, or raise "
+                "its timeout=."
             )
     finally:
         rendezvous.cancelled.set()
     return result.result()
+
+
+def _finishes_in_time(
+    future: "Future[Any]", timeout: timedelta, log_wait: Callable[[], None]
+) -> bool:
+    """Waits, and logs now and then. There is no process group yet, and so no watchdog."""
+    deadline = time.monotonic() + timeout.total_seconds()
+    while not finishes(future, min(failure.LOG_EVERY_SECONDS, deadline - time.monotonic())):
+        if time.monotonic() >= deadline:
+            return False
+        log_wait()
+    return True
 
 
 def _open_store(rank: int, timeout: timedelta) -> dist.Store:
@@ -132,7 +147,10 @@ def _open_store(rank: int, timeout: timedelta) -> dist.Store:
 
 
 class _Rendezvous:
-    """Rank 0 alone reads what all report, so the others' traffic does not grow with the job."""
+    """Each rank reports its resources, and rank 0 answers with a placement or an error.
+
+    Only rank 0 reads all reports, so the traffic of the others does not grow with the job.
+    """
 
     def __init__(self, store: dist.Store, launch: Launch) -> None:
         self._store, self._rank, self._size = store, launch.rank, launch.size
@@ -164,11 +182,11 @@ class _Rendezvous:
         return [rank for rank in range(self._size) if not store.check([f"resources/{rank}"])] or [0]
 
     def _let_all_read(self, store: dist.Store) -> None:
-        """The store may end with rank 0, which is about to raise."""
+        """Keeps rank 0, which may host the store, from raising before all have read the error."""
         if self._rank == 0:
             self._handshake.poll(lambda: store.add("refused", 0) == self._size - 1)
         else:
-            with contextlib.suppress(dist.DistNetworkError):  # It may end before its reply.
+            with contextlib.suppress(dist.DistNetworkError):  # The store may end before it replies.
                 store.add("refused", 1)
 
 
@@ -188,6 +206,6 @@ def _answers(ranks: list[Resources]) -> list[dict[str, Any]]:
 
 def _name_absent(rendezvous: _Rendezvous) -> str:
     absent = in_background(rendezvous.absent)
-    if wait([absent], _STORE_SECONDS).not_done:
+    if not finishes(absent, _STORE_SECONDS):
         return "the store's host"
     return name_ranks(absent.result())

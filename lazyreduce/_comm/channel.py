@@ -1,0 +1,155 @@
+"""Merges a small message from every rank: in one round trip, or up and down the tree.
+
+Gloo checks no sizes, and aborts or delivers garbage if they differ between ranks. So a message
+travels in a frame whose size follows only from earlier messages, which all ranks have seen. What
+does not fit the frame goes in a second round.
+"""
+
+import ctypes
+import marshal
+import struct
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .communicator import Communicator
+from .failure import Watchdog
+from .link import Link
+
+_HEADER = struct.Struct("<4sQ")  # The magic bytes, and the length of the whole message.
+_MAGIC = b"lzr1"
+_LEAST_ROOM = 244
+_SLACK = 64  # A message that grows a little, as by a checksum, must not need a second round.
+# A frame fits the longest of this many recent messages. That is enough for loops that alternate
+# between models, or between `lockstep` and `sync`.
+_REMEMBERED_MESSAGES = 8
+
+
+def to_bytes(contiguous: Tensor) -> bytes:
+    """A CPU tensor's memory as bytes, which torch offers only through NumPy."""
+    start, nbytes, step = contiguous.data_ptr(), contiguous.nbytes, 1 << 30  # It takes a C int.
+    pieces = range(0, nbytes, step)
+    return b"".join([ctypes.string_at(start + at, min(step, nbytes - at)) for at in pieces])
+
+
+def _encode(message: Any) -> bytes:
+    return marshal.dumps(message, 4)  # This version sends an object that occurs twice only once.
+
+
+class _Frames:
+    """The memory for a frame to and from each rank, both as bytes and as tensors."""
+
+    def __init__(self, size: int, ranks: int) -> None:
+        self.size = size
+        memory = memoryview(bytearray(2 * ranks * size))
+        frames = [memory[start : start + size] for start in range(0, len(memory), size)]
+        self.sent, self.received = frames[:ranks], frames[ranks:]
+        self.input, self.output = torch.frombuffer(memory, dtype=torch.uint8).chunk(2)
+
+
+class _Hop:
+    """One step of a merge, in which this rank gets a message from each of some `senders`."""
+
+    def __init__(self, watchdog: Watchdog, senders: int, move: Callable[[_Frames], None]) -> None:
+        self._watchdog, self._senders, self._move = watchdog, senders, move
+        self._recent_room = deque([_LEAST_ROOM], maxlen=_REMEMBERED_MESSAGES)
+        self._usual_frames = _Frames(_HEADER.size + _LEAST_ROOM, senders)
+        self.bytes_sent = 0
+
+    def cross(self, message: Any, recurring: bool) -> list[Any]:
+        """Returns the message of each sender. Only a `recurring` message sizes later frames."""
+        body = _encode(message)
+        room = max(self._recent_room) if recurring else _LEAST_ROOM
+        frames = self._usual_frames
+        if frames.size != _HEADER.size + room:
+            frames = _Frames(_HEADER.size + room, self._senders)
+            self._usual_frames = frames if recurring else self._usual_frames
+        self._send(frames, _HEADER.pack(_MAGIC, len(body)) + body[:room])
+        magics, lengths = zip(*map(_HEADER.unpack_from, frames.received))
+        if magics.count(_MAGIC) < len(magics):
+            self._watchdog.blame(
+                RuntimeError("a collective of your own was paired with lazyreduce's agreement")
+            )
+        bodies: list[Any] = [frame[_HEADER.size :] for frame in frames.received]
+        longest = max(lengths)
+        if longest > room:
+            tails = _Frames(longest - room, self._senders)
+            self._send(tails, body[room:])
+            bodies = [b"".join(parts) for parts in zip(bodies, tails.received)]
+        if recurring:
+            self._recent_room.append(max((longest // _SLACK + 2) * _SLACK, _LEAST_ROOM))
+        return list(map(marshal.loads, bodies))  # `loads` ignores a frame's padding.
+
+    def _send(self, frames: _Frames, data: bytes) -> None:
+        self.bytes_sent += frames.size
+        for frame in frames.sent:
+            frame[: len(data)] = data
+        self._move(frames)
+
+
+class Channel:
+    """Carries a group's messages: over the private channel, or else over the process group."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        # Both lists go from the bottom of the tree up. A small group has a single, upward hop.
+        self._upward: list[_Hop] = []
+        self._downward: list[tuple[_Hop, bool]] = []  # With whether this rank is the sender.
+        # Shared memory sets this. It returns every rank's bytes, or None on all ranks.
+        self.shortcut: Callable[[bytes], list[Any] | None] | None = None
+
+    @property
+    def bytes_sent(self) -> int:
+        """The size of all frames so far. A frame counts once, however many ranks it goes to."""
+        downward = [hop for hop, leads in self._downward if leads]
+        return sum(hop.bytes_sent for hop in self._upward + downward)
+
+    def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
+        """See `Group.merge`. Ranks that are in different calls still exchange equal frames."""
+        if not self._upward:
+            self._open()
+        if self.shortcut and (bodies := self.shortcut(_encode(message))):
+            return combine(list(map(marshal.loads, bodies)))
+        for hop in self._upward:
+            message = combine(hop.cross(message, recurring))
+        for hop, leads in reversed(self._downward):
+            (message,) = hop.cross(message if leads else None, recurring)
+        return message
+
+    def _open(self) -> None:
+        link, watchdog = self._link, self._link.watchdog
+        link.connect()
+        for place, communicator in link.levels:
+            self._upward.append(_Hop(watchdog, communicator.size, partial(_swap, communicator)))
+            if not place.is_top:
+                hop = _Hop(watchdog, 1, partial(_hand_down, communicator))
+                self._downward.append((hop, place.position == 0))
+        if not link.levels:
+            communicator, device = link.communicator_for_bytes()
+            can_swap = communicator.is_gloo and device.type == "cpu"
+            move = partial(_swap, communicator) if can_swap else partial(_relay, link)
+            self._upward.append(_Hop(watchdog, link.size, move))
+
+
+def _swap(communicator: Communicator, frames: _Frames) -> None:
+    """Sends our frame to all ranks in one round, where Gloo's all-gather takes one for each."""
+    communicator.all_to_all(frames.output, frames.input).wait()
+
+
+def _hand_down(communicator: Communicator, frames: _Frames) -> None:
+    """Sends the leader's frame in one round, where Gloo's broadcast takes three for eight ranks."""
+    communicator.scatter_from_first(frames.output, frames.input).wait()
+
+
+def _relay(link: Link, frames: _Frames) -> None:
+    """Swaps frames by way of the device, for NCCL. The host must wait to read the answer."""
+    communicator, device = link.communicator_for_bytes()
+    communicator.wait_for_device()
+    gathered = torch.empty_like(frames.output, device=device)
+    mine = frames.input[: frames.size].to(device)
+    communicator.all_gather(list(gathered.chunk(link.size)), mine).wait()
+    frames.output.copy_(gathered)

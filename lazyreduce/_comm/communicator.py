@@ -1,0 +1,201 @@
+"""Starts collectives, and hands out the `Work` with which to wait for them.
+
+This is the only module that launches a collective on a backend of torch's. The program's process
+group, each Gloo group of the private channel, and overlap's second backend get a `Communicator`.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import gloo, nccl
+from .background import comes_true, finishes
+from .failure import Watchdog
+
+
+class Route(NamedTuple):
+    """Where a tensor travels, in group ranks.
+
+    Without a source, all ranks' tensors are summed. Without a destination, all get the result.
+    """
+
+    source: int | None = None
+    destination: int | None = None
+
+    def starts_at(self, rank: int) -> bool:
+        return self.source is None or self.source == rank
+
+    def ends_at(self, rank: int) -> bool:
+        return self.destination is None or self.destination == rank
+
+
+class Work:
+    """An operation that has been started. Leave its tensors alone until `wait` has returned."""
+
+    def __init__(self, finish: Callable[[], Any] | None) -> None:
+        self._finish = finish
+
+    def wait(self) -> None:
+        """Makes the result ready for use, or raises PeerError. A later call does nothing.
+
+        On NCCL this orders the current stream, and does not block the host. It may be called from
+        another thread than the one that started the operation, but by one thread at a time.
+        """
+        if self._finish is not None:
+            self._finish()
+            self._finish = None
+
+
+FINISHED = Work(None)  # What a transport returns if the result is there already.
+
+
+class Transport(Protocol):
+    """A way to move flat tensors: a `Communicator`, the tree, or shared memory."""
+
+    def start(self, flat: Tensor, route: Route, scale: float) -> Work:
+        """Sends `scale * flat` along `route`, in place. All destinations get the same bits.
+
+        Every rank must start the same transfers in the same order. On a rank that is no
+        destination, `flat` is undefined afterwards.
+        """
+
+
+class Communicator:
+    """Launches collectives on one backend. Ranks are counted as that backend counts them.
+
+    Starting an operation waits for no other rank, except where NCCL itself does: while it connects.
+    The backend is held weakly, so a communicator in an old traceback keeps no connection open.
+    """
+
+    def __init__(
+        self, backend: Any, watchdog: Watchdog, queued: nccl.QueuedWork | None = None
+    ) -> None:
+        """`queued` tracks the unfinished collectives of any backend but Gloo, which takes None."""
+        self._backend, self._watchdog, self._queued = weakref.ref(backend), watchdog, queued
+        self.rank, self.size = backend.rank(), backend.size()
+        self.is_gloo = queued is None
+        self._kinds_launched: set[tuple[str, torch.device, int]] = set()
+
+    def start(self, flat: Tensor, route: Route, scale: float) -> Work:
+        """See `Transport.start`."""
+        source, destination = route
+        if self.size == 2 and source is None and destination is not None and flat.is_cpu:
+            # Between two ranks, Gloo's reduce sends half as much again as a copy of one term does.
+            source = 1 - destination
+            if destination == self.rank:
+                return self._add_term_of(source, flat, scale)
+        if scale != 1 and source in (None, self.rank):
+            flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
+        if source is not None:
+            return self.broadcast(flat, source)
+        return self.all_reduce(flat) if destination is None else self.reduce(flat, destination)
+
+    def all_reduce(self, flat: Tensor) -> Work:
+        options = _options(dist.AllreduceOptions, self.is_gloo)
+        return self._launch("allreduce", flat, [flat], options)
+
+    def reduce(self, flat: Tensor, root: int) -> Work:
+        options = _options(dist.ReduceOptions, self.is_gloo, root)
+        return self._launch("reduce", flat, [flat], options)
+
+    def broadcast(self, flat: Tensor, root: int) -> Work:
+        flat = flat.view(torch.uint8)  # NCCL lacks some dtypes.
+        options = _options(dist.BroadcastOptions, self.is_gloo, root)
+        return self._launch("broadcast", flat, [flat], options)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> Work:
+        """Both tensors have an equal part for each rank."""
+        options = _options(dist.AllToAllOptions, self.is_gloo)
+        return self._launch("alltoall_base", sent, received, sent, [], [], options)
+
+    def scatter_from_first(self, received: Tensor, sent: Tensor) -> Work:
+        """Gives every rank a copy of what the first rank has in `sent`."""
+        parts = [[sent] * self.size] if self.rank == 0 else []
+        options = _options(dist.ScatterOptions, self.is_gloo, 0)
+        return self._launch("scatter", received, [received], parts, options)
+
+    def gather_to_first(self, received: list[Tensor], sent: Tensor) -> Work:
+        """`received` is empty on all ranks but the first. The wait blocks the host, on NCCL too."""
+        parts = [received] if received else []
+        options = _options(dist.GatherOptions, self.is_gloo, 0)
+        return self._launch("gather", sent, parts, [sent], options, blocks_host=True)
+
+    def all_gather(self, received: list[Tensor], sent: Tensor) -> Work:
+        """The wait blocks the host, on NCCL too. On Gloo, `all_to_all` takes fewer round trips."""
+        return self._launch("allgather", sent, [received], [sent], blocks_host=True)
+
+    def wait_for_device(self) -> None:
+        """Waits for the queued collectives, before a copy between the host and the device.
+
+        That copy would wait for them too, but with no timeout and no way to interrupt it.
+        """
+        if self._queued is not None:
+            self._watchdog.wait(partial(comes_true, self._queued.has_finished))
+
+    def _add_term_of(self, other_rank: int, flat: Tensor, scale: float) -> Work:
+        term = torch.empty_like(flat)
+        arrival = self.broadcast(term, other_rank)
+
+        def add() -> None:
+            arrival.wait()
+            torch.add(term, flat, alpha=scale, out=flat)
+
+        return Work(add)
+
+    def _launch(
+        self, method: str, tensor: Tensor, *arguments: Any, blocks_host: bool = False
+    ) -> Work:
+        """Calls a method of the backend. `tensor` tells the collective's device and size."""
+        launch, wait = getattr(self._backend(), method), self._watchdog.wait
+        if self._queued is None:
+            return Work(partial(wait, partial(gloo.finishes, launch(*arguments))))
+        handle = self._launch_on_nccl(method, tensor, partial(launch, *arguments))
+        if blocks_host:
+            return Work(partial(wait, partial(comes_true, handle.is_completed), handle.wait))
+        self._queued.add(handle)
+        return Work(partial(self._order_stream_after, handle, tensor.device, self._queued))
+
+    def _launch_on_nccl(self, method: str, tensor: Tensor, launch: Callable[[], Any]) -> Any:
+        """Returns NCCL's handle.
+
+        NCCL builds its communicator in the first launch, and connects each algorithm when an
+        operation or a size first calls for it. Both block with no deadline. So the first launch of
+        an operation at each power of two runs in a thread, while this one watches the other ranks.
+        """
+        kind = method, tensor.device, tensor.nbytes.bit_length()
+        try:
+            if kind in self._kinds_launched:
+                return launch()
+            future = nccl.launch_in_background(launch, tensor.device)
+            self._watchdog.wait(partial(finishes, future))
+            self._kinds_launched.add(kind)
+            return future.result()
+        except dist.DistError as error:  # Any other error is this rank's own fault.
+            self._watchdog.blame(error)
+
+    def _order_stream_after(
+        self, handle: Any, device: torch.device, queued: nccl.QueuedWork
+    ) -> None:
+        """The host does not wait here, so it is torch's NCCL watchdog that keeps the time."""
+        try:
+            handle.wait()
+            queued.note_awaited(handle, device)
+        except RuntimeError as error:
+            self._watchdog.blame(error)
+
+
+@functools.cache
+def _options(kind: type, is_gloo: bool, root: int | None = None) -> Any:
+    """A collective's options. Backends only read them, so one object serves every call."""
+    options = kind()
+    if root is not None:
+        options.rootRank = root
+    if is_gloo:
+        options.timeout = gloo.NEVER
+    return options

@@ -1,0 +1,200 @@
+"""A process group as the rest of lazyreduce sees it: who is in it, and how to hear from them."""
+
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from .._errors import MismatchError, PeerError
+from . import gloo, nccl
+from .background import in_background
+from .channel import Channel, to_bytes
+from .link import Link
+
+Error = TypeVar("Error", bound=BaseException)
+Result = TypeVar("Result")
+
+_GATHER_ROUND_BYTES = 64 << 20  # What the first rank receives at a time in `gather_bytes`.
+
+
+class Group:
+    """Exchanges messages, which are made of plain built-in values, between a group's ranks.
+
+    Every rank must make the same exchanges in the same order. A rank that is alone has no link,
+    and gets its own message back.
+    """
+
+    def __init__(self, link: Link | None = None, own_rank: int = 0) -> None:
+        self.link = link
+        self.rank, self.size = (link.rank, link.size) if link else (0, 1)
+        self.ranks = link.ranks if link else [own_rank]  # The global rank of each group rank.
+        self.channel = Channel(link) if link else None
+        self._raised_by_all: int | None = None  # The id of the error from `on_all_ranks`.
+        self._talk_ended: threading.Event | None = None
+
+    # Messages
+
+    def merge(self, message: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        """Returns all ranks' messages as one, the same on every rank.
+
+        `combine` makes one message of several that come in the order of their ranks. It must be
+        associative, since it may be given its own results, and these must be plain values too.
+        This is the exchange for every step: later frames are sized to fit its messages.
+        """
+        return self._merge(message, combine, recurring=True)
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Returns every rank's message, in the order of the group's ranks."""
+        messages: list[Any] = self._merge([message], _concatenate, recurring=False)
+        return messages
+
+    def failures(self, reason: str | None) -> dict[int, str]:
+        """Each rank passes why it has failed, or None. Returns the reasons by global rank."""
+        own = [(self.ranks[self.rank], reason)] if reason else []
+        return dict(self._merge(own, _concatenate, recurring=False))
+
+    def shared_token(self) -> str:
+        """Returns a new random name, the same on every rank."""
+        return str(self.merge(secrets.token_hex(16), lambda tokens: tokens[0]))
+
+    def talk_in_background(self, talk: Callable[[], Result]) -> "Future[Result]":
+        """Runs a function that exchanges messages in a thread. The next `begin` waits for it."""
+        ended = self._talk_ended = threading.Event()
+
+        def run() -> Result:
+            try:
+                return talk()
+            except Exception as error:
+                self.end_with(error)
+                raise
+            finally:
+                ended.set()
+
+        return in_background(run, supervised=False)
+
+    def falls_silent_within(self, seconds: float) -> bool:
+        """Whether the function from `talk_in_background`, if any, ends within that time."""
+        return self._talk_ended is None or self._talk_ended.wait(seconds)
+
+    def _merge(self, message: Any, combine: Callable[[list[Any]], Any], recurring: bool) -> Any:
+        if self.channel is None:
+            return combine([message])
+        return self.channel.merge(message, combine, recurring=recurring)
+
+    # The beginning and the end of a call to lazyreduce
+
+    def begin(self, timeout: float | None = None) -> None:
+        """Begins a call with this timeout. Raises PeerError if the group is unusable."""
+        if self._talk_ended is not None:
+            self._talk_ended.wait()
+            self._talk_ended = None
+        self._raised_by_all = None
+        if self.link:
+            watchdog = self.link.watchdog
+            if (failure := watchdog.failure) is not None:
+                message = f"an earlier call on this group failed: {failure.reason}"
+                raise PeerError(message, failure.lost)
+            watchdog.overwrites_weights = False
+            watchdog.timeout = watchdog.default_timeout if timeout is None else timeout
+
+    def end_with(self, error: BaseException) -> bool:
+        """Ends a call that has raised. Returns whether that has made the group unusable.
+
+        Unless every rank raises this error, the others are still in the call, and are released
+        from it with a PeerError.
+        """
+        if not self.link or isinstance(error, MismatchError) or id(error) == self._raised_by_all:
+            self.note_heard(error)
+            return False
+        self.link.watchdog.leave(error)
+        return True
+
+    def on_all_ranks(self, error: Error) -> Error:
+        """Marks an error that every rank raises at the same point, so the group stays usable."""
+        self._raised_by_all = id(error)
+        return error
+
+    def note_heard(self, error: BaseException) -> None:
+        """Marks an error that all ranks know of. Reporting it again would be an extra message."""
+        vars(error).setdefault("_heard_by", set()).add(id(self))
+
+    def has_heard(self, error: BaseException) -> bool:
+        return id(self) in vars(error).get("_heard_by", ())
+
+    @contextmanager
+    def overwriting_weights(self) -> Iterator[None]:
+        """Inside, a PeerError does not say that the model's weights are intact."""
+        if self.link is None:
+            yield
+            return
+        self.link.watchdog.overwrites_weights = True
+        yield
+        # After an error the flag stays set, since `end_with` has yet to word the message.
+        self.link.watchdog.overwrites_weights = False
+
+    # Backends
+
+    def prefer_device(self, device: torch.device) -> None:
+        """Says where the parameters are. Without a private channel, messages travel there."""
+        if self.link and device.type != "cpu" and device.type in self.link.backends.names:
+            self.link.backends.device = device
+
+    def backend_for(self, device: torch.device) -> str | None:
+        """The name of the process group's backend for that device. None if the rank is alone."""
+        return self.link.backends.names.get(device.type) if self.link else None
+
+    def uses_nccl_for(self, device: torch.device) -> bool:
+        return nccl.is_like_nccl(self.backend_for(device) or "gloo")
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether the group has several ranks, and the program has not destroyed it."""
+        return self.link is not None and self.link.backends.process_group_exists()
+
+    @property
+    def has_fast_channel(self) -> bool:
+        """Whether CPU tensors take the same way as messages, so that a message may carry them."""
+        return self.link is not None and self.link.carries_cpu_privately
+
+    @property
+    def may_have_private_channel(self) -> bool:
+        """Whether the private channel is open, or the ranks have yet to try opening it."""
+        link = self.link
+        return link is not None and (not link.watchdog.is_connected or bool(link.levels))
+
+    def close(self) -> None:
+        if self.link:
+            self.link.close()
+
+    def disown(self) -> None:
+        """In a forked child, keeps our backends from being destroyed, as their threads are gone."""
+        if self.link:
+            backends = self.link.backends
+            gloo.keep_forever([*backends.subgroups, *backends.second_gloo, *backends.second_nccl])
+
+
+def _concatenate(lists: list[list[Any]]) -> list[Any]:
+    return [item for items in lists for item in items]
+
+
+def gather_bytes(group: Group, data: memoryview) -> list[bytearray]:
+    """Returns every rank's data on the first rank, and an empty list on the others."""
+    lengths = group.exchange(len(data))
+    if group.link is None:
+        return [bytearray(data)]
+    communicator, device = group.link.communicator_for_bytes()
+    communicator.wait_for_device()
+    room = min(max(lengths), max(1 << 16, _GATHER_ROUND_BYTES // group.size))
+    received = [bytearray() for _ in lengths] if group.rank == 0 else []
+    for start in range(0, max(lengths), room):
+        padded = bytearray(data[start : start + room]).ljust(room, b"\0")
+        mine = torch.frombuffer(padded, dtype=torch.uint8).to(device)
+        pieces = [torch.empty_like(mine) for _ in received]
+        communicator.gather_to_first(pieces, mine).wait()
+        for whole, piece, length in zip(received, pieces, lengths):
+            whole += to_bytes(piece[: max(0, length - start)].cpu())
+    return received

@@ -1,0 +1,175 @@
+"""Opens, holds and closes this rank's connections to the other ranks of a process group."""
+
+import hashlib
+import sys
+import threading
+from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from .. import _torch
+from . import gloo, nccl
+from .background import TICK_SECONDS, finishes, in_background, reserve_threads_for_exit
+from .communicator import Communicator
+from .failure import Backends, Watchdog
+from .handshake import Handshake, wants_private_channel
+from .heartbeat import Failure
+
+Result = TypeVar("Result")
+
+
+class Level(NamedTuple):
+    """One subgroup of the private channel that this rank is in."""
+
+    place: gloo.Place
+    communicator: Communicator
+
+
+class Link:
+    """The communicators and the watchdog of a process group that has several ranks.
+
+    Making a link does not communicate. The group's first message calls `connect`.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, store: dist.Store) -> None:
+        self.ranks = dist.get_process_group_ranks(group)
+        self.rank, self.size = group.rank(), len(self.ranks)
+        self.backends = Backends(group)
+        names = self.backends.names
+        # Without a private channel, messages use the process group's backend for this device type.
+        # A mixed group has two timeouts, and the host's waits take that of the CPU's backend.
+        self._message_device_type = "cpu" if "cpu" in names else next(iter(names))
+        timeout = _torch.group_timeout(group, self._message_device_type).total_seconds()
+        # Sibling groups may have been given the same store, but never the same members.
+        members = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
+        self._store = dist.PrefixStore(f"lazyreduce/{members}", store)
+        self.watchdog = Watchdog(self.backends, self._store, self.rank, self.ranks, timeout)
+        self.levels: list[Level] = []  # From the bottom up. Empty without a private channel.
+        # Whether CPU tensors take the private channel, which must then be a single Gloo group.
+        self.carries_cpu_privately = False
+        self._on_process_group: dict[str, Communicator] = {}
+
+    def connect(self) -> None:
+        """Meets the other ranks in the store, and opens the private channel if all ranks can."""
+        backends, watchdog, heartbeat = self.backends, self.watchdog, self.watchdog.heartbeat
+        handshake = Handshake(self._store, self.rank, self.size, watchdog.has_ended)
+        wanted = wants_private_channel()
+
+        def meet() -> tuple[str, list[gloo.Subgroup]]:
+            heartbeat.start()
+            prefix = handshake.fresh_prefix()
+            return prefix, handshake.open_private_channel(prefix, wanted, backends.has_nccl)
+
+        prefix, backends.subgroups = self.wait_for_future(in_background(meet))
+        self.levels = [
+            Level(s.place, Communicator(s.backend, watchdog)) for s in backends.subgroups
+        ]
+        if backends.has_nccl:
+            reserve_threads_for_exit()
+            watchdog.exit_barrier = nccl.ExitBarrier(heartbeat, prefix, self.rank, self.size)
+        if self.levels and not gloo.needs_tree(self.size):
+            # A CPU backend other than Gloo was chosen for a reason, so it gets the data.
+            self.carries_cpu_privately = backends.names.get("cpu", "gloo") == "gloo"
+        watchdog.is_connected = True
+
+    def communicator_for(self, device_type: str) -> Communicator | None:
+        """The communicator that carries such tensors between all ranks, if there is one."""
+        if device_type == "cpu" and self.carries_cpu_privately:
+            return self.levels[0].communicator
+        if device_type not in self._on_process_group and device_type in self.backends.names:
+            self.backends.borrow(device_type)
+            queued = None if self.backends.names[device_type] == "gloo" else self.backends.queued
+            group = self.backends.process_group()
+            self._on_process_group[device_type] = Communicator(group, self.watchdog, queued)
+        return self._on_process_group.get(device_type)
+
+    def communicator_for_bytes(self) -> tuple[Communicator, torch.device]:
+        """A communicator of all ranks for data of the host's, and the device to put the data on."""
+        kind = "cpu" if self.carries_cpu_privately else self._message_device_type
+        communicator = self.communicator_for(kind)
+        assert communicator is not None
+        for device in (self.backends.device, self.backends.process_group().bound_device_id):
+            if device is not None and device.type == kind:
+                return communicator, device
+        return communicator, torch.device(kind)
+
+    def open_second_communicator(self, device: torch.device, token: str) -> Communicator | None:
+        """Makes another backend for the device's tensors. Returns None if that is not possible.
+
+        Every rank must call this, with the same new `token`, and with no collective of the
+        program's under way. Transfers during backward need such a backend: the ranks reach a
+        collective of the program's, such as SyncBatchNorm's, between different transfers of ours,
+        and on one backend the two would be paired.
+        """
+        if not self.levels:
+            return None
+        store, backends = dist.PrefixStore(token, self._store), self.backends
+        name = backends.names.get(device.type, "gloo")
+        if name == "gloo":
+            options = _torch.gloo_options_like(backends.subgroups[0].backend)
+            _torch.set_gloo_timeout(options, gloo.NEVER)
+            connect = partial(dist.ProcessGroupGloo, store, self.rank, self.size, options)
+            backends.second_gloo.append(self.wait_for_future(in_background(connect)))
+            return Communicator(backends.second_gloo[-1], self.watchdog)
+        if (make := _torch.backend_maker(name, self.ranks, device)) is None:
+            return None
+        timeout = timedelta(seconds=self.watchdog.default_timeout)
+        create = partial(make, store, self.rank, self.size, timeout)
+        backends.second_nccl.append(self.wait_for_future(in_background(create)))
+        communicator = Communicator(backends.second_nccl[-1], self.watchdog, backends.queued)
+        # NCCL connects in its first collective, which must not fall beside one of the program's.
+        communicator.all_reduce(torch.zeros(1, device=device)).wait()
+        return communicator
+
+    def wait_for_future(self, future: "Future[Result]") -> Result:
+        """The result of a function from `in_background` that depends on the other ranks."""
+        return cast(Result, self.watchdog.wait(partial(finishes, future), future.result))
+
+    def wait_for_hook(self, future: Any) -> Any:
+        """The value of a torch future for collectives that the program's own code has started."""
+        for device_type in self.backends.names:  # A failure must release those collectives too.
+            self.backends.borrow(device_type)
+        # The future's own wait cannot be interrupted, and its error names no rank.
+        finished = threading.Event()
+        future.add_done_callback(lambda _: finished.set())
+        return self.watchdog.wait(partial(finished.wait, TICK_SECONDS), future.wait)
+
+    def break_off(self) -> None:
+        """Fails what other threads have pending on our Gloo backends, so that they can end."""
+        self.watchdog.failure = self.watchdog.failure or Failure("the process group was closed.")
+        self.backends.abort_own_gloo()
+
+    def announce_exit(self) -> None:
+        """On NCCL, tells the others that this rank's device has finished its part for good."""
+        if self.watchdog.exit_barrier and self.watchdog.failure is None:
+            self.watchdog.exit_barrier.arrive()
+
+    def wait_for_others_to_exit(self) -> None:
+        """Call this after `announce_exit`, and before aborting a healthy NCCL."""
+        if self.watchdog.exit_barrier and self.watchdog.failure is None:
+            self.watchdog.exit_barrier.wait(
+                has_lost_a_rank=lambda: bool(self.backends.departed()[0]),
+                may_host_store=self.ranks[self.rank] == 0,
+            )
+
+    def close(self) -> None:
+        """Ends our threads and connections. The process group may be gone already."""
+        barrier = self.watchdog.exit_barrier
+        if self.backends.second_nccl and barrier and not barrier.has_arrived:
+            self.backends.queued.drain(nccl.DRAIN_SECONDS)
+            self.announce_exit()
+            if not has_uncaught_exception():
+                self.wait_for_others_to_exit()
+        self.watchdog.close()
+        self.backends.close()
+        self.levels, self.carries_cpu_privately = [], False
+        del self._store  # A traceback may outlive the group, and must not keep the port in use.
+
+
+def has_uncaught_exception() -> bool:
+    """Whether the interpreter is exiting because of an exception."""
+    return hasattr(sys, "last_value")

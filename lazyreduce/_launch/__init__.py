@@ -1,0 +1,1 @@
+"""Joining a job and leaving it: the launcher, the devices, the rendezvous, and the exit."""
