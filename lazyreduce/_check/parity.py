@@ -9,8 +9,8 @@ from torch import Tensor
 
 import lazyreduce
 
+from .._comm.channel import to_bytes
 from .._errors import name_ranks
-from .._transport.raw import to_bytes
 from .models import MODELS, Model
 from .ranks import count_ranks, gather, own_rank, say, summarize
 from .training import ENTRY_POINTS, EntryPoint, Share, shares_of_ranks, train_alone

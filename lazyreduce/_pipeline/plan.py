@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .._transport.route import Route
+from .._comm.communicator import Route
 from .agree.records import Holders
 from .collect.manifest import Manifest
 from .masks import indices_in

@@ -9,11 +9,11 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch
-from .._group.gloo import keep_forever
-from .._group.group import Group
-from .._group.launchers import is_one_of_several
-from .._group.link import Link
-from .._transport.choice import Transports
+from .._comm.gloo import keep_forever
+from .._comm.group import Group
+from .._comm.link import Link
+from .._comm.transports import Transports
+from .._launch.launchers import is_one_of_several
 from .agree.verify import Replicas
 from .collect.manifest import Manifests
 from .drift.monitor import DriftMonitor

@@ -19,8 +19,8 @@ from torch.nn.utils import clip_grads_with_norm_
 from .._api.ddp.comm_hooks import with_comm_hook
 from .._api.optim import joint
 from .._api.replicas import copy_replica
+from .._comm.group import Group
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
-from .._group.group import Group
 from .._options import Options
 from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, check_globs
 from .._pipeline.agree.records import DIFFERENT, same_unless_empty

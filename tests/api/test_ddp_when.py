@@ -183,7 +183,7 @@ def test_one_rank_may_work_alone_between_steps(work, accumulates):
     model = Model()
     twin, net = copy.deepcopy(model), DDP(model)
     # While the heartbeat looks at this thread's frames, it keeps an earlier graph alive.
-    heartbeat = mock.patch("lazyreduce._group.heartbeat._blocking_call", return_value=None)
+    heartbeat = mock.patch("lazyreduce._comm.heartbeat._blocking_call", return_value=None)
     with heartbeat, counting_reductions() as counter:
         train(net, loss, [dist.get_rank()], alone)
     assert counter.call_count == 24

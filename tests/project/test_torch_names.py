@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from training import mlp, with_grad
 
 from lazyreduce import _torch
-from lazyreduce._group.gloo import keep_forever
+from lazyreduce._comm.gloo import keep_forever
 
 
 def test_unflattening_goes_by_rows_whatever_the_strides():

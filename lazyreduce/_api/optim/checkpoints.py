@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._comm.group import gather_bytes
 from ..._options import Options
 from ..._pipeline.agree.agreement import agree_on, checking
 from ..._pipeline.agree.records import Holders
 from ..._pipeline.collect.inventory import Scope, collect, parameters_of
 from ..._pipeline.masks import mask_of
 from ..._pipeline.state import GroupState
-from ..._transport.gather import gather_bytes
 from .shards import Shards
 
 

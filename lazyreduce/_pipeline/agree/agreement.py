@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
+from ..._comm.group import Group
 from ..._errors import MismatchError, ranks_by_value, shorten
-from ..._group.group import Group
 from ..._torch import profiled
 from ..collect.inventory import Inventory
 from ..collect.manifest import digest_of

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._comm.channel import to_bytes
+from ..._comm.group import Group
 from ..._errors import MismatchError, compose
-from ..._group.group import Group
 from ..._torch import inner_tensors
-from ..._transport.raw import to_bytes
 from ..collect.layouts import as_coo
 from ..collect.manifest import digest_of
 from . import explain

@@ -6,7 +6,7 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._group.group import Group
+from ..._comm.group import Group
 from ..._torch import profiled, version
 from ..collect.inventory import Inventory
 from ..identity import TensorTable, keys_of

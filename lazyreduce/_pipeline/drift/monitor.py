@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..._comm.group import Group
 from ..._errors import MismatchError
-from ..._group.group import Group
 from ..._options import Verify
 from ..agree.records import DIFFERENT, same
 from ..agree.verify import Replicas

@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from ..._transport.raw import to_bytes
+from ..._comm.channel import to_bytes
 from ..agree.checksums import as_real, dense_parts, sampled
 
 _MOST_VALUES = 1 << 16  # Of one tensor. Each sample of a larger one has other rows.

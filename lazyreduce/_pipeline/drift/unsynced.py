@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ... import _torch
+from ..._comm.group import Group
 from ..._errors import DriftWarning, MismatchError, abridge, warn_and_log
-from ..._group.group import Group
 from ..._options import Options, Verify
 from ..agree.checksums import SPOT_CHECK, checksum
 from ..collect.gradients import has_values

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ... import _torch
+from ..._comm.group import Group
 from ..._errors import compose
-from ..._group.group import Group
 from ..agree.checksums import checksum, differences, differences_by_name
 from ..collect.inventory import Inventory, parameters_of
 from ..masks import indices_in, intersection, mask_of

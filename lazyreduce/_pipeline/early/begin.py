@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._group.queued import current_stream
+from ..._comm.nccl import current_stream
 from ..._options import Options
 from ..agree.agreement import Agreement, Proposal, agree, try_to_agree
 from ..agree.records import DIFFERENT, Holders, same

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ... import _torch
-from ..._group.background import in_background
-from ..._group.queued import current_stream
+from ..._comm.background import in_background
+from ..._comm.nccl import current_stream
 from ..collect.gradients import is_fit, own_copy
 from ..collect.inventory import Inventory
 from ..collect.layouts import is_dense

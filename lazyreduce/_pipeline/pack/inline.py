@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._group.group import Group
+from ..._comm.group import Group
 from ..._options import Options
 from ..._torch import copy_each, profiled
 from ..agree.records import joined, same_unless_empty

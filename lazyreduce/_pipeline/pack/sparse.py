@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..._transport.route import Route
+from ..._comm.communicator import Route
 from ..collect.layouts import coo, empty_coo
 from ..collect.manifest import Spec
 from ..plan import BucketKey, Item, schedule

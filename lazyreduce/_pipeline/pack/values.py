@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..._comm.communicator import Route
 from ..._torch import inner_tensors
-from ..._transport.route import Route
 from ..collect.layouts import as_coo, in_layout_of
 from ..collect.manifest import Spec
 from ..plan import BucketKey, Item, schedule
