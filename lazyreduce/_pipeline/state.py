@@ -9,12 +9,12 @@ from typing import Any
 import torch.distributed as dist
 
 from .. import _torch
+from .._comm.gloo import keep_forever
+from .._comm.group import Group
+from .._comm.link import Link
+from .._comm.transports import Transports
 from .._errors import name_ranks
-from .._group.gloo import keep_forever
-from .._group.group import Group
-from .._group.launchers import is_one_of_several
-from .._group.link import Link
-from .._transport.choice import Transports
+from .._launch.launchers import is_one_of_several
 from .agree.verify import Replicas
 from .collect.manifest import Manifests
 from .drift.monitor import DriftMonitor
@@ -162,5 +162,6 @@ def _disown_all() -> None:
         _inherited_worlds.add(dist.group.WORLD)
 
 
+# At import, since a worker may be forked before the rank's first call. It acts only in the child.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)

@@ -17,8 +17,8 @@ LAYERS = [
     ["__init__", "_old_names"],
     ["_api"],
     ["_pipeline"],
-    ["_transport"],
-    ["_group"],
+    ["_launch"],
+    ["_comm"],
     ["_errors", "_options", "_torch"],
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 Environment = Mapping[str, str]
 
-# Above the services and below the ports that Linux hands out. Their number is a prime.
+# The ports that we derive from a job's id. They lie above those of services, and below those that
+# Linux hands out. Their number is a prime, which spreads similar ids.
 _PORTS = range(15000, 15000 + 13997)
 # SLURM gives the ids above this to the batch script and to salloc's shell.
 _LAST_STEP_ID = 0xFFFFFFF0
@@ -15,7 +16,7 @@ _LAST_STEP_ID = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class _Launcher:
-    """The names of a launcher's variables. It is recognised by `mark`."""
+    """The names of a launcher's variables. The launcher is present if `mark` is set."""
 
     name: str
     mark: str
@@ -34,8 +35,8 @@ _TORCHRUN = _Launcher("torchrun", "RANK", "RANK", "WORLD_SIZE", "LOCAL_RANK")
 _SRUN = _Launcher(
     "srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"
 )
-# The first that is present counts. mpirun starts its daemons with srun, whose variables its ranks
-# inherit; and srun sets those of PMI or PMIx beside its own.
+# The first launcher that is present counts. The order matters: mpirun starts its daemons with srun,
+# whose variables its ranks inherit; and srun sets those of PMI or PMIx beside its own.
 _CLUSTER_LAUNCHERS = (
     _mpirun("OMPI"),
     _mpirun("MV2"),
@@ -52,8 +53,8 @@ _CLUSTER_LAUNCHERS = (
 class Launch:
     """This process's part in a job.
 
-    `job` tells it from another job that uses the same port. `address`, the store's host and port,
-    is None if the launcher has set torchrun's variables itself.
+    `job` is an id that tells this job from another on the same port. `address`, the store's host
+    and port, is None if the launcher has set torchrun's variables itself.
     """
 
     rank: int
@@ -74,10 +75,13 @@ def is_one_of_several(env: Environment = os.environ) -> bool:
 
 
 def find_launch(env: Environment = os.environ) -> Launch | None:
-    """None for a process that runs alone. Raises if it is one of several but cannot join them."""
+    """Reads this process's part in its job, or returns None if it runs alone.
+
+    Raises if it is one of several tasks, but the variables do not suffice to join them.
+    """
     stated_size = _number(env, "WORLD_SIZE")
     if env.get("RANK") and stated_size is not None:
-        return Launch(*_place(env, _TORCHRUN, stated_size))
+        return Launch(*_ranks_and_size(env, _TORCHRUN, stated_size))
     if stated_size == 1:
         return None
     launcher = _cluster_launcher(env)
@@ -99,7 +103,7 @@ def find_launch(env: Environment = os.environ) -> Launch | None:
             f"WORLD_SIZE is {stated_size}, but {launcher.name} started {size} tasks. Unset "
             "WORLD_SIZE, and start one task for each rank."
         )
-    rank, size, local_rank = _place(env, launcher, size)
+    rank, size, local_rank = _ranks_and_size(env, launcher, size)
     # Under mpirun, the ranks are not all in the same step.
     step = "SLURM_STEP_ID" if launcher is _SRUN else "PMIX_NAMESPACE"
     job = ".".join(filter(None, [env.get("SLURM_JOB_ID"), env.get(step)]))
@@ -117,7 +121,7 @@ def local_rank(env: Environment = os.environ) -> int | None:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list in SLURM's syntax, such as `rack[1-2]-gpu[07,09-12],spare`."""
+    """The first host of a list in SLURM's syntax, such as `rack[1-2]-gpu[07,09-12],spare`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 
@@ -128,14 +132,17 @@ def _cluster_launcher(env: Environment) -> _Launcher | None:
             if launcher is _SRUN and _is_typed_into_a_shell(env):
                 return None
             size = _number(env, launcher.size) or _number(env, "WORLD_SIZE")
-            # If no size is known, the first rank cannot tell, and the others raise.
+            # Without a size, only a rank above 0 knows that it has company, and raises later.
             several = size > 1 if size else _number(env, launcher.rank)
             return launcher if several else None
     return None
 
 
 def _is_typed_into_a_shell(env: Environment) -> bool:
-    """`srun -n 4 --pty bash` is a step of four tasks, of which only the first runs anything."""
+    """Whether the script was started from a SLURM shell or batch script, and not as a task.
+
+    `srun -n 4 --pty bash` is a step of four tasks, of which only the first runs anything.
+    """
     if (_number(env, "SLURM_STEP_ID") or 0) > _LAST_STEP_ID:
         return True
     # A step that is started from such a shell inherits SLURM_PTY_PORT, but not the terminal.
@@ -143,7 +150,10 @@ def _is_typed_into_a_shell(env: Environment) -> bool:
     return "SLURM_PTY_PORT" in env and env["SLURM_PROCID"] == "0" and not is_task and os.isatty(0)
 
 
-def _place(env: Environment, launcher: _Launcher, size: int) -> tuple[int, int, int | None]:
+def _ranks_and_size(
+    env: Environment, launcher: _Launcher, size: int
+) -> tuple[int, int, int | None]:
+    """This task's rank, the job's size, and the local rank if the launcher gives one."""
     rank = _number(env, launcher.rank) or 0
     if not 0 <= rank < size:
         raise RuntimeError(

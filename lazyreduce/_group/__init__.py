@@ -1,1 +1,0 @@
-"""Finding, hearing from and losing the other ranks."""

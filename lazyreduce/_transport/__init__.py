@@ -1,1 +1,0 @@
-"""The ways of moving a flat tensor between ranks."""
