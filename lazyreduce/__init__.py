@@ -1,15 +1,15 @@
 """Data-parallel training for PyTorch that reduces gradients after backward is over."""
 
-from . import _old_names
-from ._api.ddp.module import DistributedDataParallel
+from . import _stored
 from ._api.init import init
 from ._api.last_report import last_report
 from ._api.lockstep import lockstep
 from ._api.optim.wrap import wrap_optimizer
 from ._api.overlap import overlap
 from ._api.replicas import broadcast, check_replicas
-from ._api.switch.patch import patch
 from ._api.sync import sync
+from ._ddp.module import DistributedDataParallel
+from ._ddp.switch import patch, switched_class
 from ._errors import DriftWarning, MismatchError, PeerError
 from ._pipeline.report import Report
 
@@ -28,8 +28,9 @@ __all__ = [
     "lockstep",
     "overlap",
     "patch",
+    "switched_class",
     "sync",
     "wrap_optimizer",
 ]
 
-_old_names.register()
+_stored.alias_moved_modules()

@@ -6,6 +6,7 @@ None is needed to import this module, and those that serve only speed have a fal
 import gc
 import itertools
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -37,6 +38,9 @@ def _find(path: str, fallback: Any = None) -> Any:
         return reduce(getattr, path.split("."), torch)
     except AttributeError:
         return fallback or missing
+
+
+_disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
 
 
 def _caller(kind: type[Caller], method: str) -> Caller | None:
@@ -207,6 +211,70 @@ def walk_module(
             walk_module(child, inner, names, tensors, buffers, ancestors)
 
 
+def parameters_of_module(module: nn.Module) -> list[Tensor]:
+    """Lists every parameter, a tied one perhaps twice. Without names, this is the fastest walk."""
+    found: list[Tensor | None] = []
+    modules, seen = [module], {id(module)}
+    for part in modules:
+        found += part._parameters.values()
+        if children := part._modules:
+            for child in children.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    modules.append(child)
+    return [parameter for parameter in found if parameter is not None]
+
+
+_CALL_OVERRIDE = "_compiled_call_impl"
+
+
+def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], None]:
+    """Calls `notify` before each `module(...)`, until the returned function is called.
+
+    A forward hook would reach the module's copies and files, and TorchScript would try to compile
+    it. So this takes the slot of `Module.compile`, which torch leaves out of all those. Compiled
+    code that has inlined the module skips the slot too, so such a call is not noticed.
+    """
+    weak_module = weakref.ref(module)
+    watcher = _CallWatcher(weak_module, notify, vars(module).get(_CALL_OVERRIDE))
+    vars(module)[_CALL_OVERRIDE] = watcher
+
+    def stop() -> None:
+        watcher.notify = None
+        attributes = {} if (alive := weak_module()) is None else vars(alive)
+        # Watchers of several wrappers may lie on top of each other, and stop in any order.
+        while isinstance(top := attributes.get(_CALL_OVERRIDE), _CallWatcher) and not top.notify:
+            attributes[_CALL_OVERRIDE] = top.replaced
+        if top is None:
+            attributes.pop(_CALL_OVERRIDE, None)
+
+    return stop
+
+
+class _CallWatcher:
+    def __init__(self, module: Callable[[], Any], notify: Callable[[], None], replaced: Any):
+        self._module, self.replaced = module, replaced
+        self.notify: Callable[[], None] | None = notify
+
+    @_disable_dynamo(recursive=False)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._note_call()(*args, **kwargs)
+
+    @_disable_dynamo
+    def _note_call(self) -> Any:
+        """Returns what would have been called without this watcher."""
+        # A clone that has copied the module's `__dict__` comes here too, and must run itself.
+        caller: Any = _caller(nn.Module, "_wrapped_call_impl")
+        caller = self._module() if caller is None else caller
+        if (notify := self.notify) and caller is self._module():
+            notify()
+        return self.replaced or caller._call_impl
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module with its own `__getstate__` may store the slot, which then holds None."""
+        return type(None), ()
+
+
 def _instances_of(kind: type, having: str) -> list[Any]:
     """All in this process that have that attribute of their own. The search is slow."""
     kinds = [kind]
@@ -274,6 +342,8 @@ def inputs_to_device(args: Any, kwargs: Any, device: torch.device) -> tuple[Any,
 
 # Join
 
+JOIN_CONFIG = "_join_config"
+
 
 def calling_join() -> Join | None:
     """The one that is being made. It tells its joinables neither of itself nor of each other."""
@@ -298,6 +368,11 @@ def optimizer_of_join_hook(hook: Any) -> Optimizer | None:
 def has_been_in_join(joinable: Any) -> bool:
     """From the making of an enabled Join until that of the next."""
     return bool(joinable._join_config.enable)
+
+
+def note_last_to_join(wrapper: Any, rank: int) -> None:
+    """Sets the attribute in which torch's class tells whose model all ranks have after a join."""
+    wrapper._authoritative_rank = rank
 
 
 def keep_from_notifying(joinable: Any) -> None:
@@ -353,6 +428,35 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
     return handle
 
 
+def run_hook_first(handle: Any) -> None:
+    """Moves a hook before the others of its tensor."""
+    hooks = handle.hooks_dict_ref()
+    # Autograd goes by the order of insertion, and does not see `move_to_end`.
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+
+
+def take_out_lone_hooks(handles: Iterable[Any]) -> list[Any]:
+    """Takes out each of these hooks that is its tensor's only one, and returns their handles.
+
+    With `put_back_hooks`, this is many times as fast as removing and registering them.
+    """
+    taken = []
+    for handle in handles:
+        if (hooks := handle.hooks_dict_ref()) and len(hooks) == 1 and hooks.pop(handle.id, None):
+            taken.append(handle)
+    return taken
+
+
+def put_back_hooks(handles: Iterable[Any], hook: Callable[..., None]) -> None:
+    """Puts `hook` back under each handle, before any hook that its tensor has got meanwhile."""
+    for handle in handles:
+        if (hooks := handle.hooks_dict_ref()) is not None:
+            hooks[handle.id] = hook
+            if len(hooks) > 1:
+                run_hook_first(handle)
+
+
 def queue_callback(callback: Callable[[], None]) -> None:
     """Runs `callback` at the end of the current graph task, unless that raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -380,13 +484,26 @@ def accumulates_gradients(leaves: Callable[[], Iterable[Tensor]]) -> bool:
 # Compiler and profiler
 
 
-_disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
 _is_profiling = _find("autograd._profiler_enabled", lambda: True)
 
 
 def never_compiled(function: Function) -> Function:
     """Like `torch.compiler.disable`, but without importing the compiler along with us."""
     return cast(Function, _disable_dynamo(function))
+
+
+def never_compiled_hook(function: Function) -> Function:
+    """Like `never_compiled`, but it marks the function's code, and so adds no time to a call.
+
+    The compiler still traces such a function where compiled code calls it.
+    """
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    except AttributeError:  # torch 2.6 has no such mark.
+        return never_compiled(function)
+    return function
 
 
 def is_another_thread_compiling() -> bool:

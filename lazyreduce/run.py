@@ -13,7 +13,7 @@ from typing import NoReturn
 
 import torch
 
-from ._api.switch.patch import patch
+from ._ddp.switch import patch
 
 __all__: list[str] = []
 

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from .._api.ddp.comm_hooks import with_comm_hook
 from .._api.optim import joint
 from .._api.replicas import copy_replica
+from .._ddp.module import with_comm_hook
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._group.group import Group
 from .._options import Options

@@ -4,6 +4,7 @@ import inspect
 import pickle
 import tempfile
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from training import (
     mlp,
 )
 
+import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
 
 
@@ -152,6 +154,63 @@ def test_it_works_with_torch_compile(where):
         if where == "inside":
             return DDP(torch.compile(module, backend="aot_eager"))
         return torch.compile(DDP(module), backend="aot_eager")
+
+    assert_synced_once(mlp(4, 4), squared, wrap)
+
+
+@pytest.mark.parametrize("options", [{}, {"divisor": 1}], ids=["mean", "divisor"])
+@on_ranks(2)
+def test_the_compiler_is_given_none_of_our_frames_in_backward(options):
+    from torch._dynamo.convert_frame import input_codes
+
+    net = DDP(mlp(4, 5, 6), **options)
+    backward = torch.compile(lambda loss: loss.backward(), backend="eager")
+    torch.compiler.reset()
+    for _ in range(2):
+        net.zero_grad(set_to_none=False)
+        backward(squared(net, data(dist.get_rank())))
+    files = [Path(code().co_filename) for code in input_codes.seen if code()]
+    assert files and not [f for f in files if Path(lazyreduce.__file__).parent in f.parents]
+    assert_equal_on_all_ranks(net.module[0].weight.grad)
+
+
+class WithOwnState(nn.Linear):
+    def __getstate__(self):
+        return vars(self).copy()  # As torch's recurrent layers do.
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, WithOwnState])
+def test_the_module_of_an_armed_wrapper_can_be_copied_saved_and_compiled(kind):
+    module, inputs = kind(4, 4), data(0)
+    net = DDP(module)
+    expected = net(inputs)
+    assert b"lazyreduce" not in pickle.dumps(module)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        others = [copy.deepcopy(module), torch.jit.trace(module, inputs)]
+        others += [torch.jit.script(module)] if kind is nn.Linear else []
+    others.append(torch.compile(module, backend="eager", fullgraph=True))
+    others.append(torch.compile(lambda x: module(x), backend="eager", fullgraph=True))
+    for other in others:
+        torch.testing.assert_close(other(inputs), expected)
+
+    clone = kind.__new__(kind)  # As libraries for meta-learning make one.
+    vars(clone).update(vars(module), _parameters={"weight": torch.eye(4), "bias": None})
+    torch.testing.assert_close(clone(inputs), inputs)
+    expected.sum().backward()
+    assert "_compiled_call_impl" not in vars(module)
+
+
+@on_ranks(2)
+def test_one_rank_may_trace_the_wrapper():
+    def wrap(module):
+        net = DDP(module)
+        if dist.get_rank() == 0:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # TorchScript is deprecated.
+                traced = torch.jit.trace(net, data(0))
+            torch.testing.assert_close(traced(data(1)), module(data(1)))
+        return net
 
     assert_synced_once(mlp(4, 4), squared, wrap)
 

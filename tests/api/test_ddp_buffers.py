@@ -105,6 +105,38 @@ def test_it_honours_exclude_and_weight_and_survives_a_copy():
 
 
 @on_ranks(2)
+def test_counts_that_the_program_adds_up_after_the_step_are_each_ranks_own():
+    class Counting(nn.Linear):
+        def forward(self, inputs):
+            self.counts += len(inputs)
+            return super().forward(inputs).sum()
+
+    module = Counting(4, 4)
+    module.register_buffer("counts", torch.zeros(()))
+    net = DDP(module)
+    for _ in range(3):
+        net(torch.ones(1 + dist.get_rank(), 4)).backward()
+        dist.all_reduce(module.counts)
+        assert module.counts == 3
+        module.counts.zero_()
+
+
+@on_ranks(2)
+def test_a_cache_that_the_first_forward_makes_may_differ_in_size():
+    class Caching(nn.Linear):
+        def forward(self, inputs):
+            self.table = torch.ones(len(inputs), 1) if self.table is None else self.table
+            return super().forward(inputs * self.table).sum()
+
+    module, rows = Caching(4, 4), 1 + dist.get_rank()
+    module.register_buffer("table", None, persistent=False)
+    net = DDP(module)
+    for _ in range(3):
+        net(torch.ones(rows, 4)).backward()
+    assert len(module.table) == rows and not differs(module.weight.grad)
+
+
+@on_ranks(2)
 def test_without_buffers_to_share_a_rank_may_run_a_forward_alone():
     for net in (DDP(nn.Linear(4, 4)), DDP(Model(), exclude=["centre", "norm.*"])):
         if dist.get_rank() == 0:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import inspect
 import warnings
+from contextlib import AbstractContextManager
 from functools import partial
 from unittest import mock
 
@@ -20,9 +21,41 @@ from training import assert_equal_on_all_ranks, counting_reductions, data, mlp
 
 import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
+from lazyreduce._ddp.torch_members import TorchMembers
 
 AT_FORWARD = partial(DDP, buffers="forward")
-NAMES_A_CURE = r"\b(Use|Step after|call lazyreduce|sync without|pass)\b"
+
+# Every method of torch's class is in one of these lists. A new one in torch calls for a look.
+WORKING = """
+    forward train no_sync join register_comm_hook will_sync_module_buffers scatter gather
+    to_kwargs finalize_backward _pre_forward _run_ddp_forward _post_forward _inside_ddp_forward
+    _get_active_ddp_module _check_global_requires_backward_grad_sync _check_sync_bufs_pre_fwd
+    _check_sync_bufs_post_fwd _sync_buffers _sync_module_buffers _assign_modules_buffers
+    _default_broadcast_coalesced _distributed_broadcast_coalesced _find_common_rank
+    _sync_final_model _register_buffer_comm_hook _register_builtin_comm_hook _check_comm_hook
+    _remove_autograd_hooks _ddp_init_helper _build_params_for_reducer _update_process_group
+    _build_debug_param_to_name_mapping _get_parameters _get_data_parallel_params _set_static_graph
+    _set_params_and_buffers_to_ignore_for_model _get_ddp_logging_data _check_default_group
+    _passing_sync_batchnorm_handle _set_ddp_sink_clone
+    _lazy_init _setup_in_backward_optimizers
+""".split()  # noqa: SIM905
+REFUSED = {
+    "_register_fused_optim": "Step after backward",
+    "join_hook": r"with model\.join",  # Outside a Join.
+    "_log_and_throw": "Use this",
+    **dict.fromkeys(
+        """
+        _fire_reducer_autograd_hook _match_all_reduce_for_bwd_pass _match_unused_params_allreduce
+        _set_ddp_runtime_logging_sample_rate _check_reducer_finalized _set_sparse_metadata
+        """.split(),  # noqa: SIM905
+        r"no reducer.*lazyreduce\.sync",
+    ),
+}
+# Only torch's class itself calls these, for features that ours does not have.
+NEVER_CALLED = """
+    _register_accum_grad_hook _delayed_all_reduce_hook _register_delay_all_reduce_hook
+    _clear_grad_buffer _root_copy_hook _module_wait_for_copy_hook _check_and_sync_module_buffers
+""".split()  # noqa: SIM905
 
 
 def build():
@@ -64,7 +97,8 @@ def arguments_of(method, net):
         "bucket_cap_mb": 1,
         "sample_rate": 1,
         **dict.fromkeys(["authoritative_rank", "input_rank", "idx"], 0),
-        **dict.fromkeys(["is_last_joiner", "is_joined_rank", "rank_cond", "val"], True),
+        **dict.fromkeys(["is_last_joiner", "rank_cond", "val"], True),
+        "is_joined_rank": False,
         **dict.fromkeys(["state", "grad", "param_to_hook_all_reduce", "global_unique_ids"]),
         **dict.fromkeys(["expect_sparse_gradient", "param_to_name_mapping", "static_graph"]),
     }
@@ -74,48 +108,49 @@ def arguments_of(method, net):
     return [known[formal.name] for formal in required] + [data(0)] * takes_inputs
 
 
-def works_or_names_a_cure(name, attempt):
-    try:
-        result = attempt()
-        if isinstance(result, contextlib.AbstractContextManager):
-            with result:
-                pass
-    except NotImplementedError as error:
-        assert pytest.ExceptionInfo.from_exception(error).match(NAMES_A_CURE), name
-
-
 @pytest.mark.parametrize("wrap", [DDP, AT_FORWARD], ids=["default", "forward"])
 @on_ranks(2)
-def test_every_method_works_or_names_a_cure_and_leaves_the_wrapper_syncing(wrap):
+def test_every_method_works_or_names_a_cure_as_listed_and_leaves_the_wrapper_syncing(wrap):
     theirs = TorchDDP(build())
     members = {name: getattr(theirs, name) for name in vars(TorchDDP) if name[:2] != "__"}
     methods = {name: member for name, member in members.items() if inspect.isroutine(member)}
-    assert len(methods) > 50
-    for name, method in methods.items():
+    assert len(methods) > 50 and not methods.keys() - {*WORKING, *REFUSED, *NEVER_CALLED}
+    for name in sorted(methods.keys() - NEVER_CALLED):
         net = wrap(build())
         if name in ("scatter", "to_kwargs"):  # They need an accelerator, unless there is nothing.
             arguments = [(), {}, [0] if name == "scatter" else 0]
         else:
-            arguments = arguments_of(method, net)
-        with warnings.catch_warnings():
-            works_or_names_a_cure(name, partial(getattr(net, name), *arguments))
+            arguments = arguments_of(methods[name], net)
+        if name in REFUSED:
+            with pytest.raises((NotImplementedError, AttributeError), match=REFUSED[name]):
+                getattr(net, name)(*arguments)
+        elif isinstance(result := getattr(net, name)(*arguments), AbstractContextManager):
+            with result:
+                pass
         if name not in ("_remove_autograd_hooks", "_register_buffer_comm_hook"):
             backward(net)
             assert_equal_on_all_ranks(grads(net))
 
 
 @on_ranks(2)
-def test_every_attribute_can_be_read_and_set_and_describes_the_model_as_torchs_does():
+def test_each_private_method_that_we_replace_exists_in_torch():
+    """If torch renamed one, its new name would reach a reducer that is not there."""
+    ours = {name for name, member in vars(TorchMembers).items() if inspect.isfunction(member)}
+    assert ours - vars(TorchDDP).keys() == {"_sync_buffers_if_due"}
+
+
+@on_ranks(2)
+def test_every_public_attribute_can_be_read_and_set_and_describes_the_model_as_torchs_does():
     module, mesh = build(), dist.device_mesh.init_device_mesh("cpu", (2,))
     arguments = {"device_mesh": mesh, "bucket_cap_mb": 3, "static_graph": True}
     theirs, ours = TorchDDP(module, **arguments), AT_FORWARD(module, **arguments)
     Join([theirs]), Join([ours])
-    names = {*vars(theirs), *vars(TorchDDP)} - {*vars(nn.Module()), "_abc_impl"}
-    names = {n for n in names if n[:2] != "__" and not inspect.isroutine(getattr(theirs, n))}
+    names = {*vars(theirs), *vars(TorchDDP)} - vars(nn.Module()).keys()
+    names = {n for n in names if n[0] != "_" and not inspect.isroutine(getattr(theirs, n))}
     assert {"reducer", "device_mesh", "modules_buffers", "join_device"} < names
-    of_the_reducer = {"reducer", "logger", "_bucket_config", "_has_rebuilt_buckets"}
-    of_the_reducer |= {"_lazy_init_ran", "_ddp_sink_clone", "use_side_stream_for_tensor_copies"}
-    of_the_reducer |= {"_static_graph_delay_allreduce_enqueued"}
+    names |= {"_module_parameters", "_join_config", "_delay_all_reduce_all_params"}
+    assert "_has_rebuilt_buckets" in vars(theirs)
+    of_the_reducer = {"reducer", "logger", "use_side_stream_for_tensor_copies"}
     for name in sorted(names):
         value = getattr(ours, name)
         assert name in of_the_reducer or value == getattr(theirs, name), name
@@ -126,14 +161,22 @@ def test_every_attribute_can_be_read_and_set_and_describes_the_model_as_torchs_d
 
 
 @on_ranks(2)
-def test_every_method_of_the_reducer_and_the_logger_works_or_names_a_cure():
+def test_the_reducer_and_the_logger_have_what_frameworks_call_and_name_a_cure_for_the_rest():
     net = DDP(build())
-    arguments = {"_update_process_group": [dist.group.WORLD], "prepare_for_backward": [[]]}
-    arguments["_install_post_backward_futures"] = [[]]
-    for kind, stand_in in ((dist.Reducer, net.reducer), (dist.Logger, net.logger)):
-        assert stand_in
-        for name in [name for name in vars(kind) if name[:2] != "__"]:
-            works_or_names_a_cure(name, partial(getattr(stand_in, name), *arguments.get(name, ())))
+    of_reducer = {"prepare_for_forward": [], "prepare_for_backward": [[]]}
+    of_reducer |= {"_rebuild_buckets": [], "_delay_all_reduce": []}
+    of_logger = {"set_runtime_stats_and_log": [], "set_error_and_log": [""]}
+    for kind, ours, working, cure in (
+        (dist.Reducer, net.reducer, of_reducer, r"lazyreduce\.sync"),
+        (dist.Logger, net.logger, of_logger, "last_report"),
+    ):
+        names = {name for name in vars(kind) if name[:2] != "__"}
+        assert ours and working.keys() < names
+        for name, arguments in working.items():
+            assert not getattr(ours, name)(*arguments)
+        for name in names - working.keys():
+            with pytest.raises(AttributeError, match=f"{name} is not supported.*{cure}"):
+                getattr(ours, name)
 
 
 def own_step(net, inputs):

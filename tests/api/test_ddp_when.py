@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import threading
+import types
 import weakref
 from unittest import mock
 
@@ -182,9 +184,7 @@ def test_one_rank_may_work_alone_between_steps(work, accumulates):
 
     model = Model()
     twin, net = copy.deepcopy(model), DDP(model)
-    # While the heartbeat looks at this thread's frames, it keeps an earlier graph alive.
-    heartbeat = mock.patch("lazyreduce._group.heartbeat._blocking_call", return_value=None)
-    with heartbeat, counting_reductions() as counter:
+    with counting_reductions() as counter:
         train(net, loss, [dist.get_rank()], alone)
     assert counter.call_count == 24
     train(twin, loss, [0, 1])
@@ -229,10 +229,15 @@ def test_a_step_inside_backward_is_refused(zeroing):
         net(data(dist.get_rank())).backward()
 
 
+@pytest.mark.parametrize("hooked", ["before wrapping", "after wrapping", "after some steps"])
 @on_ranks(2)
-def test_so_is_a_hook_that_uses_up_a_gradient():
-    net = DDP(Model())
-    net.module.body[0].weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+def test_so_is_a_hook_that_uses_up_a_gradient(hooked):
+    model = Model()
+    net = DDP(model) if hooked != "before wrapping" else None
+    for _ in range(3 * (hooked == "after some steps")):
+        net(data(0)).backward()
+    model.body[0].weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    net = net or DDP(model)
     with pytest.raises(RuntimeError, match=r"inside backward.*wrap_optimizer.*body\.0\.weight"):
         net(data(dist.get_rank())).backward()
 
@@ -290,3 +295,240 @@ def test_a_deleted_model_is_freed(last, options):
     del net, model
     gc.collect(), gc.collect()
     assert [watcher() for watcher in watchers] == [None] * 5
+
+
+@pytest.mark.parametrize("options", [{}, {"divisor": 1}], ids=["mean", "divisor"])
+@pytest.mark.parametrize("last", ["step", "forward", "forward that keeps its loss", "join"])
+@on_ranks(2)
+def test_a_dropped_wrapper_and_its_model_are_freed_without_a_collection(last, options):
+    def use():
+        net = DDP(Model(), **options)
+        with net.join(enable=last == "join"):
+            net(data(0)).backward()
+        if last.startswith("forward"):
+            net(data(0), "stored" if "keeps" in last else "returned")
+        return [weakref.ref(part) for part in (net, net.module, *net.parameters())]
+
+    use()  # What torch imports at first use may keep the frames of that call.
+    gc.disable()
+    try:
+        assert [watcher() for watcher in use()] == [None] * 6
+    finally:
+        gc.enable()
+
+
+class WithAuxiliaryLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.unused, self.body = nn.Parameter(torch.zeros(4)), mlp(4, 8, 4)
+
+    def forward(self, inputs):
+        hidden = self.body(inputs)
+        self.auxiliary = hidden.square().mean()
+        return hidden.softmax(-1)
+
+
+def in_a_thread(function):
+    (thread := threading.Thread(target=function)).start()
+    thread.join()
+
+
+def frozen_forward(net):
+    net.requires_grad_(False)(data(0))
+    net.requires_grad_(True)
+
+
+def forward_in_no_sync(net):
+    with net.no_sync():
+        net(data(0))
+
+
+# None of these may put the next pass in doubt.
+BETWEEN_FORWARD_AND_BACKWARD = {
+    "nothing": lambda net: None,
+    "inference": torch.no_grad()(lambda net: (net(data(0)), net.module(data(0)))),
+    "frozen forward": frozen_forward,
+    ".module in a thread": lambda net: in_a_thread(lambda: net.module(data(0))),
+    "no_sync in a thread": lambda net: in_a_thread(lambda: forward_in_no_sync(net)),
+}
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("between", BETWEEN_FORWARD_AND_BACKWARD)
+@pytest.mark.parametrize("way", ["plain", "overlap", "join"])
+@on_ranks(2)
+def test_a_rank_with_only_a_stored_loss_syncs_with_ranks_that_use_the_outputs(
+    way, between, training
+):
+    def loss(net, inputs, step):
+        output, auxiliary = net(inputs), getattr(net, "module", net).auxiliary
+        if isinstance(net, DDP):
+            BETWEEN_FORWARD_AND_BACKWARD[between](net)
+        return auxiliary + output[:, 0].mean() if inputs[0, 0] > 0 else auxiliary
+
+    model = WithAuxiliaryLoss().train(training)
+    twin = copy.deepcopy(model)
+    net = DDP(model, overlap=way == "overlap", transport="collective")
+    with net.join(enable=way == "join"):
+        train(net, loss, [dist.get_rank()])
+    train(twin, loss, [0, 1])
+    assert_matches(model, twin)
+
+
+@pytest.mark.parametrize("way", ["plain", "join", "compiled in place", "compiled"])
+@on_ranks(2)
+def test_a_lone_pass_through_the_module_is_not_paired_with_the_others_stored_loss(way):
+    def alone(step):
+        if dist.get_rank() == 0:
+            kept.append(net(data(step)))  # Whether this graph is alive has no say.
+            net.module(data(step)).backward()
+
+    def loss(net, inputs, _):
+        net(inputs, "stored")
+        return (twin if net is twin else model).stored
+
+    model, kept = Model(), []
+    twin = copy.deepcopy(model)
+    torch.compiler.reset()
+    if way == "compiled in place":
+        model.compile(backend="eager")
+    net = DDP(torch.compile(model, backend="eager") if way == "compiled" else model)
+    with net.join(enable=way == "join"):
+        train(net, loss, [dist.get_rank()], alone)
+    train(twin, loss, [0, 1])
+    assert_matches(model, twin)
+
+
+@on_ranks(2)
+def test_the_other_ranks_are_asked_only_in_doubt():
+    net = DDP(Model())
+    with mock.patch("lazyreduce._ddp.syncer.all_have_come", return_value=True) as asking:
+        LOSSES["stored"](net, data(0)).backward()
+        assert not asking.called
+        net(data(0))
+        net.module(data(0)).backward()
+        assert asking.call_count == 1
+
+
+@pytest.mark.parametrize("frozen", ["before the forward", "after the forward"])
+@on_ranks(2)
+def test_a_pass_through_a_frozen_model_does_not_sync_its_old_gradients(frozen):
+    net = DDP(Model())
+    net(data(0)).backward()
+    old = net.module.body[0].weight.grad.clone()
+    with counting_reductions() as counter:
+        for _ in range(1 + dist.get_rank()):  # As in an attack that stops early.
+            loss = net.requires_grad_(frozen == "after the forward")(data(0).requires_grad_())
+            net.requires_grad_(False)
+            loss.backward()
+    assert counter.call_count == 0 and torch.equal(net.module.body[0].weight.grad, old)
+    net.requires_grad_(True)(data(dist.get_rank())).backward()
+    assert_equal_on_all_ranks(net.module.body[0].weight.grad)
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+@pytest.mark.parametrize("overlap", [False, True])
+@on_ranks(2)
+def test_a_forward_in_another_thread_leaves_the_running_pass_its_one_sync(overlap, with_gradients):
+    def act():
+        with torch.set_grad_enabled(with_gradients):
+            net(data(0))
+
+    model = Model()
+    twin, net = copy.deepcopy(model), DDP(model, overlap=overlap, transport="collective")
+    if dist.get_rank() == 0:
+        model.body[0].weight.register_hook(lambda _: in_a_thread(act))
+    train(net, lambda net, inputs, _: net(inputs), [dist.get_rank()])
+    train(twin, lambda net, inputs, _: net(inputs), [0, 1])
+    assert_matches(model, twin)
+
+
+@on_ranks(2)
+def test_a_pass_syncs_after_one_whose_traceback_holds_our_frames():
+    net = DDP(Model())
+    with (
+        mock.patch.object(net._trigger, "_begin", side_effect=ZeroDivisionError),
+        pytest.raises(ZeroDivisionError) as kept,
+    ):
+        net(data(0)).backward()
+    net(data(dist.get_rank())).backward()
+    assert kept.traceback
+    assert_equal_on_all_ranks(net.module.body[0].weight.grad)
+
+
+@on_ranks(2)
+def test_a_stored_loss_syncs_after_a_pass_through_the_outputs_has_raised():
+    net = DDP(WithAuxiliaryLoss())
+    net(data(0)).sum().backward()
+    output = net(data(dist.get_rank()))
+    output.grad_fn.register_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward(retain_graph=True)
+    net.module.auxiliary.backward()
+    assert_equal_on_all_ranks(net.module.body[0].weight.grad)
+
+
+@on_ranks(2)
+def test_a_steady_pass_through_the_outputs_runs_no_hook_for_each_parameter():
+    net, counts = DDP(Model()), []
+    for _ in range(3):
+        inputs = data(0).requires_grad_()
+        weight = net.module.body[0].weight
+        inputs.register_hook(lambda _, w=weight: counts.append(len(w._post_accumulate_grad_hooks)))
+        net(inputs).backward()
+    assert counts == [1, 0, 0]
+
+
+@on_ranks(2)
+def test_a_custom_function_may_give_a_parameter_no_gradient():
+    class StraightThrough(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, scale: x * scale)
+        backward = staticmethod(lambda _, gradient: (gradient, None))
+
+    class Scaled(nn.Linear):
+        def forward(self, inputs):
+            return StraightThrough.apply(inputs @ self.weight, self.bias).sum()
+
+    net = DDP(Scaled(4, 4))
+    net(data(dist.get_rank())).backward()
+    assert net.module.bias.grad is None
+    assert_equal_on_all_ranks(net.module.weight.grad)
+
+
+class WithExtra(nn.Linear):
+    def forward(self, inputs, extra):
+        return super().forward(inputs), extra
+
+
+def test_a_returned_input_is_not_kept_and_gets_one_hook():
+    net, inputs = DDP(WithExtra(4, 4)), data(0).requires_grad_()
+    for _ in range(3):
+        net(inputs, inputs)
+    assert len(inputs._post_accumulate_grad_hooks) == 1
+    watcher = weakref.ref(inputs.untyped_storage())
+    del inputs
+    assert watcher() is None
+
+
+def test_a_data_set_that_the_outputs_refer_to_is_not_searched():
+    class Samples(list):
+        def __iter__(self):
+            raise AssertionError("the data set was searched")
+
+    batch = types.SimpleNamespace(dataset=Samples([1]))
+    DDP(WithExtra(4, 4))(data(0), {"batch": batch})[0].sum().backward()
+
+
+@on_ranks(2)
+def test_a_second_pass_through_a_nested_distribution_syncs():
+    class Policy(nn.Linear):
+        def forward(self, inputs):
+            kinds = torch.distributions
+            normal = kinds.Independent(kinds.Normal(super().forward(inputs), 1), 1)
+            return kinds.TransformedDistribution(normal, [])
+
+    net = DDP(Policy(4, 4))
+    policy = net(data(dist.get_rank()))
+    for seed in range(2):
+        policy.log_prob(data(seed)).sum().backward(retain_graph=True)
+    assert_equal_on_all_ranks(net.module.weight.grad)

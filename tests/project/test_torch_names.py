@@ -71,6 +71,56 @@ def test_the_walk_finds_what_named_parameters_and_named_buffers_find():
         assert list(zip(names, map(id, tensors))) == [(name, id(t)) for name, t in named()]
 
 
+def test_the_fastest_walk_finds_the_parameters_through_cycles():
+    model = nn.Sequential(mlp(2, 2), nn.Linear(2, 2, bias=False))
+    model[0].add_module("parent", model)
+    model.add_module("absent", None)
+    found = _torch.parameters_of_module(model)
+    assert sorted(map(id, found)) == sorted(map(id, model.parameters()))
+
+
+def test_calls_of_a_module_can_be_watched_by_several_that_stop_in_any_order():
+    module, calls = nn.Identity(), []
+    module.compile(backend="eager")
+    compiled = module._compiled_call_impl
+    stops = [_torch.watch_calls(module, lambda i=i: calls.append(i)) for i in range(2)]
+    for stop in stops:
+        assert module(7) == 7
+        stop()
+    module(7)
+    assert calls == [1, 0, 1] and module._compiled_call_impl is compiled
+
+
+def test_a_hook_can_be_put_first_taken_out_and_put_back():
+    parameter, calls = with_grad(None), []
+    handle = _torch.hook_leaf(parameter, ours := lambda _: calls.append("ours"), after=True)
+    assert _torch.take_out_lone_hooks([handle]) == [handle]
+    parameter.register_post_accumulate_grad_hook(lambda _: calls.append("other"))
+    parameter.sum().backward()
+    _torch.put_back_hooks([handle], ours)
+    assert _torch.take_out_lone_hooks([handle]) == []
+    parameter.sum().backward()
+    assert calls == ["other", "ours", "other"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 takes the slower way")
+def test_a_hook_is_kept_from_the_compiler_without_a_wrapper():
+    def hook(tensor):
+        return tensor
+
+    assert _torch.never_compiled_hook(hook) is hook
+
+
+@on_ranks(2)
+def test_torchs_class_has_the_attributes_of_a_join():
+    net = nn.parallel.DistributedDataParallel(mlp(2, 2))
+    with net.join():
+        pass
+    assert _torch.JOIN_CONFIG in vars(net) and net._authoritative_rank == 1
+    _torch.note_last_to_join(net, 0)
+    assert net._authoritative_rank == 0
+
+
 def test_a_callback_can_tell_that_it_ends_an_inner_pass():
     nested = []
 

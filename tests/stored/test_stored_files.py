@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 from pathlib import Path
 
 import pytest
@@ -9,9 +10,11 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from training import mean_over_ranks
 
 import lazyreduce
+from lazyreduce import DistributedDataParallel as DDP
 from stored.write_files import Subclass, build, loss
 
 FOLDERS = sorted(Path(__file__).parent.glob("format*"))
@@ -54,6 +57,33 @@ def test_wrappers_that_the_switch_built_sync_without_it(folder):
     assert [isinstance(wrapper, Subclass) for wrapper in wrappers] == [False, True]
     for wrapper in wrappers:
         check_that_it_syncs_all_but_the_excluded_bias(wrapper)
+
+
+class OwnSubclass(DDP):
+    pass
+
+
+@pytest.mark.parametrize("kind", ["plain", "subclass", "switched", "switched subclass"])
+@on_ranks(2)
+def test_a_saved_wrapper_names_nothing_private_of_ours_and_keeps_its_options(kind):
+    class Listing(pickle.Unpickler):
+        def find_class(self, module, name):
+            names.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    model, names = build(), set()
+    options = {"exclude": [model[2].bias], "comm_dtype": torch.float32, "overlap": True}
+    if kind.startswith("switched"):
+        with lazyreduce.patch(**options):
+            wrapper = (Subclass if "subclass" in kind else TorchDDP)(model)
+    else:
+        wrapper = (OwnSubclass if kind == "subclass" else DDP)(model, **options)
+    wrapper(torch.ones(2, 4))  # An armed wrapper watches its module.
+    loaded = Listing(io.BytesIO(pickle.dumps(wrapper))).load()
+    ours = {name.removeprefix("lazyreduce.") for name in names if name.startswith("lazyreduce")}
+    assert ours <= set(lazyreduce.__all__) and (ours or kind == "subclass")
+    assert type(loaded) is type(wrapper) and loaded._syncer.overlaps
+    check_that_it_syncs_all_but_the_excluded_bias(loaded)
 
 
 @FORMATS

@@ -7,6 +7,8 @@ import inspect
 import io
 import os
 import pickle
+import subprocess
+import sys
 import tempfile
 import warnings
 from abc import ABCMeta
@@ -300,11 +302,34 @@ def test_it_says_so_if_nothing_was_built():
 
 
 @on_two_ranks
-def test_it_needs_no_temporary_folder_and_leaves_the_choice_of_one_to_the_script():
-    with mock.patch("tempfile.tempdir", os.devnull), logged() as lines, lazyreduce.patch():
-        assert "cannot tell if it goes unused" in lines[0] and is_ours(DDP(Experts()))
-    with mock.patch("tempfile.tempdir", None), lazyreduce.patch():
-        assert tempfile.tempdir is None
+def test_it_writes_no_file():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch("tempfile.tempdir", folder),
+        lazyreduce.patch(),
+    ):
+        assert not os.listdir(folder)
+
+
+@pytest.mark.parametrize("is_rank", [False, True])
+@on_two_ranks
+def test_only_a_rank_says_that_nothing_was_built_after_a_child_has_run(is_rank):
+    errors, child = io.StringIO(), [sys.executable, "-c", "sum(range(10**7))"]
+    with mock.patch.dict(os.environ, LOCAL_RANK="0"):
+        if not is_rank:
+            del os.environ["LOCAL_RANK"]
+        with contextlib.redirect_stderr(errors), lazyreduce.patch():
+            subprocess.check_call(child)
+    assert errors.getvalue().count(NO_EFFECT) == is_rank
+
+
+@on_two_ranks
+def test_switched_class_gives_the_type_of_a_switched_wrapper():
+    with lazyreduce.patch():
+        for kind in (DDP, Early):
+            assert type(kind(Experts())) is lazyreduce.switched_class(kind)
+    with pytest.raises(TypeError, match="torch's DDP class or a subclass"):
+        lazyreduce.switched_class(nn.Linear)
 
 
 @on_two_ranks

@@ -10,7 +10,7 @@ from switched import NO_EFFECT, ROOT, TOOK_EFFECT, python
 from together import together
 
 RUN = "-m", "lazyreduce.run"
-STARTUP = ROOT / "lazyreduce/_api/switch/startup"
+STARTUP = ROOT / "lazyreduce/_ddp/startup"
 
 DESCRIBE = """
 import atexit, logging, pickle, sys
@@ -147,10 +147,9 @@ def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(targ
     arguments = *target, "--overlap", "-m", "--", "--help"
     ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
     with folder_with(job__main=DESCRIBE, site__sitecustomize="MARK = 'the user has one'") as cwd:
-        env = {"PYTHONPATH": f"{cwd / 'site'}:{ROOT}", "TMPDIR": str(cwd), "PYTHONUNBUFFERED": ""}
+        env = {"PYTHONPATH": f"{cwd / 'site'}:{ROOT}", "PYTHONUNBUFFERED": ""}
         expected, _ = python("-s", "-u", *arguments, cwd=cwd, status=7, **env)
         output, errors = python(*ours, *arguments, cwd=cwd, status=7, **env)
-        assert not list(cwd.glob("lazyreduce*"))
     assert output == expected and "__main__.Own" in output
     assert errors.count(NO_EFFECT) == 1
 
@@ -167,7 +166,7 @@ def test_a_program_that_the_switch_cannot_reach_still_runs():
     ast.parse(source, feature_version=(3, 6))
     with folder_with(other__sitecustomize=source, old__torch="VERSION = 1") as cwd:
         env = {"PYTHONPATH": f"{STARTUP}:{cwd / 'other'}:{cwd / 'old'}"}
-        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "marks": {}}'
+        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "pid": 0}'
         output, errors = python("-c", "import torch; print(torch.VERSION)", cwd=cwd, **env)
     assert output == "1\n" and "does not reach" in errors
 

@@ -16,35 +16,39 @@ VARIABLE = "LAZYREDUCE_SWITCH"
 FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
-def remove_mark(mark: str) -> bool:
-    """A mark is an empty file that exists until some process has built a wrapper."""
-    try:
-        os.unlink(mark)
-    except OSError:
-        return False
-    return True
+class UnusedWarning:
+    """Says, when a switch or the process ends, that no wrapper was built under the switch."""
+
+    def __init__(self) -> None:
+        self._pid, self._children_seconds = os.getpid(), _children_seconds()
+        self._is_due = True
+        atexit.register(lambda: self.end(has_failed=hasattr(sys, "last_value")))
+
+    def cancel(self) -> None:
+        self._is_due = False
+
+    def end(self, has_failed: bool) -> None:
+        was_due, self._is_due = self._is_due, False
+        # After an error, the warning would only be taken for its cause.
+        if not was_due or has_failed or os.getpid() != self._pid:
+            return
+        # A process that is no rank may have launched the ranks, and cannot see what they built.
+        if "LOCAL_RANK" in os.environ or _children_seconds() == self._children_seconds:
+            _say(
+                "lazyreduce's switch has had no effect: no DistributedDataParallel was built under "
+                "it in this process. Many programs build one only when they are launched on "
+                "several ranks."
+            )
 
 
-def report_if_unused(mark: str, owner: int, has_failed: bool) -> None:
-    """After an error, this would only be taken for its cause."""
-    if os.getpid() == owner and remove_mark(mark) and not has_failed:
-        _say(
-            "lazyreduce's switch has had no effect: no DistributedDataParallel was built under it, "
-            "in this process or in its children on this host. Many programs build one only when "
-            "they are launched on several ranks."
-        )
-
-
-def report_at_exit(marks: dict) -> None:
-    def report() -> None:
-        for mark, owner in marks.items():
-            report_if_unused(mark, owner, has_failed=hasattr(sys, "last_value"))
-
-    atexit.register(report)
+def _children_seconds() -> float:
+    """Returns the processor time of the child processes that have ended."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _say(message: str) -> None:
-    """Not by `logging`: the program may have disabled our logger, or closed its handlers."""
+    """Writes to stderr, since the program may have disabled our logger or closed its handlers."""
     if sys.stderr is not None:
         sys.stderr.write(f"{message}\n")
 
@@ -52,7 +56,7 @@ def _say(message: str) -> None:
 class _AfterImport:
     """Turns the switch on after the import of torch, or of lazyreduce if that imports torch."""
 
-    _is_asking_others = False  # They may ask us in turn. Python's import lock guards this.
+    _is_asking_others = False  # Other finders may ask us in turn. The import lock guards this.
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in ("torch", "lazyreduce") or self._is_asking_others:
@@ -82,17 +86,19 @@ class _AfterImport:
 
 def _inherit() -> None:
     # The parent may have found the package by its working directory.
-    root = os.path.normpath(os.path.join(FOLDER, *[os.pardir] * 4))
+    root = os.path.normpath(os.path.join(FOLDER, *[os.pardir] * 3))
     sys.path.append(root)
     try:
-        importlib.import_module("lazyreduce._api.switch.patch").inherit(_RECORD)
-    except Exception as error:  # Another interpreter, whose program must still run.
+        switch = importlib.import_module("lazyreduce._ddp.switch")
+        switch.inherit(_FROM_PARENT["options"], _UNUSED_WARNING)
+    except Exception as error:  # This may be another Python, whose program must still run.
         _say(f"lazyreduce's switch does not reach {sys.executable}, which keeps DDP: {error!r}")
     finally:
         del sys.path[len(sys.path) - 1 - sys.path[::-1].index(root)]
 
 
 def _run_the_hidden_sitecustomize() -> None:
+    """Runs the user's own `sitecustomize`, which this one hides on the path."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != FOLDER]
     ours = sys.modules.pop(__name__)
     try:
@@ -106,8 +112,9 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if os.environ.get(VARIABLE):
-        _RECORD = json.loads(os.environ[VARIABLE])
-        report_at_exit(_RECORD["marks"])  # For `run`, whose script has the same pid.
+        _FROM_PARENT = json.loads(os.environ[VARIABLE])
+        # Only the script of `lazyreduce.run` has the pid of the process that made the switch.
+        _UNUSED_WARNING = UnusedWarning() if _FROM_PARENT.get("pid") == os.getpid() else None
         if "torch" in sys.modules:
             _inherit()
         else:

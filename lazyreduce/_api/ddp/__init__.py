@@ -1,1 +1,0 @@
-"""The class that takes the place of torch's DDP."""

@@ -1,0 +1,499 @@
+"""`join`: a rank that has run out of data goes on taking part in what the others do.
+
+Ranks that still have data are *active*, and the others have *joined*. torch's joined ranks expect
+the same collectives after each forward. Ours depend on the step, so the active ranks announce each
+event (a forward, buffers, a sync, an optimizer's step), and the joined ranks follow it.
+"""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from numbers import Integral, Real
+from typing import Annotated, Any, NamedTuple
+
+from torch import Tensor
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.utils.hooks import RemovableHandle
+
+from .. import _torch
+from .._api.optim.state import copy_optimizer, layout_of
+from .._api.optim.wrapper import WrappedOptimizer
+from .._api.replicas import copy_replica, share_buffers
+from .._errors import MismatchError
+from .._options import Options
+from .._pipeline.agree.agreement import Proposal, agree, agree_on
+from .._pipeline.agree.records import DIFFERENT, same_unless_empty
+from .._pipeline.call import call
+from .._pipeline.collect.inventory import Inventory, collect, parameters_of, scope_of
+from .._pipeline.collect.names import parameters_in
+from .._pipeline.drift.unsynced import optimizers_by_last_step
+from .._pipeline.ledger.ledger import Occasion
+from .._pipeline.ledger.reader import Reader
+from .._pipeline.report import Reports
+from .._pipeline.state import GroupState
+from .._pipeline.steps import Carried, Local, Notice, agree_on_sync, finish_sync, propose_sync
+
+_ONE_BACKWARD = (
+    "beside joinables other than lazyreduce's class and ZeroRedundancyOptimizer, each forward that "
+    "syncs needs exactly one backward pass. Validate under torch.no_grad(), add the losses up, or "
+    "leave the other joinables out."
+)
+_WRAPPED_OPTIMIZER = (
+    "a rank that has joined takes no part in the step of a wrapped optimizer. Inside join, step a "
+    "plain optimizer or ZeroRedundancyOptimizer; or iterate with lazyreduce.lockstep instead."
+)
+_ONLY_IN_JOIN = (
+    "the result of join_hook must go straight to torch's Join. Use `with Join([model, ...]):` or "
+    "`with model.join():`."
+)
+
+_entered_groups: list[Any] = []  # The process group of each Join that this rank is inside.
+
+
+# Announcing events.
+
+
+class Announcement(NamedTuple):
+    """What each rank says before an event. The annotations say how the ranks' values merge."""
+
+    # The event's kind, and the index of the follower that handles it. Empty on a joined rank.
+    event: Annotated[Any, same_unless_empty] = ()
+    first_active_rank: Annotated[float, min] = math.inf
+    some_have_joined: Annotated[bool, any] = False
+    # A backward pass is in doubt if it may be the work of one rank alone; see trigger.py.
+    some_are_in_doubt: Annotated[bool, any] = False
+    some_are_certain: Annotated[bool, any] = False
+
+
+class Announcer:
+    """Passes events from the active ranks to the joined ones, during one `with Join(...)`."""
+
+    def __init__(self, options: Options, throws: bool, depth: int) -> None:
+        # On a joined rank, each follower handles the events of one model or optimizer.
+        self.followers: list[Callable[[str, Announcement], None]] = []
+        self.has_joined = False
+        self._options, self._throws = options, throws
+        self._terms = {"throw_on_early_termination": throws, "nested joins (use one Join)": depth}
+        self._has_followed, self._forwards_since_event = False, 0
+
+    @property
+    def progress(self) -> tuple[bool, int]:
+        """Whether this rank was active in the last event, and how many forwards it ran since."""
+        return not self._has_followed, self._forwards_since_event
+
+    def before_forward(self, follower: int) -> None:
+        if self._throws:  # The forward may have collectives of its own, so stop before it.
+            self.announce("forward", follower)
+        self._forwards_since_event += 1
+
+    def after_forward(self, follower: int, awaits_backward: bool) -> None:
+        """Does nothing, unless joined ranks wait in torch's loop."""
+
+    def before_backward(self) -> None:
+        """Does nothing, unless joined ranks wait in torch's loop."""
+
+    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Announcement | None:
+        """Returns the merged announcement, or None for a pass in doubt that others do not share."""
+        self._forwards_since_event = 0
+        return self._exchange(
+            Announcement(
+                (kind, follower), some_are_in_doubt=is_in_doubt, some_are_certain=not is_in_doubt
+            )
+        )
+
+    def follow_next(self) -> str | None:
+        """Follows one event on a joined rank. Returns its kind, or None once all have joined."""
+        self.has_joined = True
+        merged = self._exchange(Announcement(some_have_joined=True))
+        if merged is None or not merged.event:
+            return None
+        (kind, follower), self._has_followed = merged.event, True
+        self.followers[follower](kind, merged)
+        return str(kind)
+
+    def _exchange(self, mine: Announcement) -> Announcement | None:
+        with call("join", {}, self._options) as state:
+            group = state.group
+            mine = mine._replace(first_active_rank=group.rank) if mine.event else mine
+            merged = agree_on(group, "join", self._terms, mine)
+            # Ranks whose pass was theirs alone withdraw, and the others wait for their next event.
+            while merged.some_are_in_doubt and (
+                merged.some_are_certain or merged.event is DIFFERENT
+            ):
+                if mine.some_are_in_doubt:
+                    return None
+                merged = agree_on(group, "join", self._terms, mine)
+            if merged.event is DIFFERENT:
+                raise MismatchError(
+                    "inside join, the ranks that still have data are at different points; no "
+                    "gradient was changed. Run the same passes and steps on each of them."
+                )
+            if self._throws and merged.event and merged.some_have_joined:
+                error = RuntimeError(
+                    "a rank has exhausted its inputs, so throw_on_early_termination stops them all."
+                )
+                raise group.on_all_ranks(error)
+            return merged
+
+
+class TorchLoopAnnouncer(Announcer):
+    """Announces one model's events to joined ranks that wait in torch's own loop.
+
+    That loop runs every joinable's hook once for each forward. So the model's events come in
+    rounds: a round begins with a forward, and ends with the sync if the forward has one.
+    """
+
+    def __init__(self, options: Options, depth: int, notify_loop: Callable[[], None]) -> None:
+        super().__init__(options, False, depth)  # If a rank must throw, torch's loop does it.
+        self._notify_loop, self._is_in_round = notify_loop, False
+
+    def before_forward(self, follower: int) -> None:
+        if not self._is_in_round:
+            self._notify_loop()
+            self._is_in_round = True
+
+    def after_forward(self, follower: int, awaits_backward: bool) -> None:
+        if self._is_in_round and not awaits_backward:
+            self.announce("forward", follower)
+
+    def before_backward(self) -> None:
+        if not self._is_in_round:
+            raise RuntimeError(_ONE_BACKWARD)
+
+    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Announcement | None:
+        self.before_forward(follower)
+        merged = super().announce(kind, follower, is_in_doubt)
+        self._is_in_round = merged is None or kind == "buffers"
+        return merged
+
+    def follow_round(self) -> None:
+        while (kind := self.follow_next()) == "buffers":
+            pass
+        if kind == "exit":
+            raise RuntimeError(_ONE_BACKWARD)
+
+    def before_exit(self) -> None:
+        """Raises on all ranks if joined ones still wait for a backward pass that will not come."""
+        if self._is_in_round and (merged := self.announce("exit", 0)) and merged.some_have_joined:
+            raise RuntimeError(_ONE_BACKWARD)
+
+
+# A model's part.
+
+
+class _LastToJoin(NamedTuple):
+    # The greatest `Announcer.progress`, its rank, and whether its next forward broadcasts buffers.
+    greatest: Annotated[tuple[Any, int, bool], max]
+    some_have_missed_steps: Annotated[bool, any]
+
+
+class ModelJoinHook(JoinHook):
+    """Announces a wrapper's events while this rank is active, and follows them once it joins."""
+
+    announcer: Announcer
+    _follower: int
+
+    def __init__(self, wrapper: Any, counts_joined_ranks: bool) -> None:
+        self.wrapper, self._counts_joined_ranks = wrapper, counts_joined_ranks
+
+    @contextmanager
+    def attached(self, announcer: Announcer) -> Iterator[None]:
+        self.announcer, self._follower = announcer, len(announcer.followers)
+        announcer.followers.append(self._follow)
+        # While a reader exists, the ledger knows which gradients hold an earlier sync's result.
+        reader, syncer = Reader.of_module(self.wrapper.module, may_sum=True), self.wrapper._syncer
+        outer, syncer.join = syncer.join, self
+        try:
+            yield
+        finally:
+            syncer.join = outer
+            del reader, announcer.followers[:]
+
+    @_torch.never_compiled
+    def before_forward(self) -> None:
+        self.announcer.before_forward(self._follower)
+
+    def after_forward(self, awaits_backward: bool) -> None:
+        self.announcer.after_forward(self._follower, awaits_backward)
+
+    def announce(self, kind: str, is_in_doubt: bool = False) -> Announcement | None:
+        return self.announcer.announce(kind, self._follower, is_in_doubt)
+
+    def main_hook(self) -> None:
+        assert isinstance(self.announcer, TorchLoopAnnouncer)
+        self.announcer.follow_round()
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        """Gives all ranks the model and the optimizers' state of the last rank to join.
+
+        Of several such ranks, the highest counts.
+        """
+        wrapper, options = self.wrapper, self.wrapper._current_options()
+        with call("join", {}, options) as state:
+            will_broadcast = bool(wrapper.require_forward_param_sync)
+            progress = self.announcer.progress
+            mine = _LastToJoin((progress, state.group.rank, will_broadcast), not progress[0])
+            merged = agree_on(state.group, "the end of join", {}, mine)
+            _, source, will_broadcast = merged.greatest
+            scope = scope_of(wrapper.module)
+            inventory = copy_replica(state, scope, options, source, wrapper.broadcast_buffers)
+            if merged.some_have_missed_steps:
+                _copy_optimizers(state, inventory, options, source)
+        wrapper.require_forward_param_sync = will_broadcast
+        _torch.note_last_to_join(wrapper, source)
+        wrapper._syncer.await_buffer_futures()
+
+    def sync(
+        self, state: GroupState, given: Options, check: Callable[[Inventory], None] | None = None
+    ) -> None:
+        """Syncs once some ranks have joined. Every rank must call this.
+
+        A joined rank's weights and buffers are out of date, so they are neither compared nor used.
+        """
+        module, has_joined = self.wrapper.module, self.announcer.has_joined
+        scope, with_buffers = scope_of(module), given.syncs_buffers
+        options = replace(given, verify=False, buffers="forward" if with_buffers else given.buffers)
+        if has_joined and not self._counts_joined_ranks:
+            options = replace(options, weight=0.0)
+        self._match_accumulated_gradients(state, options)
+
+        def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
+            inventory = collect(state.manifests, scope, options, ignored)
+            if check:
+                check(inventory)
+            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD)
+            if has_joined:  # This rank does not know what the others have frozen since.
+                proposal.notice = proposal.notice._replace(idle=0)
+            return proposal
+
+        finish_sync(state, agree(state.group, "sync", propose))
+        if with_buffers:
+            share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
+
+    def _match_accumulated_gradients(self, state: GroupState, options: Options) -> None:
+        """Makes a joined rank keep the last sync's result just where the active ranks have kept it.
+
+        When they accumulate onto that result, averaging it again leaves it as it is only if every
+        rank brings it.
+        """
+        scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
+
+        def propose(ignored: frozenset[str]) -> Proposal[Carried, Inventory]:
+            inventory = collect(state.manifests, scope, options, ignored)
+            among = 0 if has_joined else inventory.manifest.all_parameters
+            kept = Carried(state.ledger.carried(inventory.parameters, among))
+            return Proposal("sync inside join", {}, inventory, kept, inventory)
+
+        agreement = agree(state.group, "sync inside join", propose)
+        for i, parameter in enumerate(agreement.local.parameters if has_joined else ()):
+            if not agreement.notice.mask >> i & 1:
+                parameter.grad = None
+            elif parameter.grad is not None and options.takes_mean:
+                # The sync writes in place, and this rank gets its own tensor back after the join.
+                parameter.grad = parameter.grad.clone()
+
+    def _follow(self, kind: str, _: Announcement) -> None:
+        wrapper = self.wrapper
+        if kind == "buffers":
+            wrapper._share_buffers()
+        elif kind == "sync":
+            options = wrapper._current_options()
+            with call("sync", {}, options) as state:
+                self.sync(state, options)
+            wrapper._syncer.await_buffer_futures()
+
+
+def _copy_optimizers(
+    state: GroupState, inventory: Inventory, options: Options, source: int
+) -> None:
+    """Copies each optimizer that has stepped the model on `source`, if every rank has one like it.
+
+    The ranks' parts of a ZeroRedundancyOptimizer are not alike, and have missed no step.
+    """
+    group, stepped = state.group, optimizers_by_last_step()
+    mine = [(layout, o) for o in stepped if (layout := layout_of(o, inventory))]
+    layouts = [layout for layout, _ in mine]
+    wanted = group.exchange(layouts if group.rank == source else None)[source]
+    if Counter(wanted) - Counter(layouts):  # This rank may have had no batch to step on.
+        mine += [(layout_of(o, inventory), o) for o in _torch.all_optimizers() if o not in stepped]
+    for layout in wanted if group.size > 1 else ():
+        found = next((entry for entry in mine if entry[0] == layout), None)
+        if group.merge(found is not None, all) and found is not None:
+            mine.remove(found)
+            copy_optimizer(state, found[1], inventory, options, source)
+
+
+# A ZeroRedundancyOptimizer's part.
+
+
+def _follow_steps(zero: Any, announcer: Announcer, options: Options) -> RemovableHandle:
+    """Makes a joined rank go on stepping its shard, on the active ranks' gradients and settings."""
+    follower = len(announcer.followers)
+
+    @_torch.never_compiled
+    def after_local_step(*_: Any) -> None:
+        """Runs after a closure's backward, and before the shards are broadcast."""
+        merged = None if announcer.has_joined else announcer.announce("step", follower)
+        if merged and merged.some_have_joined:
+            _share_gradients(zero, options, merged)
+
+    def follow(_: str, announcement: Announcement) -> None:
+        own_settings = [dict(group) for group in zero.param_groups]
+        zero.zero_grad()
+        _apply_settings(zero, _share_gradients(zero, options, announcement))
+        zero.step()
+        _apply_settings(zero, own_settings)
+
+    announcer.followers.append(follow)
+    handle: RemovableHandle = zero.optim.register_step_post_hook(after_local_step)
+    return handle
+
+
+def _share_gradients(zero: Any, given: Options, announcement: Announcement) -> list[dict[str, Any]]:
+    """Gives all ranks the first active rank's gradients, and returns its optimizer's settings.
+
+    Only the active ranks have unscaled and clipped the gradients, and run a scheduler.
+    """
+    with call("join", {}, given) as state:
+        source = int(announcement.first_active_rank)
+        weight = float(state.group.rank == source)
+        options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
+        agreement = agree_on_sync(state, scope_of(zero), options, Occasion.TOLD)
+        unreported = copy.copy(state)
+        unreported.reports = Reports()  # `last_report` stays that of the model's sync.
+        finish_sync(unreported, agreement, record=False)
+        return list(state.group.exchange(_numeric_settings(zero) if weight else None)[source])
+
+
+def _numeric_settings(zero: Any) -> list[dict[str, Any]]:
+    plain = [
+        {k: _as_numbers(v) for k, v in group.items() if k != "params"}
+        for group in zero.param_groups
+    ]
+    return [{k: v for k, v in group.items() if v is not None} for group in plain]
+
+
+def _as_numbers(value: Any) -> Any:
+    """Turns a schedule's numpy numbers or tensors into Python's. Returns None for other values."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.item()
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, Integral) else float(value)
+    if isinstance(value, (tuple, list)):
+        return None if None in (numbers := tuple(map(_as_numbers, value))) else numbers
+    return None
+
+
+def _apply_settings(zero: Any, settings: list[dict[str, Any]]) -> None:
+    for group, values in zip(zero.param_groups, settings):
+        group.update(values)
+
+
+# Entering and leaving torch's Join.
+
+
+def adopt_calling_join() -> None:
+    """Gives the `Join` that is being made our `__enter__` and `__exit__`.
+
+    torch's own does not tell its joinables when it is entered or left.
+    """
+    if (join := _torch.calling_join()) is None:
+        raise NotImplementedError(_ONLY_IN_JOIN)
+    if any(isinstance(joinable, WrappedOptimizer) for joinable in _torch.joinables_of(join)):
+        raise TypeError(_WRAPPED_OPTIMIZER)
+    if not isinstance(join, _AdoptedJoin):
+        kind: Any = type(join)
+        join.__class__ = _adopted_class(kind)
+
+
+@cache
+def _adopted_class(kind: type) -> Any:
+    return type(kind.__name__, (_AdoptedJoin, kind), {"_is_torchs_own": kind is Join})
+
+
+class _AdoptedJoin(Join):
+    _is_torchs_own: bool  # False for a subclass, which may have its own way to wait for others.
+
+    def __enter__(self) -> Any:
+        # All joinables share one announcer if joined ranks wait in our loop, and not in torch's.
+        self._shared_announcer: Announcer | None = None
+        hooks, is_enabled, throws = _torch.join_settings(self)
+        self._zeros = list(filter(None, map(_torch.optimizer_of_join_hook, hooks)))
+        self._models = [hook for hook in hooks if isinstance(hook, ModelJoinHook) and is_enabled]
+        with ExitStack() as stack:
+            if is_enabled:
+                self._attach(stack, hooks, throws)
+            entered = super().__enter__()
+            self._attachments = stack.pop_all()
+        return entered
+
+    def _attach(self, stack: ExitStack, hooks: list[Any], throws: bool) -> None:
+        if not self._models:
+            raise NotImplementedError(_ONLY_IN_JOIN)
+        first = self._models[0].wrapper
+        depth = stack.enter_context(_counting_depth(first.process_group))
+        if self._is_torchs_own and len(self._models) + len(self._zeros) == len(hooks):
+            # We can announce all that these joinables do, so any training loop works.
+            options = first._current_options()
+            self._shared_announcer = announcer = Announcer(options, throws, depth)
+            for zero in self._zeros:
+                _torch.keep_from_notifying(zero)
+                stack.enter_context(_follow_steps(zero, announcer, options))
+        else:
+            _refuse_wrapped_optimizers([model.wrapper for model in self._models])
+        for joinable, hook in zip(_torch.joinables_of(self), hooks):
+            if hook not in self._models:
+                continue
+            _torch.keep_from_notifying(joinable)
+            if self._shared_announcer is None:
+                notify = partial(_torch.notify_join, joinable, hook is hooks[0])
+                announcer = TorchLoopAnnouncer(hook.wrapper._current_options(), depth, notify)
+            stack.enter_context(hook.attached(announcer))
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        parameters = parameters_in([model.wrapper for model in self._models])
+        parameters = [*parameters, *(p for zero in self._zeros for p in parameters_of(zero))]
+        with self._attachments, _restoring_gradients(parameters):
+            if self._shared_announcer is None or kind is not None:
+                for model in self._models if kind is None else ():
+                    assert isinstance(model.announcer, TorchLoopAnnouncer)
+                    model.announcer.before_exit()
+                return super().__exit__(kind, error, traceback)
+            while self._shared_announcer.follow_next():
+                pass
+            for model in self._models:
+                model.post_hook(self._shared_announcer.progress[0])
+        return None
+
+
+@contextmanager
+def _restoring_gradients(parameters: list[Tensor]) -> Iterator[None]:
+    """Puts this rank's gradients back, so that its next epoch does not add to the others' last."""
+    own = [(parameter, parameter.grad) for parameter in parameters if parameter.is_leaf]
+    try:
+        yield
+    finally:
+        for parameter, grad in own:
+            parameter.grad = grad
+
+
+@contextmanager
+def _counting_depth(group: Any) -> Iterator[int]:
+    """Gives the number of joins on this group that this rank is inside, the new one included."""
+    _entered_groups.append(group)
+    try:
+        yield _entered_groups.count(group)
+    finally:
+        _entered_groups.remove(group)
+
+
+def _refuse_wrapped_optimizers(wrappers: list[Any]) -> None:
+    """Raises if a wrapped optimizer steps these models: torch's loop would not hear of it."""
+    parameters = set(map(id, parameters_in(wrappers)))
+    for reader in set(Reader.everyone) - {wrapper._syncer.reader for wrapper in wrappers}:
+        if not parameters.isdisjoint(map(id, reader.parameters())):
+            raise RuntimeError(_WRAPPED_OPTIMIZER)

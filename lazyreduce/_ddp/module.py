@@ -1,0 +1,347 @@
+"""The entry point for code that does not own its loop: a replacement for torch's DDP."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import _torch
+from .._api.replicas import copy_replica, share_buffers
+from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
+from .._pipeline.agree.agreement import checking
+from .._pipeline.agree.explain import FORWARD_ALONE
+from .._pipeline.call import call
+from .._pipeline.collect.inventory import collect, scope_of
+from .._pipeline.collect.names import excluded_ids, ignored_by_ddp
+from .._pipeline.pack.hooked import CommHook
+from .._pipeline.steps import note_replicas
+from .join import ModelJoinHook, adopt_calling_join
+from .syncer import Syncer, check_before_first_backward
+from .torch_members import TorchMembers
+from .trigger import Trigger
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# These attributes belong to this process, and so to no copy or file.
+_NOT_STORED = ("_syncer", "_trigger", "_has_buffers", "_is_detached", "device_mesh")
+_ONLY_IN_FORMAT_1 = ("_forwards_to_watch", "_since_forward")
+
+
+class DistributedDataParallel(TorchMembers):
+    """Takes the place of torch's DDP, and syncs once at the end of each backward pass.
+
+    Every rank must run equally many backward passes through this module. Where that is hard to
+    ensure, call `lazyreduce.sync` yourself instead.
+
+    It takes torch's arguments, of which those that tune DDP's reducer have no effect, and the
+    options of `sync`. With `overlap=True` it sends gradients while backward goes on, as
+    `lazyreduce.overlap` does. Buffers are broadcast before a forward, exactly when torch's class
+    does it, unless `buffers` says otherwise.
+    """
+
+    __module__ = "lazyreduce"  # `torch.save` stores this, and the public name will not move.
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[int | str | torch.device] | None = None,
+        output_device: int | str | torch.device | None = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: "dist.ProcessGroup | None" = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
+        *,
+        overlap: bool = False,
+        **options: "Unpack[SyncOptions]",
+    ) -> None:
+        super().__init__()  # This skips torch's constructor, which would build its reducer.
+        group = _choose_group(process_group, options.get("group"), device_mesh)
+        given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
+        with call("DistributedDataParallel", given) as state:
+            with checking(state.group, "DistributedDataParallel"):
+                if not isinstance(module, nn.Module):
+                    raise TypeError(f"expected a module, not {type(module).__name__}.")
+                if not isinstance(init_sync, int):  # torch 2.6 has process_group in its place.
+                    raise TypeError("init_sync must be a bool. Pass process_group by keyword.")
+                if mixed_precision is not None:
+                    raise NotImplementedError(
+                        "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
+                        "for the traffic."
+                    )
+                self._options = _parse(given)
+                overlaps = check_choice("overlap", overlap, (True, False))
+                self._input_device = _input_device(module, device_ids)
+            self.module = module
+            self.device_ids = None if self._input_device is None else [self._input_device.index]
+            self.output_device = self.device_ids[0] if self.device_ids else None
+            self.dim = dim
+            self.find_unused_parameters = find_unused_parameters
+            self.gradient_as_bucket_view = gradient_as_bucket_view
+            self.static_graph, self.device_mesh = static_graph, device_mesh
+            self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+            self.batched_grad_copy = batched_grad_copy
+            self.lazy_bucket_allocation = lazy_bucket_allocation
+            self.parameters_to_ignore = _torch.names_ignored_by_ddp(module)
+            self.require_backward_grad_sync = True
+            self.require_forward_param_sync = True
+            self.forward_sync_buffers = (
+                broadcast_buffers is None or bool(broadcast_buffers)
+                if forward_sync_buffers is None
+                else forward_sync_buffers
+            )
+            if "buffers" in options and self._options.buffers != "forward":
+                self.forward_sync_buffers = options["buffers"] is not None
+            self._attach(overlaps)
+            scope, checked = scope_of(module), self._current_options()
+            if init_sync:
+                with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
+                copy_replica(state, scope, checked, 0, with_buffers)
+            else:
+                inventory = collect(state.manifests, scope, checked)
+                note_replicas(state, inventory, checked, is_sync=False)
+
+    def _attach(self, overlaps: bool) -> None:
+        """Makes the parts that watch the module and sync it, for a new or a loaded wrapper."""
+        # As in torch, a module that was wrapped without buffers never waits for others in forward.
+        self._has_buffers = bool(self._shared_buffers())
+        self._syncer = Syncer(overlaps)
+        self._trigger = Trigger(self, self._syncer.begin, self._syncer.finish)
+        self._trigger.follow(self.module, _torch.parameters_of_module(self.module))
+
+    def __del__(self) -> None:
+        if trigger := vars(self).get("_trigger"):
+            trigger.disarm()
+
+    # Options.
+
+    @property
+    def process_group(self) -> Any:
+        return self._options.group or dist.group.WORLD
+
+    @process_group.setter
+    def process_group(self, group: Any) -> None:
+        self._options = replace(self._options, group=group)
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        return bool(self.forward_sync_buffers)
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self.forward_sync_buffers = value
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in torch, `hook(state, bucket)` reduces the dense gradients; here after backward."""
+        self._options = with_comm_hook(self._options, state, hook)
+
+    def _current_options(self) -> Options:
+        """Returns the given options, with what the program has set in torch's attributes."""
+        options = self._options
+        buffers = "forward" if self._has_buffer_hook else options.buffers or "forward"
+        changes = {"buffers": buffers if self.forward_sync_buffers else None}
+        if not self.parameters_to_ignore and changes["buffers"] == options.buffers:
+            return options
+        exclude = options.exclude + ignored_by_ddp(self.module, self.parameters_to_ignore)
+        return Options(**{**vars(options), **changes, "exclude": exclude})
+
+    # A forward. `TorchMembers.forward` runs the module between these two methods, by way of the
+    # private steps that subclasses of torch's class call and override.
+
+    def _before_module(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
+        # A trace must record only the module, and one rank may make it alone, as for TensorBoard.
+        if not torch.jit.is_tracing():
+            if self._syncer.join is not None:
+                self._syncer.join.before_forward()
+            self._sync_buffers_if_due(after_module=False)
+        if self._input_device is None:
+            return inputs, kwargs
+        return _torch.inputs_to_device(inputs, kwargs, self._input_device)
+
+    def _after_module(self, output: Any) -> None:
+        if torch.jit.is_tracing():
+            return
+        is_compiled_inference = not torch.is_grad_enabled() and torch.compiler.is_compiling()
+        # Compiled inference needs no break in its graph, unless another rank depends on it.
+        has_buffers_to_send = self._has_buffers and self._syncs_buffers_at_forward()
+        if not is_compiled_inference or has_buffers_to_send or self._syncer.join is not None:
+            self._end_forward(output)
+
+    @_torch.never_compiled
+    def _end_forward(self, output: Any) -> None:
+        self._sync_buffers_if_due(after_module=True)
+        will_sync = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if self.require_forward_param_sync != will_sync:  # A module is slow to set an attribute.
+            self.require_forward_param_sync = will_sync
+        if torch.is_grad_enabled():
+            self._expect_backward(output, will_sync)
+        if join := self._syncer.join:
+            join.after_forward(self._trigger.is_armed)
+
+    def _expect_backward(self, output: Any, will_sync: bool) -> None:
+        """Tells the trigger of a forward with gradients enabled."""
+        if self._is_detached:
+            return
+        module, trigger = self.module, self._trigger
+        if _torch.current_graph_task() != -1:
+            trigger.note_recomputed_forward()
+        elif not trigger.is_in_backward:
+            self._syncer.abandon_overlap()
+        parameters = _torch.parameters_of_module(module)
+        if not any(parameter.requires_grad for parameter in parameters):
+            return  # A frozen model does not sync, though gradients may pass through it.
+        options = self._current_options()
+        with _torch.without_transforms():
+            self._syncer.note_forward(module, options)
+            trigger.follow(module, parameters)
+            if not trigger.has_seen_backward:
+                check_before_first_backward(module, options, parameters)
+            if will_sync:
+                trigger.arm(output)
+            else:
+                trigger.note_forward_in_no_sync()
+
+    def to_kwargs(self, inputs: Any, kwargs: Any, device_id: int) -> Any:
+        device = torch.device(self.device_type, device_id)
+        moved_inputs, moved_kwargs = _torch.inputs_to_device(inputs, kwargs, device)
+        return (moved_inputs,), (moved_kwargs,)
+
+    def finalize_backward(self) -> None:
+        """Does nothing, since after backward there is nothing left to wait for."""
+        if _torch.current_node() is not None:
+            raise NotImplementedError(
+                "lazyreduce syncs at the end of backward. Call finalize_backward after that."
+            )
+
+    # Buffers.
+
+    def will_sync_module_buffers(self) -> bool:
+        if not self._syncs_buffers_at_forward():
+            return self.broadcast_buffers and next(self.module.buffers(), None) is not None
+        return self._has_buffers and self.broadcast_buffers and self.require_forward_param_sync
+
+    def _syncs_buffers_at_forward(self) -> bool:
+        """Whether buffers move when torch's class moves them, and not along with the gradients."""
+        return self._has_buffer_hook or self._options.buffers in (None, "forward")
+
+    def _shared_buffers(self) -> dict[str, Tensor]:
+        local = excluded_ids(self.module, self._current_options().exclude)
+        return {name: t for name, t in self.module.named_buffers() if id(t) not in local}
+
+    @_torch.never_compiled
+    def _share_buffers(self) -> None:
+        """Broadcasts the buffers, or runs the buffer hook. Every rank must call this."""
+        options, join = self._current_options(), self._syncer.join
+        with _torch.without_transforms():
+            if join and join.announcer.has_joined:
+                options = replace(options, weight=0.0)
+            elif join:
+                join.announce("buffers")
+            if self._has_buffer_hook:
+                futures = _torch.run_buffer_hook(self.buffer_hook, self._shared_buffers())
+                self._syncer.add_buffer_futures(futures)
+                return
+            with call("buffers", {}, options, FORWARD_ALONE) as state:
+                # Rank 0 may have joined. torch keeps to the last rank after the join, too.
+                share_buffers(state, self.module, options, _torch.has_been_in_join(self))
+
+    # Uneven inputs.
+
+    def join(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes torch's arguments. Ranks that leave the block early go on serving the others."""
+        return super().join(*args, **kwargs) if dist.is_initialized() else nullcontext()
+
+    def join_hook(self, **kwargs: Any) -> ModelJoinHook:
+        adopt_calling_join()
+        return ModelJoinHook(self, kwargs.get("divide_by_initial_world_size", True))
+
+    # Copies and files.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns no object of lazyreduce's, so that a file does not depend on our layout."""
+        if self._options.group not in (None, dist.group.WORLD):
+            raise RuntimeError("a wrapper on a subgroup cannot be copied. Copy its .module.")
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_STORED}
+        del state[_torch.JOIN_CONFIG]
+        # As in torch, a copy has no communication hook.
+        state["_options"] = {**vars(self._options), "group": None, "comm_hook": None}
+        state["_overlaps"] = self._syncer.overlaps
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        dropped = _NOT_STORED + _ONLY_IN_FORMAT_1
+        state = {name: value for name, value in state.items() if name not in dropped}
+        if isinstance(state["_options"], dict):  # Formats 1 and 2 hold the object itself.
+            state["_options"] = Options(**state["_options"])
+        overlaps = state.pop("_overlaps", False)
+        super().__init__()
+        nn.Module.__setstate__(self, state)
+        self._attach(overlaps)
+
+
+def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) -> Options:
+    """Returns the options with one of DDP's communication hooks, for the class or an adapter."""
+    if not callable(hook):
+        raise TypeError(
+            f"a communication hook must be callable, not {type(hook).__name__}. The arguments are "
+            "(state, hook), in that order."
+        )
+    if options.comm_hook is not None:
+        raise RuntimeError("a communication hook is registered already, and there can be only one.")
+    if options.comm_dtype is not None:
+        raise ValueError(
+            "a communication hook sends the gradients itself, so comm_dtype= would have no effect. "
+            "Leave out one of the two."
+        )
+    comm_hook = CommHook(state, hook)
+    verify = False if comm_hook.drifts_on_purpose else options.verify
+    return replace(options, comm_hook=comm_hook, verify=verify)
+
+
+def _parse(given: dict[str, Any]) -> Options:
+    """Checks the options of `sync`, and `buffers="forward"`, which only the class takes."""
+    buffers = check_choice("buffers", given.get("buffers", "forward"), ("forward", *BUFFER_MODES))
+    return replace(parse({**given, "buffers": None}), buffers=buffers)
+
+
+def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:
+    given = [value for value in (process_group, group, device_mesh) if value is not None]
+    if len(given) > 1:
+        raise ValueError("pass only one of process_group, group and device_mesh.")
+    if device_mesh is None:
+        return next(iter(given), None)
+    if device_mesh.ndim != 1:
+        raise ValueError("device_mesh must have one dimension. Pass mesh['dp'], or process_group=.")
+    return device_mesh.get_group()
+
+
+def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:
+    if not device_ids:
+        return None
+    devices = {parameter.device for parameter in module.parameters()}
+    if len(device_ids) > 1 or len(devices) > 1 or torch.device("cpu") in devices:
+        raise ValueError(
+            "device_ids takes the one accelerator that holds the whole module, but got "
+            f"{device_ids} for a module on {sorted(map(str, devices))}. Pass None."
+        )
+    (wanted,), kind = device_ids, next((device.type for device in devices), "cuda")
+    device = torch.device(kind, wanted) if isinstance(wanted, int) else torch.device(wanted)
+    return device if device.index is not None else next(iter(devices), device)

@@ -1,0 +1,151 @@
+"""The class's sync at the end of a backward pass. All of the class's use of overlap is here."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _torch
+from .._errors import abridge
+from .._options import Options
+from .._pipeline.agree.agreement import all_have_come
+from .._pipeline.call import call
+from .._pipeline.collect.inventory import Inventory, collect, scope_of
+from .._pipeline.collect.names import tensors_in
+from .._pipeline.early.begin import try_overlap
+from .._pipeline.early.ending import restoring_on_error
+from .._pipeline.early.overlap import Overlap
+from .._pipeline.ledger.ledger import Occasion
+from .._pipeline.ledger.reader import Reader
+from .._pipeline.state import state_of
+from .._pipeline.steps import agree_on_sync, finish_sync
+from .join import ModelJoinHook
+from .trigger import PendingSync
+
+_STEP_LATER = "Step after backward; to save memory, use wrap_optimizer(shard=True). It concerns"
+
+
+class Syncer:
+    """Syncs a wrapper's module when its trigger says so, with the options of the last forward.
+
+    A graph may outlive the wrapper and still sync, so this is an object of its own. It refers to
+    the module only weakly: graphs hold it, and a module may hold its last graph.
+    """
+
+    def __init__(self, overlaps: bool) -> None:
+        self.overlaps = overlaps
+        self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
+        self.reader: Reader | None = None  # Makes the ledger notice a sum that is synced twice.
+        self._module: Callable[[], nn.Module | None] = lambda: None
+        self._options = Options()
+        self._overlap: Callable[[], Overlap | None] = lambda: None
+        self._buffer_futures: list[Any] = []
+
+    def note_forward(self, module: nn.Module, options: Options) -> None:
+        self._module, self._options = weakref.ref(module), _without_modules(options)
+        if self.reader is None and not options.takes_mean:
+            self.reader = Reader.of_module(module, may_sum=True)
+
+    def begin(self, pending: PendingSync) -> None:
+        """Starts to send gradients during the running pass, if the wrapper overlaps."""
+        if self.join:
+            self.join.announcer.before_backward()
+        pending.overlap = self._overlap()  # A checkpoint's inner pass may have begun one.
+        if self.overlaps and pending.overlap is None and (module := self._module()) is not None:
+            kind = "in doubt" if pending.is_in_doubt else "certain"
+            pending.overlap = try_overlap(scope_of(module), self._options, kind)
+            if pending.overlap is not None:
+                self._overlap = weakref.ref(pending.overlap)
+
+    def finish(self, pending: PendingSync) -> None:
+        """Syncs, unless the pass was in doubt and turns out to be this rank's alone."""
+        early = overlap.finish() if (overlap := self._overlap()) else None
+        pending.overlap, self._overlap = None, lambda: None
+        if (module := self._module()) is None:
+            return
+        lost = {id(parameter) for parameter in pending.written if parameter.grad is None}
+        if lost and early:
+            lost -= early.taken_ids  # The overlap has these gradients.
+        # An overlap sends only if all ranks are in such a pass, which settles the doubt.
+        is_in_doubt = pending.is_in_doubt and not (early and early.sender)
+
+        with call("sync", {}, self._options) as state, restoring_on_error(early):
+
+            def check(inventory: Inventory) -> None:
+                if lost and state.group.size > 1:
+                    _refuse_lost_gradients(lost, inventory)
+
+            some_have_joined = False
+            if self.join:
+                if (announcement := self.join.announce("sync", is_in_doubt)) is None:
+                    return
+                some_have_joined = announcement.some_have_joined
+            elif is_in_doubt and not all_have_come(state.group, "backward in doubt"):
+                return
+            if self.join and some_have_joined:
+                self.join.sync(state, self._options, check)
+            else:
+                scope, options = scope_of(module), self._options
+                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, early, check)
+                finish_sync(state, agreement)
+        self.await_buffer_futures()
+
+    def abandon_overlap(self) -> None:
+        """Ends the overlap of a pass that has raised, which a graph or a traceback may hold."""
+        if (overlap := self._overlap()) is not None:
+            overlap.abandon()
+            self._overlap = lambda: None
+
+    def add_buffer_futures(self, futures: Iterable[Any] | None) -> None:
+        """Keeps the futures of a buffer hook, for the next sync to wait for.
+
+        A frozen module never syncs, so earlier futures that are done are dropped here.
+        """
+        earlier, self._buffer_futures = self._buffer_futures, list(futures or ())
+        for future in earlier:
+            if future.done():
+                future.wait()  # Raises the hook's error, if it had one.
+            else:
+                self._buffer_futures.append(future)
+
+    def await_buffer_futures(self) -> None:
+        while self._buffer_futures:
+            self._buffer_futures.pop().wait()
+
+
+def check_before_first_backward(
+    module: nn.Module, options: Options, parameters: list[Tensor]
+) -> None:
+    """Refuses optimizers that torch's class would step, and notes the weights for comparison."""
+    state = state_of(options.group)
+    verifies = options.verify and state.group.size > 1
+    if not verifies and not any(map(_torch.has_optimizer_in_backward, parameters)):
+        return
+    inventory = collect(state.manifests, scope_of(module), options)
+    stepped = map(_torch.has_optimizer_in_backward, inventory.parameters)
+    if found := [i for i, is_stepped in enumerate(stepped) if is_stepped]:
+        raise NotImplementedError(
+            "_apply_optimizer_in_backward is not supported, since gradients are synced after "
+            f"backward. {_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
+        )
+    if verifies:  # By the first sync the weights may differ on purpose, as under SAM.
+        state.replicas.pin(inventory)
+
+
+def _refuse_lost_gradients(lost: set[int], inventory: Inventory) -> None:
+    """`lost` has the ids of the parameters whose gradient this pass wrote, and which is gone."""
+    if found := [i for i, parameter in enumerate(inventory.parameters) if id(parameter) in lost]:
+        raise RuntimeError(
+            "an optimizer or a hook used up gradients inside backward, before the sync. "
+            f"{_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
+        )
+
+
+def _without_modules(options: Options) -> Options:
+    """Replaces each module in `exclude` by its tensors, so that the options hold no module."""
+    if not any(isinstance(item, nn.Module) for item in options.exclude):
+        return options
+    globs = [item for item in options.exclude if isinstance(item, str)]
+    return replace(options, exclude=(*globs, *tensors_in(options.exclude)))

@@ -1,0 +1,323 @@
+"""Decides which backward passes end in a sync. It has no say in what is reduced.
+
+1. A forward with gradients enabled, outside `no_sync()`, arms the wrapper until its next sync,
+   unless no parameter is trainable.
+2. A pass syncs if it accumulates into a parameter of an armed wrapper, or reaches the outputs of
+   such a forward in order to.
+3. A pass is in doubt if it misses the outputs, and the program has called `.module` itself, or run
+   a forward in `no_sync()`, since the arming. It may then be the work of one rank alone, so the
+   other ranks are asked. A pass that runs in `no_sync()` like its forward waits for nobody.
+"""
+
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch
+from .._pipeline.hooks import ModelHooks, is_trainable
+
+_MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
+
+_trigger_numbers = itertools.count()
+_passes_by_task: "weakref.WeakValueDictionary[int, _BackwardPass]" = weakref.WeakValueDictionary()
+
+
+def _nothing() -> None:
+    """Serves as a weak reference whose object is gone."""
+
+
+@dataclass(eq=False)
+class PendingSync:
+    """What one backward pass has done to one model so far.
+
+    Only the pass holds it, so it ends with a pass that raises, and its overlap ends with it.
+    """
+
+    is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
+    is_in_doubt: bool = True
+    overlap: Any = None
+    written: list[Tensor] = field(default_factory=list)  # The parameters that got a gradient.
+
+
+class Trigger:
+    """Calls `begin` when a backward pass turns out to need a sync, and `finish` at its end.
+
+    Graphs hold a trigger, and a module may hold its last graph. So a trigger refers to the wrapper
+    and the module only weakly, and neither callback may hold them.
+    """
+
+    def __init__(
+        self,
+        wrapper: nn.Module,
+        begin: Callable[[PendingSync], None],
+        finish: Callable[[PendingSync], None],
+    ) -> None:
+        self.number = next(_trigger_numbers)  # Orders the syncs of several models in one pass.
+        self.is_armed = self.has_seen_backward = self._has_synced = False
+        self._wrapper, self._begin, self._finish = weakref.ref(wrapper), begin, finish
+        self._module: Callable[[], nn.Module | None] = _nothing
+        self._parameter_hooks = ModelHooks(self._parameter_written)
+        # By the leaf's id. Only the leaf holds its hook, so the entry goes with the leaf.
+        self._leaf_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._arming_thread: int | None = None  # Calls in other threads raise no doubt.
+        self._has_called_module = self._has_run_in_no_sync = False  # Since the arming.
+        self._stop_watching_calls: Callable[[], None] = _nothing
+        # The running backward pass, and this model's record in it.
+        self._pass: Callable[[], _BackwardPass | None] = _nothing
+        self._pending: Callable[[], PendingSync | None] = _nothing
+
+    @property
+    def is_in_backward(self) -> bool:
+        """Whether a pass that has met this model is still running, in any thread."""
+        return self._pass() is not None
+
+    # The forward.
+
+    def follow(self, module: nn.Module, parameters: list[Tensor]) -> None:
+        """Keeps a hook on each trainable parameter that the module has now."""
+        self._module = weakref.ref(module)
+        self._parameter_hooks.follow(parameters)
+
+    def arm(self, outputs: object) -> None:
+        self._arming_thread = threading.get_ident()
+        self._arm_anew()
+        for tensor in map(_torch.outside_transforms, tensors_in_outputs(outputs)):
+            # Changing a view in place takes its own node out of the graph, but not its base's.
+            base = _torch.view_base(tensor)
+            for node in (tensor.grad_fn, None if base is None else base.grad_fn):
+                if node is not None:
+                    node.register_prehook(self._output_reached)
+            if is_trainable(tensor) and tensor not in self._parameter_hooks:
+                self._hook_returned_leaf(tensor)
+
+    def note_forward_in_no_sync(self) -> None:
+        self._has_run_in_no_sync |= threading.get_ident() == self._arming_thread
+
+    def note_recomputed_forward(self) -> None:
+        """Enters the running pass, in which a checkpoint has run the forward again.
+
+        The checkpoint's inner pass may end in another device's thread, where the outer pass
+        cannot be seen. This way it finds the outer one entered already.
+        """
+        self._pending_sync()
+
+    def disarm(self) -> None:
+        self.is_armed = False
+        self._stop_watching_calls()
+        self._stop_watching_calls = _nothing
+
+    def detach(self) -> None:
+        """Lets go of the module, so that not even a pass through earlier outputs syncs."""
+        self.disarm()
+        self._module = _nothing
+        self._parameter_hooks.follow([])
+
+    def _arm_anew(self) -> None:
+        self.disarm()
+        self._parameter_hooks.resume()
+        self.is_armed, self._has_called_module, self._has_run_in_no_sync = True, False, False
+        if (module := self._module()) is not None:
+            self._stop_watching_calls = _torch.watch_calls(module, self._module_called)
+
+    def _module_called(self) -> None:
+        """Notes a call that makes a graph. The wrapper's own call is forgotten when it arms."""
+        if torch.is_grad_enabled() and threading.get_ident() == self._arming_thread:
+            self._has_called_module |= self._has_trainable_parameter()
+
+    def _hook_returned_leaf(self, leaf: Tensor) -> None:
+        """Hooks an output such as a zero for an empty batch. It may live on, so it counts once."""
+        if id(leaf) in self._leaf_hooks:
+            return
+        weak_self = weakref.ref(self)
+
+        @_torch.never_compiled
+        def hook(written: Tensor) -> None:
+            handle.remove()
+            if (trigger := weak_self()) is not None:
+                trigger._leaf_hooks.pop(id(written), None)
+                if not trigger._accumulates_in_no_sync():
+                    trigger._accept_pass()
+
+        handle = _torch.hook_leaf(leaf, hook, after=True)
+        self._leaf_hooks[id(leaf)] = hook
+
+    # The backward pass.
+
+    @_torch.never_compiled
+    def _output_reached(self, gradients: tuple[Tensor | None, ...]) -> Any:
+        if _torch.accumulates_gradients(self._trainable_parameters):
+            self._accept_pass()
+        elif torch.is_grad_enabled():
+            # `autograd.grad` is making a graph, as for a gradient penalty. That graph's backward
+            # may avoid the outputs, so the gradients count as outputs too.
+            self._arm_anew()
+            return tuple(None if grad is None else self._as_output(grad) for grad in gradients)
+        return None
+
+    def _as_output(self, gradient: Tensor) -> Tensor:
+        with _torch.without_transforms():
+            one = torch.ones((), dtype=gradient.dtype, device=gradient.device, requires_grad=True)
+            one.register_hook(self._accept_pass)
+        return gradient * one
+
+    @_torch.never_compiled
+    def _accept_pass(self, *_: Any) -> None:
+        """Makes a pass that has reached the outputs sync, unless the model was frozen since."""
+        if self._has_trainable_parameter():
+            self._make_due(is_in_doubt=False)
+            # The parameters' hooks can now only tell that the program takes a gradient away.
+            # After the first sync, we check that only where it has hooked the parameter too.
+            if self._has_synced:
+                self._parameter_hooks.pause()
+
+    def _parameter_written(self, parameter: Tensor) -> None:
+        """Makes the pass of an armed wrapper sync, and notes which gradients it has written."""
+        self.has_seen_backward = True
+        pending = self._pending() if self._pass() else None
+        if pending is None or not pending.is_due:
+            # Autograd runs this hook also for a parameter that was frozen after the forward.
+            if not self.is_armed or not parameter.requires_grad or self._accumulates_in_no_sync():
+                return
+            pending = self._make_due(self._has_called_module or self._has_run_in_no_sync)
+        # A custom function may have returned None for the parameter, which is no lost gradient.
+        if parameter.grad is not None:
+            pending.written.append(parameter)
+
+    def _accumulates_in_no_sync(self) -> bool:
+        """Whether this pass and a forward since the arming both run in `no_sync()`.
+
+        Such a pass must not wait, since the arming may have been one rank's validation.
+        """
+        is_in_no_sync = not getattr(self._wrapper(), "require_backward_grad_sync", True)
+        return is_in_no_sync and self._has_run_in_no_sync
+
+    def _trainable_parameters(self) -> Iterator[Tensor]:
+        module = self._module()
+        return filter(is_trainable, () if module is None else module.parameters())
+
+    def _has_trainable_parameter(self) -> bool:
+        return next(self._trainable_parameters(), None) is not None
+
+    def _make_due(self, is_in_doubt: bool) -> PendingSync:
+        pending = self._pending_sync()
+        pending.is_in_doubt &= is_in_doubt
+        if not pending.is_due:
+            pending.is_due = True
+            self._begin(pending)
+        return pending
+
+    def _pending_sync(self) -> PendingSync:
+        """Returns this model's record in the running pass, or in a pass around that."""
+        # The traceback of a pass that has raised may hold its record, so ask for the pass too.
+        if (pending := self._pending() if self._pass() else None) is None:
+            if _torch.is_in_compiled_autograd():
+                raise RuntimeError(
+                    "under compiled autograd, lazyreduce.DistributedDataParallel cannot tell when "
+                    "backward ends. Leave the model unwrapped, and call lazyreduce.sync(model) "
+                    "after backward."
+                )
+            pending = PendingSync()
+            # A pass that raises leaves the wrapper armed, so the hooks must work again then.
+            self._pass = weakref.ref(
+                _BackwardPass.enter(self, pending), self._parameter_hooks.resume
+            )
+            self._pending = weakref.ref(pending)
+        return pending
+
+    # The end of the pass.
+
+    def leave_pass(self) -> None:
+        self._pass = self._pending = _nothing
+
+    def sync(self, pending: PendingSync) -> None:
+        self.disarm()
+        self.has_seen_backward = self._has_synced = True
+        self._finish(pending)
+
+    def defer_to_outer_pass(self, inner: PendingSync, next_nodes: list[Any]) -> None:
+        """Only a hook can enter the outer pass, so one waits on each node that it runs next."""
+
+        @_torch.never_compiled_hook
+        def enter_outer_pass(_: Any) -> None:
+            while handles:
+                handles.pop().remove()
+            outer = self._pending_sync()
+            outer.is_due = True
+            outer.is_in_doubt &= inner.is_in_doubt
+            outer.overlap, inner.overlap = outer.overlap or inner.overlap, None
+            outer.written += inner.written
+
+        handles = [node.register_prehook(enter_outer_pass) for node in next_nodes]
+
+
+class _BackwardPass:
+    """The syncs that wait for the end of one pass. Autograd holds it until that ends or raises."""
+
+    def __init__(self) -> None:
+        self._syncs: list[tuple[Trigger, PendingSync]] = []
+
+    @classmethod
+    def enter(cls, trigger: Trigger, pending: PendingSync) -> "_BackwardPass":
+        task = _torch.current_graph_task()
+        if (running := _passes_by_task.get(task)) is None:
+            running = _passes_by_task[task] = cls()
+            _torch.queue_callback(running._end)
+        running._syncs.append((trigger, pending))
+        return running
+
+    @_torch.never_compiled
+    def _end(self) -> None:
+        # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
+        outer_node = _torch.current_node()
+        next_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
+        # Ranks may reach several models in any order, but have wrapped them in the same one.
+        syncs = sorted(self._syncs, key=lambda entry: entry[0].number)
+        try:
+            for trigger, pending in syncs:
+                if pending.is_due and next_nodes:
+                    trigger.defer_to_outer_pass(pending, next_nodes)
+                elif pending.is_due:
+                    trigger.sync(pending)
+        finally:  # A traceback would keep this object alive, and with it the pass.
+            for trigger, _ in syncs:
+                trigger.leave_pass()
+
+
+def tensors_in_outputs(outputs: object) -> Iterator[Tensor]:
+    """Searches containers and dataclasses, as torch does, and a little way into other objects.
+
+    A container that another object holds is not searched: it may be a whole data set.
+    """
+    seen: set[int] = set()
+    # Each value comes with the number of other objects that lie around it.
+    queue: list[tuple[Any, int]] = [(outputs, 0)]
+    for value, depth in queue:
+        if isinstance(value, Tensor):
+            yield value
+        elif id(value) not in seen and not isinstance(value, (nn.Module, ModuleType, type)):
+            if depth == 0 and (items := _items_of(value)) is not None:
+                seen.add(id(value))
+                queue += ((item, 0) for item in items)
+            elif depth < _MOST_NESTED_OBJECTS and hasattr(value, "__dict__"):
+                seen.add(id(value))
+                queue += ((attribute, depth + 1) for attribute in vars(value).values())
+
+
+def _items_of(value: Any) -> list[Any] | None:
+    """Returns what a container or a dataclass holds, and None for any other object."""
+    if isinstance(value, Mapping):
+        return list(value.values())
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
+        return list(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return None

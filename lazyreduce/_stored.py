@@ -1,0 +1,25 @@
+"""Lets `torch.load` open whole objects that earlier releases have saved.
+
+Pickle stores the module of each class. Files of formats 1 and 2 name private modules that have
+moved since, so each old name becomes an alias of the module that has those classes now.
+"""
+
+import sys
+
+from ._api.optim import wrapper
+from ._ddp import module, switch
+from ._pipeline.collect import inventory, manifest
+
+_MOVED = {
+    # Format 1.
+    "lazyreduce._collect": inventory,
+    "lazyreduce._manifest": manifest,
+    "lazyreduce._optim.wrapper": wrapper,
+    # Format 2.
+    "lazyreduce._api.ddp.module": module,
+    "lazyreduce._api.switch.classes": switch,
+}
+
+
+def alias_moved_modules() -> None:
+    sys.modules.update(_MOVED)
