@@ -484,6 +484,7 @@ def accumulates_gradients(leaves: Callable[[], Iterable[Tensor]]) -> bool:
 # Compiler and profiler
 
 
+is_tracing = _find("jit.is_tracing", lambda: False)  # torch is removing TorchScript.
 _is_profiling = _find("autograd._profiler_enabled", lambda: True)
 
 

@@ -168,7 +168,7 @@ class DistributedDataParallel(TorchMembers):
 
     def _before_module(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         # A trace must record only the module, and one rank may make it alone, as for TensorBoard.
-        if not torch.jit.is_tracing():
+        if not _torch.is_tracing():
             if self._syncer.join is not None:
                 self._syncer.join.before_forward()
             self._sync_buffers_if_due(after_module=False)
@@ -177,7 +177,7 @@ class DistributedDataParallel(TorchMembers):
         return _torch.inputs_to_device(inputs, kwargs, self._input_device)
 
     def _after_module(self, output: Any) -> None:
-        if torch.jit.is_tracing():
+        if _torch.is_tracing():
             return
         is_compiled_inference = not torch.is_grad_enabled() and torch.compiler.is_compiling()
         # Compiled inference needs no break in its graph, unless another rank depends on it.

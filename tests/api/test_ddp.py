@@ -27,6 +27,8 @@ from training import (
 import lazyreduce
 from lazyreduce import DistributedDataParallel as DDP
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "trace")
+
 
 def assert_synced_once(module, loss, wrap=DDP, **backward):
     """`loss(model, inputs)` gives the gradients of one process, through a single sync."""
@@ -187,8 +189,10 @@ def test_the_module_of_an_armed_wrapper_can_be_copied_saved_and_compiled(kind):
     assert b"lazyreduce" not in pickle.dumps(module)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # TorchScript is deprecated.
-        others = [copy.deepcopy(module), torch.jit.trace(module, inputs)]
-        others += [torch.jit.script(module)] if kind is nn.Linear else []
+        others = [copy.deepcopy(module)]
+        if HAS_TORCHSCRIPT:
+            others += [torch.jit.trace(module, inputs)]
+            others += [torch.jit.script(module)] if kind is nn.Linear else []
     others.append(torch.compile(module, backend="eager", fullgraph=True))
     others.append(torch.compile(lambda x: module(x), backend="eager", fullgraph=True))
     for other in others:
@@ -201,6 +205,7 @@ def test_the_module_of_an_armed_wrapper_can_be_copied_saved_and_compiled(kind):
     assert "_compiled_call_impl" not in vars(module)
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no torch.jit.trace")
 @on_ranks(2)
 def test_one_rank_may_trace_the_wrapper():
     def wrap(module):

@@ -51,10 +51,11 @@ REFUSED = {
         r"no reducer.*lazyreduce\.sync",
     ),
 }
-# Only torch's class itself calls these, for features that ours does not have.
+# Only torch's class itself calls these, from code that ours replaces or does not have.
 NEVER_CALLED = """
     _register_accum_grad_hook _delayed_all_reduce_hook _register_delay_all_reduce_hook
     _clear_grad_buffer _root_copy_hook _module_wait_for_copy_hook _check_and_sync_module_buffers
+    _should_disable_cpp_reducer _picklable_state _check_manual_backward_finalization_supported
 """.split()  # noqa: SIM905
 
 
