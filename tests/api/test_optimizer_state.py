@@ -246,8 +246,8 @@ def test_a_wrapped_optimizer_with_a_group_is_saved_whole_in_plain_values(ranks):
     optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD([parameter], 1), group=group, divisor=1)
     torch.save((parameter, optimizer, optimizer.sync()), file := io.BytesIO())
     names = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(file.getvalue()))
-    ours = {name.rpartition(".")[2] for name in names if "lazyreduce" in name}
-    assert ours == {"WrappedOptimizer", "Report"}
+    ours = {name for name in names if "lazyreduce" in name}
+    assert ours == {"lazyreduce.WrappedOptimizer", "lazyreduce.Report"}
     parameter, optimizer, report = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     parameter.backward()
     optimizer.step()

@@ -8,13 +8,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
 import lazyreduce
 
 PACKAGE = Path(lazyreduce.__file__).parent
 # A module may import from its own line and those below.
 LAYERS = [
     ["check", "run", "_check", "integrations"],
-    ["__init__", "_old_names"],
+    ["__init__", "_stored"],
+    ["_ddp"],
     ["_api"],
     ["_pipeline"],
     ["_launch"],
@@ -59,10 +64,26 @@ def test_there_is_no_import_cycle():
     assert set(order.static_order()) == set(MODULES)
 
 
-def test_private_names_of_torch_appear_in_one_module():
-    private = re.compile(r"\b(torch|dist)[.\w]*\._[a-zA-Z]")
-    users = {module for module, path in MODULES.items() if private.search(path.read_text())}
-    assert users == {"lazyreduce._torch"}
+def private_attributes(path):
+    """Those that a module reads but never sets, on any object: `self` and `super()` too."""
+    nodes = ast.walk(ast.parse(path.read_text()))
+    private = [n for n in nodes if isinstance(n, ast.Attribute) and re.match("_[a-z]", n.attr)]
+    return {n.attr for n in private} - {n.attr for n in private if isinstance(n.ctx, ast.Store)}
+
+
+def test_private_names_of_torch_appear_in_two_modules():
+    allowed = {"lazyreduce._torch", "lazyreduce._ddp.torch_members"}
+    spelled_out = re.compile(r"\b(torch|dist)[.\w]*\._[a-zA-Z]")
+    assert {m for m, path in MODULES.items() if spelled_out.search(path.read_text())} <= allowed
+
+    owners = [torch.Tensor, nn.Module(), DistributedDataParallel, torch.optim.SGD([torch.ones(1)])]
+    owners += [torch.amp.GradScaler("cpu"), torch.distributed.ProcessGroup]
+    torchs = {name for owner in owners for name in dir(owner)}
+    used = {module: private_attributes(path) & torchs for module, path in MODULES.items()}
+    assert "_parameters" in used["lazyreduce._torch"]
+    assert {
+        module: names for module, names in used.items() if names and module not in allowed
+    } == {}
 
 
 def test_the_core_imports_no_framework_and_not_the_compiler():

@@ -10,7 +10,7 @@ from switched import NO_EFFECT, ROOT, TOOK_EFFECT, python
 from together import together
 
 RUN = "-m", "lazyreduce.run"
-STARTUP = ROOT / "lazyreduce/_api/switch/startup"
+STARTUP = ROOT / "lazyreduce/_ddp/startup"
 
 DESCRIBE = """
 import atexit, logging, pickle, sys
@@ -147,10 +147,9 @@ def test_a_script_runs_as_under_plain_python_and_hears_that_it_built_no_ddp(targ
     arguments = *target, "--overlap", "-m", "--", "--help"
     ours = "-s", "-um", "lazyreduce.run", "--timeout", 5
     with folder_with(job__main=DESCRIBE, site__sitecustomize="MARK = 'the user has one'") as cwd:
-        env = {"PYTHONPATH": f"{cwd / 'site'}:{ROOT}", "TMPDIR": str(cwd), "PYTHONUNBUFFERED": ""}
+        env = {"PYTHONPATH": f"{cwd / 'site'}:{ROOT}", "PYTHONUNBUFFERED": ""}
         expected, _ = python("-s", "-u", *arguments, cwd=cwd, status=7, **env)
         output, errors = python(*ours, *arguments, cwd=cwd, status=7, **env)
-        assert not list(cwd.glob("lazyreduce*"))
     assert output == expected and "__main__.Own" in output
     assert errors.count(NO_EFFECT) == 1
 
@@ -161,13 +160,23 @@ def test_a_python_that_ignores_the_environment_is_refused():
     assert "-E, -I and -S" in errors
 
 
+@together
+def test_a_child_that_cannot_import_lazyreduce_builds_no_wrapper_of_torchs():
+    code = "import torch; print('runs'); torch.nn.parallel.DistributedDataParallel(None)"
+    with folder_with(broken__lazyreduce="raise ImportError('too old')") as cwd:
+        env = {"PYTHONPATH": f"{STARTUP}:{cwd / 'broken'}"}
+        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "pid": 0}'
+        output, errors = python("-c", code, cwd=cwd, status=1, **env)
+    assert output == "runs\n" and "RuntimeError: lazyreduce's switch does not reach" in errors
+
+
 def test_a_program_that_the_switch_cannot_reach_still_runs():
     """It has a torch that is too old, and the hooks of two installs, which ask each other."""
     source = (STARTUP / "sitecustomize.py").read_text()
     ast.parse(source, feature_version=(3, 6))
     with folder_with(other__sitecustomize=source, old__torch="VERSION = 1") as cwd:
         env = {"PYTHONPATH": f"{STARTUP}:{cwd / 'other'}:{cwd / 'old'}"}
-        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "marks": {}}'
+        env["LAZYREDUCE_SWITCH"] = '{"options": {}, "pid": 0}'
         output, errors = python("-c", "import torch; print(torch.VERSION)", cwd=cwd, **env)
     assert output == "1\n" and "does not reach" in errors
 

@@ -37,6 +37,8 @@ _FROM_SCALER = ("found_inf", "grad_scale")
 class WrappedOptimizer(Optimizer):
     """Made by `wrap_optimizer`. Attributes, hooks and state are the wrapped optimizer's."""
 
+    __module__ = "lazyreduce"
+
     optimizer: Optimizer
     _scope: Scope
     _options: Options
