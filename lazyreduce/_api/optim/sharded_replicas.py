@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from ..._errors import compose
 from ..._options import Options
-from ..._pipeline.agree.checksums import SPOT_CHECK, checksum, differences, differences_by_name
+from ..._pipeline.agree.checksums import checksum, differences, differences_by_name
 from ..._pipeline.agree.records import DIFFERENT, same
 from ..._pipeline.collect.inventory import Inventory
 from ..._pipeline.collect.manifest import digest_of
@@ -25,6 +25,8 @@ from ..._pipeline.masks import indices_in, mask_of, union
 from ..._pipeline.state import GroupState
 from ..._torch import versions
 from .state import plain_settings
+
+_SPOT_CHECK_VALUES = 8192  # Reading this many costs less than picking fewer out of them.
 
 _EDITED = (
     "the replicas have drifted apart between two steps, and a sharded step mixes them.",
@@ -71,7 +73,7 @@ class ShardedReplicas:
         """Samples this step's weight. Returns the checksums that have reached the host."""
         if self._steps and self._last_sent and inventory.parameters:
             i = self._last_sent[self._steps % len(self._last_sent)] % len(inventory.parameters)
-            sample = Sample(self._steps, SPOT_CHECK)
+            sample = Sample(self._steps, _SPOT_CHECK_VALUES)
             sample.take(inventory.parameters[i])
             sample.send_to_host()
             self._spot_checks[self._steps] = inventory.manifest.specs[i].name, sample
