@@ -13,8 +13,9 @@ demo: $(VENV)/.core
 	$(TORCHRUN) examples/demo.py $(TEXT)
 
 # Two files at a time, since tests of faults mostly wait. A file's tests share their ranks.
+# Sorting the files by their number of tests would leave the slowest ones for last.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # It uses the machine's own Python, and none of its pytest plugins. After 7.5 minutes it is
 # interrupted, reports what it has, and fails.

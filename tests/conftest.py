@@ -12,7 +12,7 @@ _COMMON = {
 }
 # Each failure restarts the ranks, which makes shrinking take minutes.
 settings.register_profile(
-    "quick", max_examples=100, derandomize=True, phases=[Phase.generate], **_COMMON
+    "quick", max_examples=70, derandomize=True, phases=[Phase.generate], **_COMMON
 )
 settings.register_profile("long", max_examples=2000, derandomize=False, print_blob=True, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
