@@ -15,7 +15,7 @@ demo: $(VENV)/.core
 # Two files at a time, since tests of faults mostly wait. A file's tests share their ranks.
 # Sorting the files by their number of tests would leave the slowest ones for last.
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not soak" $(ARGS)
 
 # It uses the machine's own Python, and none of its pytest plugins. After 7.5 minutes it is
 # interrupted, reports what it has, and fails.
@@ -37,6 +37,7 @@ bench: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m pytest -m soak)
 
 $(VENV)/.core: setup.cfg requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -51,6 +51,7 @@ def exit_codes(*arguments, channel="private"):
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 @together
+@pytest.mark.soak
 def test_torchrun_restarts_a_job_whose_rank_died(rendezvous):
     with launch_environment(2) as environment:
         options = (

@@ -42,6 +42,7 @@ def reference():
     ids=["whole", "sharded"],
 )
 @together
+@pytest.mark.soak
 def test_a_job_whose_rank_is_killed_ends_with_the_weights_of_one_process(victim, fault, flags):
     torchrun = "--standalone --local-addr 127.0.0.1 --nproc-per-node 2 --max-restarts 1"
     with tempfile.TemporaryDirectory() as folder:

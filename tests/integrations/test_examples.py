@@ -45,6 +45,7 @@ def numbers(pattern, output):
         ("transformers", ["accelerate", "transformers"]),
     ],
 )
+@pytest.mark.soak
 def test_a_framework_example_learns(name, packages, tmp_path):
     for package in packages:
         pytest.importorskip(package)
@@ -58,6 +59,7 @@ def test_the_gan_finds_the_data(tmp_path):
     assert errors[-1] < errors[0] / 4
 
 
+@pytest.mark.soak
 def test_fine_tuning_thaws_blocks_and_resumes(tmp_path):
     pytest.importorskip("transformers")
     settings = "finetune_distilgpt2.py", "--thaw-every", "2", "--checkpoint", "state.pt"
