@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import lazyreduce
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 from .timing import progress, time_in_turns
 
@@ -31,8 +31,8 @@ def _uncached(owner: Any, name: str) -> contextlib.AbstractContextManager[Any]:
 def _without_guards(state: Any) -> Any:
     with (
         mock.patch.object(state.manifests, "recognise", lambda _: None),
-        mock.patch("lazyreduce._pipeline.collect.manifest.metadata_guard", lambda _: None),
-        mock.patch("lazyreduce._pipeline.collect.gradients.metadata_guard", lambda _: None),
+        mock.patch("lazyreduce._reducer.manifest.metadata_guard", lambda _: None),
+        mock.patch("lazyreduce._reducer.gradients.metadata_guard", lambda _: None),
         _uncached(state.manifests, "gradient_guard"),
     ):
         yield

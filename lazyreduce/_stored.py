@@ -6,18 +6,21 @@ moved since, so each old name becomes an alias of the module that has those clas
 
 import sys
 
-from ._api.optim import wrapper
 from ._ddp import module, switch
-from ._pipeline.collect import inventory, manifest
+from ._optim import wrapper
+from ._reducer import inventory, manifest, report
 
 _MOVED = {
     # Format 1.
     "lazyreduce._collect": inventory,
     "lazyreduce._manifest": manifest,
-    "lazyreduce._optim.wrapper": wrapper,
     # Format 2.
     "lazyreduce._api.ddp.module": module,
+    "lazyreduce._api.optim.wrapper": wrapper,
     "lazyreduce._api.switch.classes": switch,
+    "lazyreduce._pipeline.collect.inventory": inventory,
+    "lazyreduce._pipeline.collect.manifest": manifest,
+    "lazyreduce._pipeline.report": report,
 }
 
 

@@ -12,8 +12,8 @@ from faulty import new_ranks
 from torch import nn
 
 import lazyreduce
-from lazyreduce._pipeline import steps
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer import steps
+from lazyreduce._reducer.state import state_of
 
 from . import progress, require
 

@@ -14,7 +14,7 @@ from faulty import join, launched_ranks, sockets
 from torch import nn
 
 import lazyreduce
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 from . import progress, require
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import lazyreduce
 
 from .._comm.shm import SharedMemoryTransport
-from .._pipeline.state import state_of
+from .._reducer.state import state_of
 from .ranks import count_ranks, gather, say, summarize
 
 _VARIABLES = ("LAZYREDUCE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "OMP_NUM_THREADS")

@@ -20,22 +20,20 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
-from .._api.optim.state import copy_optimizer, layout_of
-from .._api.optim.wrapper import WrappedOptimizer
-from .._api.replicas import copy_replica, share_buffers
 from .._errors import MismatchError
+from .._optim.wrapper import WrappedOptimizer
 from .._options import Options
-from .._pipeline.agree.agreement import Proposal, agree, agree_on
-from .._pipeline.agree.records import DIFFERENT, same_unless_empty
-from .._pipeline.call import call
-from .._pipeline.collect.inventory import Inventory, collect, parameters_of, scope_of
-from .._pipeline.collect.names import parameters_in
-from .._pipeline.drift.unsynced import optimizers_by_last_step
-from .._pipeline.ledger.ledger import Occasion
-from .._pipeline.ledger.reader import Reader
-from .._pipeline.report import Reports
-from .._pipeline.state import GroupState
-from .._pipeline.steps import Carried, Local, Notice, agree_on_sync, finish_sync, propose_sync
+from .._reducer.agreement import Proposal, agree, agree_on
+from .._reducer.books import Carried
+from .._reducer.inventory import Inventory, collect, parameters_in, parameters_of, scope_of
+from .._reducer.ledger import Occasion, Reader
+from .._reducer.optimizer_state import copy_optimizer, layout_of
+from .._reducer.records import DIFFERENT, same_unless_empty
+from .._reducer.report import Reports
+from .._reducer.state import GroupState, call
+from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, finish_sync, propose_sync
+from .._reducer.unsynced import optimizers_by_last_step
+from .._replicas import copy_replica, share_buffers
 
 _ONE_BACKWARD = (
     "beside joinables other than lazyreduce's class and ZeroRedundancyOptimizer, each forward that "
@@ -261,13 +259,13 @@ class ModelJoinHook(JoinHook):
             options = replace(options, weight=0.0)
         self._match_accumulated_gradients(state, options)
 
-        def propose(ignored: frozenset[str]) -> Proposal[Notice, Local]:
+        def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
             inventory = collect(state.manifests, scope, options, ignored)
             if check:
                 check(inventory)
             proposal = propose_sync(state, inventory, options, Occasion.BACKWARD)
             if has_joined:  # This rank does not know what the others have frozen since.
-                proposal.notice = proposal.notice._replace(idle=0)
+                proposal.message = proposal.message._replace(idle=0)
             return proposal
 
         finish_sync(state, agree(state.group, "sync", propose))
@@ -290,7 +288,7 @@ class ModelJoinHook(JoinHook):
 
         agreement = agree(state.group, "sync inside join", propose)
         for i, parameter in enumerate(agreement.local.parameters if has_joined else ()):
-            if not agreement.notice.mask >> i & 1:
+            if not agreement.merged.mask >> i & 1:
                 parameter.grad = None
             elif parameter.grad is not None and options.takes_mean:
                 # The sync writes in place, and this rank gets its own tensor back after the join.

@@ -10,15 +10,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
-from .._api.replicas import copy_replica, share_buffers
 from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
-from .._pipeline.agree.agreement import checking
-from .._pipeline.agree.explain import FORWARD_ALONE
-from .._pipeline.call import call
-from .._pipeline.collect.inventory import collect, scope_of
-from .._pipeline.collect.names import excluded_ids, ignored_by_ddp
-from .._pipeline.pack.hooked import CommHook
-from .._pipeline.steps import note_replicas
+from .._reducer.agreement import checking
+from .._reducer.books import note_replicas
+from .._reducer.comm_hook import CommHook
+from .._reducer.explain import FORWARD_ALONE
+from .._reducer.inventory import collect, excluded_ids, ignored_by_ddp, scope_of
+from .._reducer.state import call
+from .._replicas import copy_replica, share_buffers
 from .join import ModelJoinHook, adopt_calling_join
 from .syncer import Syncer, check_before_first_backward
 from .torch_members import TorchMembers

@@ -10,17 +10,14 @@ from torch import Tensor, nn
 from .. import _torch
 from .._errors import abridge
 from .._options import Options
-from .._pipeline.agree.agreement import all_have_come
-from .._pipeline.call import call
-from .._pipeline.collect.inventory import Inventory, collect, scope_of
-from .._pipeline.collect.names import tensors_in
-from .._pipeline.early.begin import try_overlap
-from .._pipeline.early.ending import restoring_on_error
-from .._pipeline.early.overlap import Overlap
-from .._pipeline.ledger.ledger import Occasion
-from .._pipeline.ledger.reader import Reader
-from .._pipeline.state import state_of
-from .._pipeline.steps import agree_on_sync, finish_sync
+from .._reducer.agreement import all_have_come
+from .._reducer.early_begin import try_overlap
+from .._reducer.early_ending import restoring_on_error
+from .._reducer.early_overlap import Overlap
+from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
+from .._reducer.ledger import Occasion, Reader
+from .._reducer.state import call, state_of
+from .._reducer.steps import agree_on_sync, finish_sync
 from .join import ModelJoinHook
 from .trigger import PendingSync
 

@@ -14,7 +14,7 @@ from torch.distributed.algorithms.join import Joinable
 
 from .. import _torch
 from .._options import Options
-from .._pipeline.pack.hooked import DDP_BUCKET_MB
+from .._reducer.comm_hook import DDP_BUCKET_MB
 from .syncer import Syncer
 from .trigger import Trigger
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._pipeline.hooks import ModelHooks, is_trainable
+from .._reducer.hooks import ModelHooks, is_trainable
 
 _MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
 

@@ -16,26 +16,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from .._api.optim import joint
-from .._api.replicas import copy_replica
 from .._comm.group import Group
 from .._ddp.module import with_comm_hook
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
+from .._optim import joint
 from .._options import Options
-from .._pipeline.agree.agreement import Agreement, Message, Proposal, agree, check_globs
-from .._pipeline.agree.records import DIFFERENT, same_unless_empty
-from .._pipeline.call import call
-from .._pipeline.collect.gradients import values_of
-from .._pipeline.collect.inventory import Scope, collect, parameters_of, scope_of
-from .._pipeline.early.begin import try_overlap
-from .._pipeline.early.ending import Early, restoring_on_error
-from .._pipeline.early.overlap import Overlap
-from .._pipeline.ledger.ledger import Occasion
-from .._pipeline.masks import intersection, union
-from .._pipeline.scalars import average_loss, device_of, is_number
-from .._pipeline.scaling import Weights, scaling_of
-from .._pipeline.state import GroupState, state_of
-from .._pipeline.steps import Local, Notice, agree_on_sync, finish_sync, propose_sync, synchronize
+from .._reducer.agreement import Agreement, Envelope, Proposal, agree, check_globs
+from .._reducer.early_begin import try_overlap
+from .._reducer.early_ending import Early, restoring_on_error
+from .._reducer.early_overlap import Overlap
+from .._reducer.gradients import values_of
+from .._reducer.inventory import Scope, collect, parameters_of, scope_of
+from .._reducer.ledger import Occasion
+from .._reducer.plan import Weights, scaling_of
+from .._reducer.records import DIFFERENT, intersection, same_unless_empty, union
+from .._reducer.state import GroupState, call, state_of
+from .._reducer.steps import (
+    PreparedSync,
+    SyncMessage,
+    agree_on_sync,
+    finish_sync,
+    propose_sync,
+    synchronize,
+)
+from .._reducer.values import average_loss, device_of, is_number
+from .._replicas import copy_replica
 from .._torch import never_compiled
 from ._models import Models
 
@@ -54,7 +59,7 @@ class Position(NamedTuple):
     matched_globs: Annotated[int, union]
     weights: Weights
     # The sync that this rank would propose. As a rule all agree on it, which saves a round trip.
-    sync: Message
+    sync: Envelope
 
 
 class Coordinator:
@@ -149,7 +154,10 @@ class Coordinator:
         return loss
 
     def _finish_backward(
-        self, state: GroupState, position: Position, agreement: Agreement[Notice, Local] | None
+        self,
+        state: GroupState,
+        position: Position,
+        agreement: Agreement[SyncMessage, PreparedSync] | None,
     ) -> None:
         """Every rank calls this, also one that is waiting for the others' backward."""
         if agreement:
@@ -214,7 +222,7 @@ class Coordinator:
             self._finish_backward(state, position, agreement)
             synced_while_waiting = True
             self.models.forget_marks()
-        if agreement and agreement.notice.held.anywhere & ~agreement.notice.ledger.synced:
+        if agreement and agreement.merged.held.anywhere & ~agreement.merged.ledger.synced:
             finish_sync(state, agreement)
         elif agreement and position.synced_while_waiting:
             self._copy_edits(state, position, synced_while_waiting)
@@ -233,7 +241,7 @@ class Coordinator:
         synced_while_waiting: bool = False,
         has_loss: bool = False,
         early: Early | None = None,
-    ) -> tuple[Position, Agreement[Notice, Local] | None]:
+    ) -> tuple[Position, Agreement[SyncMessage, PreparedSync] | None]:
         """No `action` stands for a backward that has just ended."""
         group, occasion = state.group, Occasion.STEP if action else Occasion.BACKWARD
 
@@ -255,13 +263,13 @@ class Coordinator:
                 due=due,
                 matched_globs=0 if self._has_checked_globs else self.models.matched_globs(),
                 weights=Weights.of(group.rank, self._options.weight),
-                sync=sync.message() if sync else Message(b""),
+                sync=sync.envelope() if sync else Envelope(b""),
             )
             terms = {"models set up": len(self.models), "exclude": self.models.globs}
             return Proposal("training step", terms, None, mine, (mine, sync))
 
         agreed = agree(group, "training step", propose)
-        position, (mine, sync) = agreed.notice, agreed.local
+        position, (mine, sync) = agreed.merged, agreed.local
         _check_order(group, position, mine)
         self.has_local_parameters = position.has_local_parameters and group.size > 1
         # Ranks collect a dropped model at different times, so it counts only while all have it.

@@ -8,7 +8,8 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from .._options import Options
-from .._pipeline.collect.names import (
+from .._reducer.edits import BackwardWrites
+from .._reducer.inventory import (
     globs_in,
     ids_in,
     marked_as_ignored,
@@ -16,9 +17,8 @@ from .._pipeline.collect.names import (
     named_tensors,
     parameters_in,
 )
-from .._pipeline.ledger.edits import BackwardWrites
-from .._pipeline.ledger.reader import Reader
-from .._pipeline.masks import mask_at, mask_of
+from .._reducer.ledger import Reader
+from .._reducer.records import mask_at, mask_of
 
 
 class Models:

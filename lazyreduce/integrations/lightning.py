@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._api.optim.shards import needs_closure
-from .._pipeline.collect.inventory import parameters_of
-from .._pipeline.collect.names import excluded_names
+from .._optim.shards import needs_closure
+from .._reducer.inventory import excluded_names, parameters_of
 from .._torch import ignoring_in_ddp
 from ._coordinator import Coordinator
 from ._setup import (

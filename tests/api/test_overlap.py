@@ -29,7 +29,7 @@ from training import (
 )
 
 import lazyreduce
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 def test_in_one_process_it_is_sync_and_its_report_comes_at_the_end():

@@ -10,7 +10,7 @@ from torch import nn
 from training import assert_equal_on_all_ranks, mlp, with_grad
 
 import lazyreduce
-from lazyreduce._pipeline.agree.checksums import checksum
+from lazyreduce._reducer.checksums import checksum
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.int16]
 
@@ -55,7 +55,7 @@ def test_a_forgotten_broadcast_is_caught_by_the_first_sync_and_until_it_is_made(
 def test_a_parameter_is_verified_once_and_again_when_it_is_new_on_any_rank(change):
     model = nn.ParameterDict({"old": with_grad(None), "new": with_grad(None)})
     lazyreduce.sync(model)
-    with mock.patch("lazyreduce._pipeline.agree.verify.checksum") as spy:
+    with mock.patch("lazyreduce._reducer.verify.checksum") as spy:
         lazyreduce.sync(model)
     spy.assert_not_called()
     if change == "resized":

@@ -28,7 +28,7 @@ from together import together
 
 import lazyreduce
 from lazyreduce._comm import failure, handshake
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 CHANNELS = ["private", "group"]
 CALLS = ["first", "later"]

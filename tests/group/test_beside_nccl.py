@@ -7,7 +7,7 @@ from faulty import fail_in_transfer, lost_ranks, new_ranks, on, set_fan_out, ste
 from together import together
 
 from lazyreduce._comm.communicator import Route
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 class AcceleratorGroup(dist.ProcessGroup):

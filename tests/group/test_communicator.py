@@ -11,7 +11,7 @@ from together import together
 
 from lazyreduce._comm.background import in_background
 from lazyreduce._comm.communicator import Route
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 def open_second_communicator():

@@ -29,7 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lazyreduce
 from lazyreduce._comm.transports import Transports
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 FAULTS = ["killed", "stopped"]
 

@@ -28,7 +28,7 @@ from together import together
 
 from lazyreduce._comm import gloo, handshake
 from lazyreduce._comm.heartbeat import Heartbeat
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 def tree_of(size, fan_out=2, **env):

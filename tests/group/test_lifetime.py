@@ -13,7 +13,7 @@ from faulty import eventually, launched_ranks, overlapped_step, set_fan_out, soc
 from ranks import DEADLINE
 from together import together
 
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 def communication_objects():

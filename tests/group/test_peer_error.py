@@ -21,7 +21,7 @@ from together import together
 
 import lazyreduce
 from lazyreduce._comm import heartbeat, nccl
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 PROMISE = "The weights are intact"
 

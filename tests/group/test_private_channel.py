@@ -27,7 +27,7 @@ from together import together
 
 import lazyreduce
 from lazyreduce._comm import handshake
-from lazyreduce._pipeline.state import state_of
+from lazyreduce._reducer.state import state_of
 
 
 def is_private_after_steps():

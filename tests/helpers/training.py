@@ -9,8 +9,8 @@ import torch.distributed as dist
 from ranks import from_all_ranks
 
 import lazyreduce
-from lazyreduce._pipeline.early.sender import Sender
-from lazyreduce._pipeline.pack.reduce import Reduction
+from lazyreduce._reducer.early_sender import Sender
+from lazyreduce._reducer.reduce import Reduction
 
 
 def counting_reductions():

@@ -20,8 +20,9 @@ LAYERS = [
     ["check", "run", "_check", "integrations"],
     ["__init__", "_stored"],
     ["_ddp"],
-    ["_api"],
-    ["_pipeline"],
+    ["_optim"],
+    ["_init", "_lockstep", "_replicas", "_sync"],
+    ["_reducer"],
     ["_launch"],
     ["_comm"],
     ["_errors", "_options", "_torch"],
@@ -56,7 +57,7 @@ def test_imports_point_down_the_pipeline():
         if DEPTH[imported.split(".")[1]] < DEPTH[module.split(".")[1]]
     ]
     assert not upward
-    assert "lazyreduce._pipeline.steps" in imports_of("lazyreduce._api.sync")
+    assert "lazyreduce._reducer.steps" in imports_of("lazyreduce._sync")
 
 
 def test_there_is_no_import_cycle():

@@ -1,0 +1,263 @@
+"""The sharded step: a parameter's owner alone holds its state, steps it, and sends it back."""
+
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._errors import abridge, name_ranks
+from .._options import Options
+from .._reducer.agreement import Proposal, agree, agree_on, raise_if_any_failed
+from .._reducer.gradients import blank_gradient, overlapping
+from .._reducer.identity import keys_of
+from .._reducer.inventory import Inventory, Scope, collect, parameters_of
+from .._reducer.optimizer_state import SHARDS
+from .._reducer.records import Holders, indices_in, mask_of, union
+from .._reducer.state import GroupState
+from .._reducer.values import copy_values
+from .._torch import is_torchs_own, post_hooks_held_back
+from .sharded_replicas import ShardedReplicas
+
+LOST_WITH_A_RANK = (
+    "With shard=True, a lost rank takes its share of the optimizer's state along, so "
+    "full_state_dict() cannot be saved now. Resume the optimizer from an earlier checkpoint."
+)
+PARTIAL_STATE = (
+    "with shard=True a rank holds only a part of the optimizer's state. Call "
+    "optimizer.full_state_dict() on every rank, and save the first rank's result."
+)
+_RESUME = (
+    "Give load_state_dict a full_state_dict() that was saved earlier. To start all of the state "
+    "anew, make a new optimizer, or call optimizer.state.clear() on every rank."
+)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def check_shardable(optimizer: Optimizer, is_vouched_for: bool) -> None:
+    if needs_closure(optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError(
+            f"{type(optimizer).__name__} cannot be sharded: it updates each parameter from the "
+            "gradients of all, and a rank would see only its own. Use shard=False."
+        )
+    if not (is_torchs_own(optimizer) or is_vouched_for):
+        raise ValueError(
+            f"{type(optimizer).__name__} is not one of torch's own optimizers, so shard=True may "
+            "train wrongly: a rank sees only its share of the gradients. If it updates each "
+            "parameter from that parameter's gradient and state alone, pass per_parameter=True. If "
+            "it pools a norm or a step size over them, as LAMB and Prodigy do, use shard=False."
+        )
+
+
+class StateMessage(NamedTuple):
+    stateful: Holders
+    expected: Annotated[int, union]  # What had state on some rank of an earlier group.
+    is_cleared: Annotated[bool, any]  # The program has removed all of a rank's state since.
+
+
+class _Stepped(NamedTuple):
+    has_failed: Annotated[bool, any]
+    stateful: Annotated[int, union]
+
+
+class Shards:
+    """Ownership is not stored: it follows in each step from who holds which state."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)  # It holds this object, through the hooks.
+        self.state_is_whole = False
+        self._is_stepping = False
+        self.loads = 0
+        self._last_group: Callable[[], GroupState | None] = lambda: None
+        self._with_state: tuple[list[Tensor], int] = [], 0  # On any rank of that group.
+        self._had_own_state = False
+        self._to_send_back: dict[int, int] = {}
+        self._same_strides = False
+        # Each with its gradient's dtype; or, if that was sparse, with an empty one.
+        self._dropped: list[tuple[Tensor, Any]] = []
+        self.replicas = ShardedReplicas()
+        # On the optimizer itself, since the caller may still hold that, or wrap it again.
+        optimizer.register_state_dict_pre_hook(self._refuse_partial_state, prepend=True)
+        optimizer.register_load_state_dict_post_hook(self._loaded_whole)
+        optimizer.register_step_pre_hook(self._refuse_unsharded_step)
+        vars(optimizer)[SHARDS] = self
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> "Shards | None":
+        return vars(optimizer).get(SHARDS)
+
+    def _refuse_partial_state(self, _: Optimizer) -> None:
+        if not self.state_is_whole:
+            raise RuntimeError(PARTIAL_STATE)
+
+    def terms(self) -> dict[str, Any]:
+        # A rank that loads alone keeps its share, and the rest would be lost unnoticed.
+        return {"shard": True, "calls of load_state_dict": self.loads}
+
+    def message(self, state: GroupState, inventory: Inventory) -> StateMessage:
+        parameters = inventory.parameters
+        strided = [i for i, p in enumerate(parameters) if p.layout is torch.strided]
+        for position in overlapping([parameters[i] for i in strided]):
+            raise ValueError(
+                f"{inventory.manifest.specs[strided[position]].name} shares memory with another "
+                "parameter, so two owners would overwrite each other's steps. Tie them by using "
+                "one Parameter, or use shard=False."
+            )
+        # Within one group, only the program itself can have removed state.
+        expected = 0 if self._last_group() is state else self._had_state(inventory)
+        holders = Holders.of(state.group.rank, self._has_state(inventory))
+        return StateMessage(holders, expected, self._is_cleared())
+
+    def assign(
+        self, state: GroupState, inventory: Inventory, merged: StateMessage, wanted: int
+    ) -> tuple[int, ...]:
+        """Raises if state was lost with a rank, unless the program has cleared the rest too."""
+        if (lost := merged.expected & ~merged.stateful.anywhere) and not merged.is_cleared:
+            names = ", ".join(abridge(inventory.manifest.names(indices_in(lost))))
+            message = f"the optimizer's state for {names} was on a rank that is gone. {_RESUME}"
+            raise state.group.on_all_ranks(RuntimeError(message))
+        self.remember(state, inventory, merged.stateful.anywhere)
+        return state.assign_owners(inventory.manifest, state.group.size, merged.stateful, wanted)
+
+    def agree_on_owners(
+        self,
+        state: GroupState,
+        operation: str,
+        scope: Scope,
+        options: Options,
+        may_load_next: bool = False,
+    ) -> tuple[Inventory, dict[int, int]]:
+        """The owners of the parameters that have state."""
+
+        def propose(ignored: frozenset[str]) -> Proposal[StateMessage, Inventory]:
+            inventory = collect(state.manifests, scope, options.without_buffers(), ignored)
+            notice = self.message(state, inventory)
+            return Proposal(operation, self.terms(), inventory, notice, inventory)
+
+        agreement = agree(state.group, operation, propose)
+        inventory, stateful = agreement.local, agreement.merged.stateful
+        if may_load_next and agreement.merged.expected & ~stateful.anywhere:
+            # If the program does not load what was lost, the step raises.
+            owners = state.assign_owners(inventory.manifest, state.group.size, stateful, 0)
+        else:
+            owners = self.assign(state, inventory, agreement.merged, 0)
+        return inventory, {i: owners[i] for i in indices_in(stateful.anywhere)}
+
+    def remember(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
+        self._last_group, self._with_state = weakref.ref(state), (inventory.parameters, stateful)
+        self._had_own_state = bool(self.optimizer.state)
+
+    def loaded(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
+        self.remember(state, inventory, stateful)
+        self.state_is_whole = False
+
+    def _loaded_whole(self, _: Optimizer) -> None:
+        self.loads += 1
+        self.state_is_whole, self._with_state = True, ([], 0)
+
+    def _is_cleared(self) -> bool:
+        return self._had_own_state and not self.optimizer.state
+
+    def _refuse_unsharded_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_stepping or self.state_is_whole:
+            return
+        parameters, stateful = self._with_state
+        has_all = all(optimizer.state.get(parameters[i]) for i in indices_in(stateful))
+        if not (has_all or self._is_cleared()):
+            raise RuntimeError(
+                "this optimizer was sharded, and a part of its state is on another rank, or on a "
+                f"rank that is gone, so it cannot step without shard=True. {_RESUME}"
+            )
+        self.state_is_whole, self._with_state = True, ([], 0)
+
+    def keep_own(
+        self, rank: int, inventory: Inventory, owners: tuple[int, ...], same_strides: bool
+    ) -> None:
+        """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
+        self._dropped, self._to_send_back, self._same_strides = [], {}, same_strides
+        self.state_is_whole, states = False, self.optimizer.state
+        for i, (parameter, owner) in enumerate(zip(inventory.parameters, owners)):
+            if (grad := parameter.grad) is not None:
+                self._to_send_back[i] = owner
+            if owner != rank:
+                states.pop(parameter, None)
+                if grad is not None:
+                    is_sparse = grad.layout is not torch.strided
+                    self._dropped.append((parameter, grad.zero_() if is_sparse else grad.dtype))
+                    parameter.grad = None
+
+    def zero_dropped(self, set_to_none: bool) -> list[Tensor]:
+        """Returns the parameters that it gave zeros, as a plain optimizer would have left."""
+        dropped, self._dropped = self._dropped, []
+        dropped = [entry for entry in dropped if not set_to_none and entry[0].grad is None]
+        for parameter, zero in dropped:
+            is_sparse = isinstance(zero, Tensor)
+            parameter.grad = zero if is_sparse else blank_gradient(parameter, zero).zero_()
+        return [parameter for parameter, _ in dropped]
+
+    def step(
+        self, state: GroupState, inventory: Inventory, options: Options, step: Callable[[], Any]
+    ) -> Callable[[], Any]:
+        """Returns what is left: the optimizer's post-hooks, which must see all the new weights.
+
+        If `step` fails on some ranks, all still end with equal weights, and then raise.
+        """
+        result, failure, self._is_stepping = None, None, True
+        try:
+            with post_hooks_held_back(self.optimizer) as hooks:
+                result = step()
+        except Exception as error:
+            failure = error
+        finally:
+            self._is_stepping = False
+        mine = _Stepped(failure is not None, self._has_state(inventory))
+        manifest, parameters = inventory.manifest, inventory.parameters
+        entries = [(manifest.specs[i], parameters[i], r) for i, r in self._to_send_back.items()]
+        with state.group.overwriting_weights():
+            merged = agree_on(state.group, "sharded step", {}, mine)
+            self.remember(state, inventory, merged.stateful)
+            runner = state.runner(manifest.device_types, options, self._same_strides)
+            copy_values(runner, entries)
+        torch.autograd.graph.increment_version([parameter for _, parameter, _ in entries])
+        self.replicas.note_equal(inventory, self._to_send_back)
+        if merged.has_failed:
+            raise_if_any_failed(state.group, "step", failure, _partly_stepped)
+
+        def finish() -> Any:
+            # The drift watch samples again, since only now ought the weights to be equal.
+            stepped = parameters_of(self.optimizer)
+            state.drift.stepped(self.optimizer, stepped, keys_of(stepped))
+            for hook in hooks:
+                hook(self.optimizer, (self.optimizer,), {})
+            return result
+
+        return finish
+
+    def _has_state(self, inventory: Inventory) -> int:
+        state = self.optimizer.state
+        return mask_of([bool(state.get(parameter)) for parameter in inventory.parameters])
+
+    def _had_state(self, inventory: Inventory) -> int:
+        parameters, stateful = self._with_state
+        known = {id(parameters[i]) for i in indices_in(stateful)}
+        return mask_of([id(parameter) in known for parameter in inventory.parameters])
+
+
+def _partly_stepped(failures: dict[int, str]) -> str:
+    return (
+        f"the optimizer's step failed on {name_ranks(failures)} in "
+        f"{next(iter(failures.values()))}\nThe replicas are equal, but only partly stepped."
+    )

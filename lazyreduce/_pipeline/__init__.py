@@ -1,1 +1,0 @@
-"""One sync: collect, agree, plan, pack. `steps.py` runs them in order."""

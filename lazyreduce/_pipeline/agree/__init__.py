@@ -1,1 +1,0 @@
-"""Step 2: the ranks compare what they found, before any data moves."""

@@ -1,1 +1,0 @@
-"""Notices replicas that have come to differ, which is how nearly every silent fault ends."""

@@ -1,1 +1,0 @@
-"""Step 4: carries out the plan. It fills in zeros, packs, transfers and unpacks."""

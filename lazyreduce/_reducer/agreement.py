@@ -1,0 +1,186 @@
+"""The agreement: one message from each rank, before any data moves or anything changes."""
+
+import json
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
+
+from .._comm.group import Group
+from .._errors import MismatchError, ranks_by_value, shorten
+from .._torch import profiled
+from . import explain
+from .inventory import Inventory
+from .manifest import digest_of
+from .records import DIFFERENT, from_the_wire, mask_of, merge_fields, on_the_wire, same, union
+
+Message = TypeVar("Message")
+Kept = TypeVar("Kept")
+
+
+class Envelope(NamedTuple):
+    digest: Annotated[bytes | None, same]  # None from a rank that has failed.
+    strides_digest: Annotated[bytes, same] = b""
+    matched_globs: Annotated[int, union] = 0
+    message: Any = None
+    is_tentative: Annotated[bool, any] = False  # The rank goes on without it, if need be.
+
+    def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
+        # Under another digest, the message may be of another kind.
+        if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
+            return tuple(Envelope(DIFFERENT, is_tentative=any(row[-1] for row in rows)))
+        return merge_fields(self, rows)
+
+
+@dataclass(slots=True)
+class Proposal(Generic[Message, Kept]):
+    operation: str
+    terms: dict[str, Any]  # Must be equal on all ranks, like the inventory's manifest.
+    inventory: Inventory | None
+    message: Message  # A record that may differ between ranks, or None.
+    local: Kept  # Stays here, for the caller.
+
+    def all_terms(self) -> dict[str, Any]:
+        globs = {} if self.inventory is None else {"exclude": list(self.inventory.globs)}
+        return {"operation": self.operation, **self.terms, **globs}
+
+    def envelope(self) -> Envelope:
+        if self.inventory is None:
+            return Envelope(digest_of(self.all_terms()), message=self.message)
+        manifest, globs = self.inventory.manifest, self.inventory.globs
+        digest = digest_of((self.all_terms(), manifest.digest))
+        matched = mask_of(globs.values()) if globs else 0
+        return Envelope(digest, manifest.strides_digest, matched, self.message)
+
+    def accepted(self, group: Group, merged: Envelope) -> "Agreement[Message, Kept] | None":
+        """None unless all ranks have proposed the same."""
+        if merged.digest is DIFFERENT:
+            return None
+        if self.inventory is not None and self.inventory.globs:
+            check_globs(group, list(self.inventory.globs), merged.matched_globs)
+        return Agreement(merged.message, merged.strides_digest is not DIFFERENT, self.local)
+
+
+@dataclass(slots=True)
+class Agreement(Generic[Message, Kept]):
+    merged: Message  # All ranks' messages as one.
+    same_strides: bool
+    local: Kept
+
+
+def agree(
+    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Message, Kept]]
+) -> Agreement[Message, Kept]:
+    """Returns on every rank, or raises on every rank.
+
+    `propose` is called again, with names to ignore, if the ranks differ in which are computed.
+    """
+    ignored: frozenset[str] = frozenset()
+    while True:
+        with checking(group, operation), profiled("collect"):
+            proposal = propose(ignored)
+            envelope = proposal.envelope()
+        if proposal.inventory is not None and (device := proposal.inventory.manifest.accelerator):
+            group.prefer_device(device)
+        with profiled("agree"):
+            merged = _merge(group, envelope)
+        if agreement := proposal.accepted(group, merged):
+            return agreement
+        raise_if_any_failed(group, operation, None)
+        views = _exchange_views(group, envelope, proposal)
+        computed = {name for view in views for name in view.computed}
+        if computed <= ignored:
+            raise MismatchError(explain.disagreement(views))
+        ignored |= computed
+
+
+def try_to_agree(
+    group: Group, proposal: Proposal[Message, Kept]
+) -> Agreement[Message, Kept] | None:
+    """None unless all ranks try the same. Those that have come for an `agree` wait on for it."""
+    with profiled("agree"):
+        merged = _merge(group, proposal.envelope()._replace(is_tentative=True))
+    return proposal.accepted(group, merged)
+
+
+def all_have_come(group: Group, operation: str) -> bool:
+    """False if some rank has come for an `agree` instead, which it goes on waiting for."""
+    return try_to_agree(group, Proposal(operation, {}, None, None, None)) is not None
+
+
+def agree_on(group: Group, operation: str, terms: dict[str, Any], message: Message) -> Message:
+    """An agreement that is about no tensors."""
+    return agree(group, operation, lambda _: Proposal(operation, terms, None, message, None)).merged
+
+
+class checking:
+    """For local work just before an agreement. A failure in it takes this rank's place there."""
+
+    def __init__(self, group: Group, operation: str) -> None:
+        self._group, self._operation = group, operation
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Exception):
+            _merge(self._group, Envelope(None))
+            raise_if_any_failed(self._group, self._operation, error)
+
+
+def raise_if_any_failed(
+    group: Group,
+    operation: str,
+    error: Exception | None,
+    word: Callable[[dict[int, str]], str] = explain.refusals,
+) -> None:
+    """Every rank raises: `error` itself if all have the same, and otherwise MismatchError."""
+    failures = group.failures(None if error is None else _reason(operation, error))
+    if error is not None and list(failures.values()) == [failures[min(failures)]] * group.size:
+        raise group.on_all_ranks(error)
+    if failures:
+        raise MismatchError(word(failures)) from error
+
+
+def tell_of_failure(group: Group, operation: str, error: Exception) -> None:
+    """In place of this rank's next agreement, where the others raise. This rank goes on."""
+    _merge(group, Envelope(None))
+    group.failures(_reason(operation, error))
+    group.note_heard(error)
+
+
+def _reason(operation: str, error: Exception) -> str:
+    return f"{operation}: {type(error).__name__}: {shorten(str(error))}"
+
+
+def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
+    if unmatched := [glob for i, glob in enumerate(globs) if not matched_anywhere >> i & 1]:
+        raise group.on_all_ranks(ValueError(explain.unmatched_globs(unmatched)))
+
+
+def _merge(group: Group, envelope: Envelope) -> Envelope:
+    if group.size == 1:
+        return envelope
+    plain = on_the_wire(envelope)
+    while True:
+        merged = from_the_wire(envelope, group.merge(plain, envelope.merged))
+        if envelope.is_tentative or not merged.is_tentative:
+            return merged
+
+
+def _exchange_views(
+    group: Group, envelope: Envelope, proposal: Proposal[Any, Any]
+) -> list[explain.View]:
+    """The first rank with each digest sends its manifest, for all that share it."""
+    digests, inventory, packed = group.exchange(envelope.digest), proposal.inventory, b""
+    if digests.index(envelope.digest) == group.rank:
+        shown = {name: shorten(repr(value), 80) for name, value in proposal.all_terms().items()}
+        tensors = inventory.manifest.descriptions() if inventory else {}
+        computed = inventory.computed if inventory else []
+        packed = zlib.compress(json.dumps([shown, tensors, computed]).encode())
+    ranks = ranks_by_value(group.ranks, digests)
+    return [
+        explain.View(ranks[digest], *json.loads(zlib.decompress(sent)))
+        for digest, sent in zip(digests, group.exchange(packed))
+        if sent
+    ]

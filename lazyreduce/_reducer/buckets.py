@@ -1,0 +1,202 @@
+"""Carries out transfers: packs a bucket, hands it to a transport, and unpacks it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._comm.communicator import FINISHED, Transport
+from .._comm.group import Group
+from .._torch import copy_each, multiply_each, profiled, unflatten
+from .gradients import is_dense
+from .plan import Transfer
+
+
+class Staging:
+    """A block for each transfer that can be in flight, on each device."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
+        self._buckets: dict[tuple[Any, ...], tuple[Tensor, list[Tensor]]] = {}
+        self._views = self._most_views = 0
+        self._side_streams: dict[Any, torch.Stream] = {}
+
+    def side_stream(self, device: Any) -> torch.Stream:
+        """The same each time, since a block stays with its stream."""
+        if device not in self._side_streams:
+            self._side_streams[device] = torch.Stream(device)
+        return self._side_streams[device]
+
+    def expect(self, tensors: int) -> None:
+        """Bounds the cache by the size of the largest model, however the plans change."""
+        self._most_views = max(self._most_views, 4 * tensors)
+
+    def bucket(
+        self, transfer: Transfer, slot: int, pieces: list[Tensor], keep_strides: bool, layout: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        """A flat tensor in the dtype of the wire, and a view of it for each piece.
+
+        A `layout` that fixes the pieces' shapes and strides spares us reading them.
+        """
+        device, dtype = pieces[0].device, transfer.key.wire_dtype
+        nbytes = transfer.numel * dtype.itemsize
+        block = self._block(device, slot, nbytes)
+        layout = layout or tuple([(piece.shape, piece.stride()) for piece in pieces])
+        key = (device, slot, transfer, keep_strides, layout)
+        if (bucket := self._buckets.get(key)) is None:
+            if self._views > self._most_views:
+                self._forget_views()
+            flat = block[:nbytes].view(dtype)
+            views = list(unflatten(flat, pieces))
+            for i, piece in enumerate(pieces if keep_strides else ()):
+                # With equal strides, one kernel copies a whole bucket on an accelerator.
+                if not piece.is_contiguous() and is_dense(piece):
+                    views[i] = views[i].as_strided(piece.shape, piece.stride())
+            bucket = self._buckets[key] = flat, views
+            self._views += len(views)
+        return bucket
+
+    def _block(self, device: torch.device, slot: int, nbytes: int) -> Tensor:
+        # Another stream might overwrite what the last one is still reading.
+        stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
+        block, owner = self._blocks.get((device, slot), (None, None))
+        if block is None or len(block) < nbytes or owner != stream:
+            self._forget_views()
+            block = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            self._blocks[device, slot] = block, stream
+        return block
+
+    def _forget_views(self) -> None:
+        self._buckets.clear()
+        self._views = 0
+
+
+# Gloo works on several transfers at once. NCCL takes them in turn, so one more hides the packing.
+_IN_FLIGHT_ON_CPU, _IN_FLIGHT_ON_ACCELERATOR = 4, 2
+
+
+class BucketRunner:
+    """Moves tensors that exist on every rank, in place. All ranks make one together."""
+
+    def __init__(
+        self,
+        group: Group,
+        transports: dict[str, Transport],
+        staging: Staging,
+        bucket_mb: float | None,
+        same_strides: bool,
+    ) -> None:
+        self.group, self.transports, self.staging = group, transports, staging
+        self.bucket_mb, self.same_strides = bucket_mb, same_strides
+        is_cpu = all(kind == "cpu" for kind in transports)
+        self._in_flight = _IN_FLIGHT_ON_CPU if is_cpu else _IN_FLIGHT_ON_ACCELERATOR
+        self._pending: deque[Callable[[], None]] = deque()
+        self._started = 0
+
+    def move(
+        self,
+        transfers: Iterable[Transfer],
+        tensors: Sequence[Any],
+        before: float = 1.0,
+        after: float = 1.0,
+        layout: Any = None,
+        finish: bool = True,
+    ) -> None:
+        """`before` scales what this rank sends, and `after` what it receives.
+
+        With `finish=False`, the last transfers stay in flight, and the next `move` finishes them.
+        """
+        self.staging.expect(len(tensors))
+        run, pending = _Run(self, tensors, before, after, layout), self._pending
+        for transfer in transfers:
+            if len(pending) == self._in_flight:
+                pending.popleft()()
+            if rest := run.start(transfer, slot=self._started % self._in_flight):
+                pending.append(rest)
+                self._started += 1
+        while pending and finish:
+            pending.popleft()()
+
+
+@dataclass
+class _Run:
+    """The tensors and the factors of one `BucketRunner.move`."""
+
+    runner: BucketRunner
+    tensors: Sequence[Any]
+    before: float
+    after: float
+    layout: Any  # As in `Staging.bucket`.
+    # Row-major copies of large tensors that cannot be sliced where they lie.
+    copies: dict[int, Tensor] = field(default_factory=dict)
+
+    def start(self, transfer: Transfer, slot: int) -> Callable[[], None] | None:
+        """Returns a function that waits and unpacks, or None if the transfer has finished."""
+        with profiled("pack"):
+            pieces = self._pieces(transfer)
+            flat, views = self._pack(transfer, slot, pieces)
+        with profiled("transfer"):
+            real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+            transport = self.runner.transports[flat.device.type]
+            work = transport.start(real, transfer.key.route, self.before)
+
+        def finish() -> None:
+            if work is not FINISHED:
+                with profiled("wait"):
+                    work.wait()
+            with profiled("unpack"):
+                self._unpack(transfer, pieces, flat, views)
+
+        if work is not FINISHED:
+            return finish
+        finish()
+        return None
+
+    def _pieces(self, transfer: Transfer) -> list[Tensor]:
+        if transfer.start is None:
+            return [self.tensors[position] for position in transfer.positions]
+        (position,) = transfer.positions
+        tensor = self.copies.get(position, self.tensors[position])
+        if not tensor.is_contiguous() and not (self.runner.same_strides and is_dense(tensor)):
+            tensor = self.copies[position] = tensor.contiguous()
+        offset = tensor.storage_offset() + transfer.start
+        return [tensor.as_strided((transfer.numel,), (1,), offset)]
+
+    def _pack(
+        self, transfer: Transfer, slot: int, pieces: list[Tensor]
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The flat tensor to send, and a view of it for each piece; none if it travels in place."""
+        key, runner = transfer.key, self.runner
+        if transfer.start is not None and key.wire_dtype == key.dtype:
+            return pieces[0], []
+        flat, views = runner.staging.bucket(
+            transfer, slot, pieces, runner.same_strides, self.layout
+        )
+        if key.route.starts_at(runner.group.rank):
+            copy_each(views, pieces)
+        return flat, views
+
+    def _unpack(
+        self, transfer: Transfer, pieces: list[Tensor], flat: Tensor, views: list[Tensor]
+    ) -> None:
+        key, rank, position = transfer.key, self.runner.group.rank, transfer.positions[0]
+        converted = key.wire_dtype != key.dtype
+        has_result = key.route.source == rank and self.before == self.after == 1 and not converted
+        changed = key.route.ends_at(rank) and not has_result
+        if changed:
+            # `after` may be above 1, so apply it in the wider dtype, where it cannot overflow.
+            on_wire = not converted or key.wire_dtype.itemsize > key.dtype.itemsize
+            if self.after != 1 and on_wire:
+                flat.mul_(self.after)
+            if views:
+                copy_each(pieces, views)
+            if self.after != 1 and not on_wire:
+                multiply_each(pieces, self.after)
+        copy = self.copies.get(position)
+        if copy is not None and (transfer.start or 0) + transfer.numel == copy.numel():
+            del self.copies[position]
+            if changed:
+                self.tensors[position].copy_(copy)

@@ -1,0 +1,113 @@
+"""Small CPU gradients travel inside the agreement's message, which saves a round trip.
+
+A rank sends them before it knows what the others have. They are used only if all sent the same set.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Annotated, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._comm.group import Group
+from .._options import Options
+from .._torch import copy_each, profiled
+from .gradients import LocalGradients
+from .manifest import Manifest
+from .plan import Scaling
+from .records import indices_in, joined, same_unless_empty
+
+_MOST_BYTES_RECEIVED = 256 << 10
+_NOT_SENT = -1
+
+
+class Inline(NamedTuple):
+    mask: Annotated[int, same_unless_empty]
+    terms: Annotated[Sequence[tuple[float, Any]], joined] = ()  # A rank's weight and its bytes.
+
+    def has_all_of(self, mask: int) -> bool:
+        return mask != 0 and self.mask == mask
+
+
+class _Table:
+    """A row for each rank's gradients. This rank packs its own into the first."""
+
+    def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
+        dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
+        self._indices, self.nbytes = indices, sum(numels) * dtype.itemsize
+        self._memory = memoryview(bytearray(ranks * self.nbytes))
+        self._table = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
+        self._rows = self._table.unbind()
+        # Kept as a tensor, since making one from a number costs more than the product.
+        self._factors: list[float] = []
+        self._factor_column = self._table.new_zeros(ranks, 1)
+        parts = self._rows[0].split(numels)
+        self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
+
+    def pack(self, grads: list[Tensor]) -> memoryview:
+        copy_each(self._views, [grads[i] for i in self._indices])
+        return self._memory[: self.nbytes]
+
+    def add_up(self, inline: Inline, scaling: Scaling, grads: list[Tensor]) -> None:
+        # Separate products and sums round alike on every processor; fused ones do not.
+        for row, (_, sent) in enumerate(inline.terms):
+            self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
+        if (factors := [scaling.before(weight) for weight, _ in inline.terms]) != self._factors:
+            self._factors = factors
+            self._factor_column.zero_()[: len(factors), 0] = self._table.new_tensor(factors)
+        self._table.mul_(self._factor_column)
+        total, *others = self._rows[: len(factors)]
+        for values in others:
+            total.add_(values)
+        if scaling.after != 1:
+            total.mul_(scaling.after)
+        copy_each([grads[i] for i in self._indices], self._views)
+
+
+class InlineGradients:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._table = lru_cache(maxsize=8)(_table)
+
+    def propose(
+        self,
+        manifest: Manifest,
+        gradients: LocalGradients,
+        options: Options,
+        held: int,
+        wanted: bool,
+    ) -> Inline:
+        if not (held := held & ~gradients.unusual):
+            return Inline(0)
+        is_plain = wanted and manifest.is_plain_cpu
+        is_allowed = not (options.comm_dtype or options.comm_hook) and options.transport != "shm"
+        if is_plain and is_allowed and self._group.has_fast_channel:
+            table = self._table(manifest, held, self._group.size, options.bucket_mb)
+            if table is not None:
+                return Inline(held, [(options.weight, table.pack(gradients.grads))])
+        return Inline(_NOT_SENT)
+
+    def add_up(
+        self,
+        manifest: Manifest,
+        inline: Inline,
+        options: Options,
+        scaling: Scaling,
+        grads: list[Tensor],
+    ) -> int:
+        """Writes the result to `grads`, and returns its size in bytes."""
+        table = self._table(manifest, inline.mask, self._group.size, options.bucket_mb)
+        assert table is not None
+        with profiled("unpack"):
+            table.add_up(inline, scaling, grads)
+        return table.nbytes
+
+
+def _table(manifest: Manifest, mask: int, ranks: int, bucket_mb: float | None) -> _Table | None:
+    limit = _MOST_BYTES_RECEIVED / (ranks - 1)
+    if bucket_mb is not None:
+        limit = min(limit, bucket_mb * (1 << 20))
+    indices = indices_in(mask)
+    nbytes = sum(map(manifest.numels.__getitem__, indices)) * manifest.grad_dtypes[0].itemsize
+    return _Table(manifest, indices, ranks) if 0 < nbytes <= limit else None

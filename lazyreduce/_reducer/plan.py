@@ -1,0 +1,245 @@
+"""Decides how much each rank counts, which bytes travel together, and by which route.
+
+These are pure functions of the agreement, so every rank comes to the same result.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain, pairwise, zip_longest
+from typing import Annotated, NamedTuple
+
+import torch
+
+from .._comm.communicator import Route
+from .._options import Options
+from .manifest import Manifest
+from .records import Holders, indices_in
+
+
+class Weights(NamedTuple):
+    """The ranks' shares, not the model's parameters."""
+
+    total: Annotated[float, sum]
+    ranks: Annotated[int, sum]  # How many have one above 0.
+    first_rank: Annotated[float, min]  # Of those.
+
+    @staticmethod
+    def of(rank: int, weight: float) -> "Weights":
+        return Weights(weight, 1, rank) if weight else Weights(0.0, 0, math.inf)
+
+
+class Scaling(NamedTuple):
+    """A rank's gradient counts `before(its weight) * after` times.
+
+    The factors before the sum add up to 1, so the sum is no larger than its largest term.
+    """
+
+    weights: Weights
+    by_weight: bool
+    after: float
+
+    def before(self, weight: float) -> float:
+        if not weight:
+            return 0.0
+        return weight / self.weights.total if self.by_weight else 1 / self.weights.ranks
+
+
+def scaling_of(weights: Weights, options: Options, dtypes: list[torch.dtype]) -> Scaling:
+    """Raises ValueError, alike on all ranks, if gradients of these dtypes cannot be scaled so."""
+    by_weight = options.loss_reduction == "mean"
+    if not weights.ranks:
+        return Scaling(weights, by_weight, 1.0)
+    after = (weights.total if by_weight else weights.ranks) / (options.divisor or weights.total)
+    if after != 1 or math.isinf(weights.total):
+        is_double = {torch.float64, torch.complex128}.issuperset(dtypes)
+        limits = torch.finfo(torch.float64 if is_double else torch.float32)
+        if math.isinf(weights.total) or not limits.tiny <= after <= limits.max:
+            raise ValueError(
+                f"the ranks' weights add up to {weights.total:g}, and with divisor="
+                f"{options.divisor} that scales the gradients beyond the range of {limits.dtype}. "
+                "No gradient was changed. Pass numbers nearer to 1."
+            )
+    return Scaling(weights, by_weight, after)
+
+
+class _Sizes(NamedTuple):
+    bucket_bytes: int
+    small_share: int  # Below this share of a bucket, a copy costs less than a call of its own.
+    # How many buckets make a slice of a tensor that travels where it lies.
+    slice_buckets: float
+    one_way_slice_buckets: float  # If it comes from one rank, or goes to one.
+    lone_slice_buckets: float  # If it is a gradient that one rank has and all need.
+
+
+# Gloo needs several slices in flight to keep a link busy. A rank asks for another's gradient behind
+# the data that it is sending itself, so with long slices the two directions would take turns. On
+# one host, short ones slow a sharded step by up to a quarter. NCCL slices a call by itself.
+_ON_CPU = _Sizes(8 << 20, 8, 2, 1, 1 / 8)
+_ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16, 16)
+# Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
+_BROADCAST_SHARE = 32
+
+_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class BucketKey(NamedTuple):
+    """Tensors that have all of this in common can share a bucket."""
+
+    place: str
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+    route: Route
+
+
+class Item(NamedTuple):
+    position: int  # Among the tensors that will be moved.
+    numel: int
+    key: BucketKey
+
+
+class Transfer(NamedTuple):
+    """A bucket of whole small tensors; or, given `start`, a slice of a large one."""
+
+    key: BucketKey
+    positions: tuple[int, ...]
+    numel: int
+    start: int | None = None
+
+
+def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.dtype:
+    if not dtype.is_floating_point:
+        return dtype
+    return comm_dtype or (dtype if dtype in _SUMMABLE else torch.float32)
+
+
+def early_bucket_mb(manifest: Manifest, comm_dtype: torch.dtype | None) -> float | None:
+    """Nothing travels before the first bucket is full, and the last is hidden behind nothing."""
+    if manifest.accelerator is not None:
+        return None
+    return 2 if comm_dtype else 2 / _ON_CPU.slice_buckets  # Slices of 2 MiB, either way.
+
+
+def _sizes(key: BucketKey) -> _Sizes:
+    return _ON_CPU if key.place == "cpu" else _ON_ACCELERATOR
+
+
+def _capacity(key: BucketKey, bucket_mb: float | None) -> int:
+    """How many elements make a bucket."""
+    nbytes = _sizes(key).bucket_bytes if bucket_mb is None else int(min(bucket_mb, 2**40) * 2**20)
+    return max(1, nbytes // max(key.dtype.itemsize, key.wire_dtype.itemsize))
+
+
+def schedule(
+    items: Iterable[Item], bucket_mb: float | None, *, zeros_elsewhere: bool = False
+) -> tuple[Transfer, ...]:
+    """With `zeros_elsewhere`, the little that one rank alone has may be summed with zeros."""
+    by_key: dict[BucketKey, list[Item]] = {}
+    for item in items:
+        if item.numel:
+            by_key.setdefault(item.key, []).append(item)
+    if zeros_elsewhere:
+        for key in [key for key in by_key if key.route.source is not None]:
+            little = _capacity(key, bucket_mb) // _BROADCAST_SHARE
+            small = [item for item in by_key[key] if item.numel < little]
+            if sum(item.numel for item in small) < little:
+                summed = key._replace(route=Route(None, key.route.destination))
+                by_key.setdefault(summed, []).extend(small)
+                by_key[key] = [item for item in by_key[key] if item.numel >= little]
+    # Taking turns between the routes keeps both directions of a link busy.
+    turns = zip_longest(*(_fill(key, by_key[key], bucket_mb, zeros_elsewhere) for key in by_key))
+    return tuple(filter(None, chain.from_iterable(turns)))
+
+
+def _fill(
+    key: BucketKey, items: list[Item], bucket_mb: float | None, are_gradients: bool
+) -> list[Transfer]:
+    sizes, capacity = _sizes(key), _capacity(key, bucket_mb)
+    if key.route == Route():
+        buckets = sizes.slice_buckets
+    elif are_gradients and key.route.destination is None:
+        buckets = sizes.lone_slice_buckets
+    else:
+        buckets = sizes.one_way_slice_buckets
+    length = math.ceil(capacity * (buckets if key.wire_dtype == key.dtype else min(1, buckets)))
+    transfers: list[Transfer] = []
+    bucket: list[int] = []
+    filled = 0
+    for position, numel, _ in items:
+        if numel * sizes.small_share >= capacity:
+            # A short remainder is not worth a transfer of its own.
+            edges = [*range(0, max(1, numel - length // 4), length), numel]
+            transfers += [Transfer(key, (position,), b - a, a) for a, b in pairwise(edges)]
+            continue
+        if filled + numel > capacity:
+            transfers.append(Transfer(key, tuple(bucket), filled))
+            bucket, filled = [], 0
+        bucket.append(position)
+        filled += numel
+    return [*transfers, Transfer(key, tuple(bucket), filled)] if bucket else transfers
+
+
+@dataclass(frozen=True)
+class Plan:
+    """For the dense gradients of one call."""
+
+    transfers: tuple[Transfer, ...]
+    kept: Mapping[int, list[int]]  # By rank: what it alone both has and needs.
+    overwritten: frozenset[int]  # What a rank that lacks it need not fill with zeros first.
+    payload_bytes: int
+
+
+def plan_gradients(
+    manifest: Manifest,
+    held: Holders,
+    dtypes: tuple[tuple[int, torch.dtype], ...],
+    owners: tuple[int, ...] | None,
+    comm_dtype: torch.dtype | None,
+    bucket_mb: float | None,
+    order: tuple[int, ...] | None = None,
+) -> Plan:
+    """`dtypes` has those that are not the manifest's. With `order`, just those travel, in turn."""
+    source_of, dtype_of = held.first_ranks(~held.repeated), dict(dtypes)
+    keys: dict[tuple[object, ...], BucketKey] = {}
+    items, payload_bytes = [], 0
+    kept: dict[int, list[int]] = {}
+    for i in order or indices_in(held.anywhere):
+        spec, numel, source = manifest.specs[i], manifest.numels[i], source_of.get(i)
+        dtype, owner = dtype_of.get(i, spec.grad_dtype), owners[i] if owners else None
+        if (key := keys.get(fields := (spec.place, dtype, source, owner))) is None:
+            wire_dtype = wire_dtype_of(dtype, comm_dtype)
+            key = keys[fields] = BucketKey(spec.place, dtype, wire_dtype, Route(source, owner))
+        payload_bytes += numel * key.wire_dtype.itemsize
+        if source is not None and source == owner:
+            kept.setdefault(source, []).append(i)
+        else:
+            items.append(Item(i, numel, key))
+    transfers = schedule(items, bucket_mb, zeros_elsewhere=True)
+    copies = (t.positions for t in transfers if t.key.route.source is not None)
+    return Plan(transfers, kept, frozenset(chain.from_iterable(copies)), payload_bytes)
+
+
+def assign_owners(
+    manifest: Manifest, ranks: int, stateful: Holders, wanted: int
+) -> tuple[int, ...]:
+    """Optimizer state never moves, so a parameter belongs to a rank that holds its state.
+
+    Any other gets an owner only once it is `wanted`, so frozen ones do not upset the balance. No
+    rank gets more than its share plus one parameter. The rest are given to rank 0, and nothing is
+    done with them.
+    """
+    owners = [0] * manifest.parameter_count
+    sizes = [numel * spec.dtype.itemsize for numel, spec in zip(manifest.numels, manifest.specs)]
+    loads, bound = [0] * ranks, stateful.anywhere & ~stateful.everywhere
+    for i, rank in stateful.first_ranks(bound).items():
+        owners[i] = rank
+        loads[rank] += sizes[i]
+    rank, most = 0, max(loads)
+    for i in sorted(indices_in((stateful.anywhere | wanted) & ~bound), key=lambda i: -sizes[i]):
+        # Each owner costs transfers, so one is filled up while that makes no step longer.
+        if loads[rank] + sizes[i] > most:
+            rank = loads.index(min(loads))
+        owners[i] = rank
+        loads[rank] += sizes[i]
+        most = max(most, loads[rank])
+    return tuple(owners)

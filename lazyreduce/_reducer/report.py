@@ -1,0 +1,72 @@
+"""What `sync` returns, and the latest for each parameter."""
+
+import itertools
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import abridge
+from .identity import TargetTable, keys_of
+from .inventory import Inventory
+from .manifest import Manifest
+from .records import indices_in
+
+
+class Report:
+    """What one `sync` did. It is equal on all ranks, and keeps no tensor alive.
+
+    Attributes:
+        reduced: The names of the parameters that had a gradient on some rank.
+        unused: The names of the trainable parameters that had none on any rank.
+        payload_bytes: The gradient bytes put into the reduction, in the dtype of the wire.
+        total_weight: The sum of the ranks' weights.
+    """
+
+    __module__ = "lazyreduce"
+
+    def __init__(
+        self, manifest: Manifest, reduced: int, unused: int, payload_bytes: int, total_weight: float
+    ) -> None:
+        self._manifest, self._reduced, self._unused = manifest, reduced, unused
+        self.payload_bytes = payload_bytes
+        self.total_weight = total_weight
+
+    @cached_property
+    def reduced(self) -> tuple[str, ...]:
+        return self._manifest.names(indices_in(self._reduced))
+
+    @cached_property
+    def unused(self) -> tuple[str, ...]:
+        return self._manifest.names(indices_in(self._unused))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A file holds only the attributes, and none of our private classes."""
+        names = ("reduced", "unused", "payload_bytes", "total_weight")
+        return {name: getattr(self, name) for name in names}
+
+    def __repr__(self) -> str:
+        size = f"{self.payload_bytes} B"
+        for power, unit in enumerate(("KiB", "MiB", "GiB"), 1):
+            if self.payload_bytes >= 1024**power:
+                size = f"{self.payload_bytes / 1024**power:.1f} {unit}"
+        unused = f"{len(self.unused)} unused"
+        if self.unused:
+            unused += f": {', '.join(abridge(self.unused))}"
+        reduced = f"{len(self.reduced)} reduced, {size}"
+        return f"Report({reduced}, total weight {self.total_weight:g}, {unused})"
+
+
+_serials = itertools.count()
+
+
+class Reports:
+    def __init__(self) -> None:
+        self._latest: TargetTable[tuple[int, Report]] = TargetTable()
+
+    def note(self, inventory: Inventory, report: Report) -> None:
+        self._latest.put(inventory.parameters, inventory.keys, (next(_serials), report))
+
+    def about(self, parameters: list[Tensor]) -> list[tuple[int, Report]]:
+        """The latest reports of these parameters, each after a number that grows with time."""
+        return self._latest.values_of(keys_of(parameters))

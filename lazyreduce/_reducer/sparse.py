@@ -1,0 +1,145 @@
+"""Sparse tensors travel as rows of indices and values, which NCCL too can carry."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._comm.communicator import Route
+from .buckets import BucketRunner
+from .gradients import coo, empty_coo
+from .manifest import Spec
+from .plan import BucketKey, Item, schedule
+
+
+@dataclass(frozen=True)
+class SparseSum:
+    """A sum of the ranks' sparse tensors, as all ranks know it; and this rank's term."""
+
+    spec: Spec
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+    sparse_dim: int
+    counts: list[int]  # How many rows each rank has.
+    mine: Tensor | None
+
+    @property
+    def row_shape(self) -> torch.Size:
+        return self.spec.shape[self.sparse_dim :]
+
+    @property
+    def roomy_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, self.wire_dtype)
+
+    @property
+    def bytes_as_rows(self) -> int:
+        row_bytes = math.prod(self.row_shape) * self.wire_dtype.itemsize
+        return sum(self.counts) * (row_bytes + 8 * self.sparse_dim)
+
+    @property
+    def bytes_as_dense(self) -> int:
+        rows = math.prod(self.spec.shape[: self.sparse_dim])
+        return math.prod(self.spec.shape) * self.wire_dtype.itemsize + 4 * rows
+
+    @property
+    def goes_dense(self) -> bool:
+        # A rank receives each row once, but a dense sum's bytes twice.
+        return self.bytes_as_rows > 2 * self.bytes_as_dense
+
+    @property
+    def payload_bytes(self) -> int:
+        return self.bytes_as_dense if self.goes_dense else self.bytes_as_rows
+
+
+def add_up(
+    runner: BucketRunner, sums: list[SparseSum], before: float, after: float
+) -> list[Tensor]:
+    """Coalesced, since adding repeated rows on a GPU rounds differently from rank to rank."""
+    stand_ins = _StandIns(runner.group.rank, before)
+    readers = [stand_ins.add_dense(s) if s.goes_dense else stand_ins.add_rows(s) for s in sums]
+    if runner.transports:
+        runner.move(
+            schedule(stand_ins.items, runner.bucket_mb, zeros_elsewhere=True), stand_ins.tensors
+        )
+    results = []
+    for total, read in zip(sums, readers):
+        result = _merge(total, read())
+        if after != 1:
+            result.values().mul_(after)
+        results.append(result.to(total.dtype))
+    return results
+
+
+_Rows = tuple[Tensor, Tensor]  # Indices, in order and each once, and their values.
+_Reader = Callable[[], list[_Rows]]
+
+
+def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
+    shape, dtype = total.spec.shape, total.roomy_dtype
+    if not terms:
+        return empty_coo(shape, total.sparse_dim, dtype, total.spec.device)
+    # The CPU adds two without sorting, five times as fast, but cannot in float16. For more terms,
+    # one sort is faster.
+    if len(terms) == 2 and total.spec.device.type == "cpu" and dtype is not torch.float16:
+        first, second = (coo(i, values.to(dtype), shape, is_coalesced=True) for i, values in terms)
+        return (first + second).coalesce()
+    indices, values = terms[0]
+    if len(terms) > 1:  # A lone term may be most of a table, which `cat` would copy.
+        indices, values = torch.cat([t[0] for t in terms], 1), torch.cat([t[1] for t in terms])
+    return coo(indices, values.to(dtype), shape).coalesce()
+
+
+class _StandIns:
+    """Dense tensors that stand for sparse ones on the way. Each `add_` returns their reader."""
+
+    def __init__(self, rank: int, scale: float) -> None:
+        self._rank, self._scale = rank, scale
+        self.tensors: list[Tensor] = []
+        self.items: list[Item] = []
+
+    def add_rows(self, total: SparseSum) -> _Reader:
+        """A rank's values and indices lie in one stretch of bytes, which takes one transfer."""
+        parts = []
+        for rank, count in enumerate(total.counts):
+            if count:
+                split = count * math.prod(total.row_shape) * total.wire_dtype.itemsize
+                start = -(-split // 8) * 8
+                size = start + 8 * total.sparse_dim * count
+                block = torch.zeros(size, dtype=torch.uint8, device=total.spec.device)
+                values = block[:split].view(total.wire_dtype).view(count, *total.row_shape)
+                indices = block[start:].view(torch.int64).view(total.sparse_dim, count)
+                if rank == self._rank and total.mine is not None:
+                    indices.copy_(total.mine.indices())
+                    values.copy_(self._scaled(total))
+                self._add(total, Route(rank), block)
+                parts.append((indices, values))
+        return lambda: parts
+
+    def add_dense(self, total: SparseSum) -> _Reader:
+        shape, device = total.spec.shape, total.spec.device
+        values = torch.zeros(shape, dtype=total.wire_dtype, device=device)
+        # A row of zeros is not a missing row: SparseAdam steps the one and not the other.
+        present = torch.zeros(shape[: total.sparse_dim], dtype=torch.int32, device=device)
+        if total.mine is not None:
+            rows = tuple(total.mine.indices())
+            values[rows], present[rows] = self._scaled(total), 1
+        self._add(total, Route(), values, present)
+
+        def read() -> list[_Rows]:
+            indices = present.nonzero().T
+            return [(indices, values[tuple(indices)])]
+
+        return read
+
+    def _scaled(self, total: SparseSum) -> Tensor:
+        assert total.mine is not None
+        values = total.mine.values().to(total.roomy_dtype)
+        return (values if self._scale == 1 else values * self._scale).to(total.wire_dtype)
+
+    def _add(self, total: SparseSum, route: Route, *tensors: Tensor) -> None:
+        for tensor in tensors:
+            key = BucketKey(total.spec.place, tensor.dtype, tensor.dtype, route)
+            self.items.append(Item(len(self.tensors), tensor.numel(), key))
+            self.tensors.append(tensor)

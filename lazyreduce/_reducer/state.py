@@ -1,0 +1,230 @@
+"""All that lazyreduce keeps for one process group, and the context in which a call uses it."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import _torch
+from .._comm.gloo import keep_forever
+from .._comm.group import Group
+from .._comm.link import Link
+from .._comm.transports import Transports
+from .._errors import DriftWarning, PeerError, name_ranks, warn_and_log
+from .._launch.launchers import is_one_of_several
+from .._options import DEFAULTS, Options, check_timeout
+from .._torch import profiled, set_grad_enabled, without_autocast
+from .buckets import BucketRunner, Staging
+from .drift import DriftMonitor
+from .early_forecast import Forecasts
+from .inline import InlineGradients
+from .ledger import Ledger
+from .manifest import Manifests
+from .plan import assign_owners, plan_gradients
+from .report import Reports
+from .sums import Sums
+from .verify import Replicas
+
+_SECONDS_FOR_AN_OVERLAP = 3.0
+
+
+class GroupState:
+    """It owns every cache, so they all end with the group."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.transports = Transports(group)
+        self.replicas = Replicas()
+        self.drift = DriftMonitor(group, self.replicas)
+        self.ledger, self.sums = Ledger(), Sums()
+        self.reports = Reports()
+        self.manifests = Manifests()
+        self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
+        self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
+        self.inline = InlineGradients(group)
+        self.staging, self.early_staging = Staging(), Staging()
+        self.forecasts = Forecasts()
+        self.last_sender: Callable[[], Any] = lambda: None
+
+    def runner(
+        self, device_types: Iterable[str], options: Options, same_strides: bool = False
+    ) -> BucketRunner:
+        """What moves tensors on such devices. Every rank must ask, since transports open here."""
+        transports = self.transports.choose(device_types, options.transport)
+        return BucketRunner(self.group, transports, self.staging, options.bucket_mb, same_strides)
+
+    def end_with(self, error: BaseException) -> None:
+        if self.group.end_with(error):
+            self.transports.close()
+
+    def close(self) -> None:
+        # After a backward that raised. A thread that is inside torch when Python ends aborts it.
+        if self.group.link and not self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP):
+            self.group.link.break_off()
+            self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP)
+        self.transports.close()
+        self.group.close()
+
+    def disown(self) -> None:
+        """For a forked child, such as a data loader's worker, which would hide a rank's death."""
+        self.group.disown()
+        self.transports.close()
+        keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
+
+    def _overlap_ends_within(self, seconds: float) -> bool:
+        is_silent, sender = self.group.falls_silent_within(seconds), self.last_sender()
+        return is_silent and (sender is None or sender.ends_within(seconds))
+
+
+_ALONE = GroupState(Group())
+_states: "weakref.WeakKeyDictionary[Any, tuple[GroupState, weakref.finalize[Any, Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
+_all_states = [_ALONE]  # Every optimizer's step goes through them, and a weak dictionary is slow.
+_inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class SavedGroup(tuple[int, ...]):
+    """The global ranks of a group that a file has named. The group is looked up when it is used."""
+
+    def find(self) -> dist.ProcessGroup:
+        for group in _torch.all_groups():
+            if tuple(dist.get_process_group_ranks(group)) == self:
+                return group
+        raise RuntimeError(
+            f"this was saved with a group of {name_ranks(self)}, and there is no such group now. "
+            "Create it with torch.distributed.new_group, or wrap the plain .optimizer anew."
+        )
+
+
+def ranks_of(group: Any) -> tuple[int, ...] | None:
+    """What a file holds in place of a group. None stands for the world, whatever its size."""
+    if group is None or group is dist.group.WORLD:
+        return None
+    return tuple(group if isinstance(group, SavedGroup) else dist.get_process_group_ranks(group))
+
+
+def state_of(group: Any) -> GroupState:
+    """The state of a process group, or of the world for None. It does not communicate."""
+    if group is None:
+        if not dist.is_initialized():
+            return _ALONE
+        group = dist.group.WORLD
+    elif isinstance(group, SavedGroup):
+        group = group.find()
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("this rank is not in group=. Call lazyreduce only on the group's ranks.")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}.")
+    store = _torch.group_store(group)
+    if store is None:
+        raise ValueError("group was destroyed, or never registered. Get one from dist.new_group.")
+    if group not in _states:
+        if group.size() > 1 and dist.group.WORLD in _inherited_worlds:
+            raise RuntimeError(
+                "this process was forked from a rank, as a DataLoader's worker is, and cannot use "
+                "its process group. Call lazyreduce in the rank: put lockstep around the loader."
+            )
+        _close_destroyed()
+        state = GroupState(Group(Link(group, store) if group.size() > 1 else None, dist.get_rank()))
+        _states[group] = state, weakref.finalize(group, _close, state)
+        _all_states.append(state)
+    return _states[group][0]
+
+
+def all_states() -> list[GroupState]:
+    return _all_states.copy()
+
+
+def refuse_to_train_alone() -> None:
+    """For a sync or a broadcast. Other calls may come after the group has been destroyed."""
+    if not dist.is_initialized() and is_one_of_several():
+        raise RuntimeError(
+            "a launcher has started several ranks, but there is no process group, so each would "
+            "train alone. Call lazyreduce.init() first. If they are separate runs, as in a sweep, "
+            "set WORLD_SIZE=1."
+        )
+
+
+def _close(state: GroupState) -> None:
+    _all_states.remove(state)
+    state.close()
+
+
+def _close_destroyed() -> None:
+    """Something else may keep a destroyed group alive; our threads and sockets need not stay."""
+    for group in [group for group in _states if _torch.group_store(group) is None]:
+        _states.pop(group)[1]()
+
+
+def _disown_all() -> None:
+    for state, finalizer in _states.values():
+        finalizer.detach()
+        state.disown()
+    _states.clear()
+    del _all_states[1:]
+    if dist.is_initialized():
+        _inherited_worlds.add(dist.group.WORLD)
+
+
+# At import, since a worker may be forked before the rank's first call. It acts only in the child.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_all)
+
+
+class call:
+    """Gives the group's state, and turns off grad mode and autocast.
+
+    If this rank drops out midway, the others raise PeerError rather than wait. It is a class
+    because on a small model, generator-based contexts cost a tenth of a sync.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        given: Mapping[str, Any],
+        base: Options = DEFAULTS,
+        if_lost: str | None = None,
+    ) -> None:
+        """`if_lost` is added to the message of a PeerError."""
+        timeout = base.timeout
+        if "timeout" in given:
+            # A bad value is raised in the agreement, where the other ranks hear of it.
+            with contextlib.suppress(TypeError, ValueError):
+                timeout = check_timeout("timeout", given["timeout"])
+        self._state = state_of(given.get("group", base.group))
+        self._name, self._if_lost = name, if_lost
+        try:
+            self._state.group.begin(timeout)
+        except PeerError as error:
+            self._amend(error)
+            raise
+
+    def __enter__(self) -> GroupState:
+        self._contexts = [profiled(self._name), without_autocast()]
+        if torch.is_inference_mode_enabled():  # Its tensors could not be updated outside it.
+            self._contexts.append(torch.inference_mode(False))
+        for context in self._contexts:
+            context.__enter__()
+        self._had_grad = torch.is_grad_enabled()
+        set_grad_enabled(False)
+        return self._state
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        set_grad_enabled(self._had_grad)
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)
+        if error is not None:
+            self._state.end_with(error)
+            self._amend(error)
+        elif self._state.drift.warnings:
+            warn_and_log(self._state.drift.warnings.pop(), DriftWarning)
+
+    def _amend(self, error: BaseException) -> None:
+        if self._if_lost and isinstance(error, PeerError):
+            error.args = (f"{error.args[0]}\n{self._if_lost}", *error.args[1:])

@@ -1,0 +1,168 @@
+"""Making the ranks' models equal, and checking that they are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from ._errors import MismatchError, compose, name_ranks
+from ._options import Excluded, Options, Verify, check_choice, parse
+from ._reducer.agreement import Agreement, Proposal, agree, checking
+from ._reducer.books import note_replicas
+from ._reducer.checksums import checksum, differences_by_name, require_equal
+from ._reducer.explain import FORWARD
+from ._reducer.inventory import Inventory, Scope, Target, collect, scope_of
+from ._reducer.optimizer_state import checksums_of, copy_optimizer, layout_of
+from ._reducer.plan import Weights
+from ._reducer.state import GroupState, call, refuse_to_train_alone
+from ._reducer.values import copy_values, sync_buffers
+from ._torch import never_compiled
+
+
+@never_compiled
+def broadcast(
+    target: Target,
+    *,
+    src: int | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    exclude: Excluded = (),
+    verify: Verify = True,
+) -> None:
+    """Copies the parameters and buffers of `target` from global rank `src` to all ranks.
+
+    Of an optimizer it also copies the settings, such as the learning rate, and the state unless
+    that is sharded. By default `src` is the group's first rank. After PeerError, the copy may be
+    partial.
+
+    From then on, a step on gradients that no sync has seen raises. With `verify="warn"` it gives
+    a DriftWarning, and with `verify=False` nothing.
+    """
+    with call("broadcast", {"group": group}) as state:
+        ranks = state.group.ranks
+        with checking(state.group, "broadcast"):
+            scope, options = scope_of(target), parse({"exclude": exclude, "verify": verify})
+            if src is not None and (not isinstance(src, int) or src not in ranks):
+                raise ValueError(
+                    f"src must be a global rank in the group ({name_ranks(ranks)}), not {src!r}."
+                )
+        source, optimizers = 0 if src is None else ranks.index(src), _optimizers_in(scope)
+        inventory = copy_replica(state, scope, options, source, optimizers=optimizers)
+        for optimizer in optimizers if state.group.size > 1 else ():
+            copy_optimizer(state, optimizer, inventory, options, source)
+
+
+def _optimizers_in(scope: Scope) -> list[Optimizer]:
+    return [part for _, part in scope.parts if isinstance(part, Optimizer)]
+
+
+def copy_replica(
+    state: GroupState,
+    scope: Scope,
+    options: Options,
+    source: int = 0,
+    with_buffers: bool = True,
+    optimizers: Sequence[Optimizer] = (),
+) -> Inventory:
+    """Copies the weights. The ranks also agree that they have the same kinds of `optimizers`."""
+    refuse_to_train_alone()
+    terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
+    del terms["tag"]
+    agreement = _agree_on_tensors(
+        state, "broadcast", scope, options, with_buffers, terms, optimizers
+    )
+    inventory, manifest = agreement.local, agreement.local.manifest
+    options = replace(options, bucket_mb=None)
+    runner = state.runner(manifest.device_types, options, agreement.same_strides)
+    tensors = zip(manifest.specs, inventory.parameters + inventory.buffers)
+    with state.group.overwriting_weights():
+        copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
+    if options.verify and state.group.size > 1:
+        state.drift.copied(inventory)
+    note_replicas(state, inventory, options, is_sync=False)
+    return inventory
+
+
+class _Sources(NamedTuple):
+    weights: Weights
+    last_rank: Annotated[int, max]  # Of those with a weight above 0.
+
+
+def share_buffers(
+    state: GroupState, module: nn.Module, options: Options, from_last: bool = False
+) -> None:
+    """What a sync does to the buffers, without the gradients. The mode "forward" broadcasts."""
+    rank, weight, mode = state.group.rank, options.weight, options.buffers
+    sources = _Sources(Weights.of(rank, weight), rank if weight else -1)
+    options = options if options.syncs_buffers else replace(options, buffers="broadcast")
+    scope = Scope((), module)
+    terms = {"buffers": mode, "transport": options.transport, "bucket_mb": options.bucket_mb}
+    terms["after a join"], operation = from_last, FORWARD
+
+    def propose(ignored: frozenset[str]) -> Proposal[_Sources, Inventory]:
+        inventory = collect(state.manifests, scope, options, ignored)
+        return Proposal(operation, terms, inventory, sources, inventory)
+
+    agreement = agree(state.group, operation, propose)
+    inventory, (weights, last_rank) = agreement.local, agreement.merged
+    runner = state.runner(inventory.manifest.device_types, options, agreement.same_strides)
+    weights = weights._replace(first_rank=last_rank) if from_last else weights
+    sync_buffers(runner, inventory, mode, weights, weight)
+
+
+@never_compiled
+def check_replicas(
+    target: Target,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    exclude: Excluded = (),
+    include_buffers: bool = False,
+) -> None:
+    """Raises MismatchError on every rank, naming the tensors whose values differ between ranks.
+
+    Of an optimizer it also compares the state and the settings. NaNs in the same places count as
+    equal. It reads every value, so call it now and then.
+    """
+    with call("check_replicas", {"group": group}) as state:
+        with checking(state.group, "check_replicas"):
+            scope, options = scope_of(target), parse({"exclude": exclude})
+            with_buffers = check_choice("include_buffers", include_buffers, (True, False))
+        optimizers = _optimizers_in(scope)
+        terms = {"include_buffers": with_buffers, "optimizers": len(optimizers)}
+        agreement = _agree_on_tensors(state, "check_replicas", scope, options, with_buffers, terms)
+        inventory = agreement.local
+        if state.group.size > 1:
+            require_equal(
+                state.group,
+                [spec.name for spec in inventory.manifest.specs],
+                list(map(checksum, inventory.parameters + inventory.buffers)),
+                "Look for a step without a sync, or an update that depends on the rank. "
+                "lazyreduce.broadcast makes the ranks equal again.",
+            )
+        for optimizer in optimizers if state.group.size > 1 else ():
+            mine = checksums_of(optimizer, inventory)
+            if table := differences_by_name(state.group, mine):
+                cure = "lazyreduce.broadcast(optimizer) makes the ranks equal again."
+                raise MismatchError(compose("the ranks hold different values.", table, cure))
+
+
+def _agree_on_tensors(
+    state: GroupState,
+    operation: str,
+    scope: Scope,
+    options: Options,
+    with_buffers: bool,
+    terms: dict[str, Any],
+    optimizers: Sequence[Optimizer] = (),
+) -> Agreement[None, Inventory]:
+    options = replace(options, buffers="broadcast" if with_buffers else None)
+
+    def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
+        inventory = collect(state.manifests, scope, options, ignored)
+        layouts = [layout_of(optimizer, inventory) for optimizer in optimizers]
+        all_terms = {**terms, "optimizers and their groups": layouts}
+        return Proposal(operation, all_terms, inventory, None, inventory)
+
+    return agree(state.group, operation, propose)
