@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import PeerError
 from ._options import SyncOptions, parse
-from ._reducer.agreement import checking, tell_of_failure
-from ._reducer.early_begin import begin_overlap
-from ._reducer.early_ending import restoring_on_error
-from ._reducer.inventory import Target, named_parameters, scope_of
+from ._reducer.agreement import Proposal, agree, checking, tell_of_failure
+from ._reducer.inventory import Inventory, Target, collect, named_parameters, scope_of
 from ._reducer.ledger import Occasion
+from ._reducer.overlap import Overlap
+from ._reducer.overlap_end import ending
+from ._reducer.plan import Weights
 from ._reducer.report import Report
-from ._reducer.state import all_states, call
-from ._reducer.steps import synchronize
+from ._reducer.state import GroupState, all_states, call
+from ._reducer.steps import agreed_scaling, synchronize
 from ._torch import never_compiled
 
 if TYPE_CHECKING:
@@ -94,16 +95,29 @@ class overlap:
                 if self._given is not None:  # Either may be a generator, and this a second use.
                     self._scope, self._options = scope_of(self._given[0]), parse(self._given[1])
             self._given = self._report = None
-            self._overlap = begin_overlap(state, self._scope, self._options)
+            self._overlap = self._begin(state)
         return self
+
+    def _begin(self, state: GroupState) -> Overlap | None:
+        """Unlike the class, a block may have other weights in each step, so the ranks tell them."""
+        if state.group.size == 1:
+            return None
+        options, weights = self._options, Weights.of(state.group.rank, self._options.weight)
+
+        def propose(ignored: frozenset[str]) -> Proposal[Weights, Inventory]:
+            inventory = collect(state.manifests, self._scope, options, ignored)
+            return Proposal("overlap", options.terms(), inventory, weights, inventory)
+
+        agreement = agree(state.group, "overlap", propose)
+        scaling = agreed_scaling(state, agreement.merged, options, agreement.local.manifest)
+        return Overlap(state, agreement.local, options, scaling)
 
     @never_compiled
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         running, self._overlap, options = self._overlap, None, self._options
         if error is None:
-            early = running.finish() if running else None
-            with call("sync", {}, options) as state, restoring_on_error(early):
-                self._report = synchronize(state, self._scope, options, Occasion.TOLD, early)
+            with call("sync", {}, options) as state, ending(running):
+                self._report = synchronize(state, self._scope, options, Occasion.TOLD, running)
             return
         if running is not None:
             running.abandon()

@@ -71,6 +71,7 @@ multiply_each = _find("_foreach_mul_", lambda tensors, factor: [t.mul_(factor) f
 unflatten = _find("_C._nn.unflatten_dense_tensors", _unflatten_in_turn)
 storage_address = _find("_C._storage_address", lambda t: t.untyped_storage().data_ptr())
 without_autocast = _find("_C._DisableAutocast")
+without_view_tracking = _find("_C._AutoDispatchBelowADInplaceOrView")
 set_grad_enabled = _find("_C._set_grad_enabled", torch.set_grad_enabled)
 
 # CUDA copies several tensors at once only in the usual dtypes.
@@ -428,6 +429,37 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
     return handle
 
 
+def prepare_for_hooks(leaf: Tensor) -> None:
+    """Gives a leaf the tables of hooks that `hook_briefly` writes to."""
+    for after in (False, True):
+        hook_leaf(leaf, lambda _: None, after).remove()
+
+
+_brief_hook_numbers = itertools.count(-1, -1)  # torch's own count up from 0.
+
+
+def hook_briefly(
+    leaves: Sequence[Tensor], hook: Callable[[Tensor], None], after: bool
+) -> Callable[[], None]:
+    """Hooks prepared leaves until the returned function is called, behind their other hooks.
+
+    This is ten times as fast as registering and removing a hook on each.
+    """
+    name, number = (
+        "_post_accumulate_grad_hooks" if after else "_backward_hooks",
+        next(_brief_hook_numbers),
+    )
+    tables = [table for leaf in leaves if (table := getattr(leaf, name)) is not None]
+    for table in tables:
+        table[number] = hook
+
+    def remove() -> None:
+        for table in tables:
+            table.pop(number, None)
+
+    return remove
+
+
 def run_hook_first(handle: Any) -> None:
     """Moves a hook before the others of its tensor."""
     hooks = handle.hooks_dict_ref()
@@ -555,8 +587,8 @@ def all_groups() -> list[dist.ProcessGroup]:
     return list(dist.distributed_c10d._world.pg_map)
 
 
-def gloo_collectives_begun(device_type: str) -> int:
-    """By this rank so far, in all of torch's groups."""
+def collectives_begun(device_type: str) -> int:
+    """How many collectives this rank has begun so far, in all of torch's groups."""
     count = 0
     for group in all_groups():
         # It may have no backend for the device, or one that does not count.
@@ -601,7 +633,7 @@ def backend_maker(name: str, ranks: list[int], device: torch.device) -> Callable
     """
     plugin = dist.Backend._plugins.get(name.upper())
     if plugin is None:  # Up to torch 2.13, NCCL is no plugin.
-        return getattr(dist, "ProcessGroupNCCL", None) if name == "nccl" else None
+        return _make_nccl if name == "nccl" and dist.is_nccl_available() else None
     if not plugin.extended_api:
         return cast(Callable[..., Any], plugin.creator_fn)
 
@@ -615,9 +647,20 @@ def backend_maker(name: str, ranks: list[int], device: torch.device) -> Callable
             group = dist.ProcessGroup(store, rank, size)
             group.bound_device_id = device
             options.process_group = group
-        return plugin.creator_fn(options, None)
+        return plugin.creator_fn(options, _nccl_options(timeout) if name == "nccl" else None)
 
     return make
+
+
+def _make_nccl(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    return dist.ProcessGroupNCCL(store, rank, size, _nccl_options(timeout))
+
+
+def _nccl_options(timeout: timedelta) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.is_high_priority_stream = True  # Otherwise backward's kernels keep ours waiting.
+    options._timeout = timeout
+    return options
 
 
 def set_gloo_timeout(options: Any, timeout: timedelta) -> None:

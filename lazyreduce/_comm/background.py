@@ -21,18 +21,13 @@ _SPARE_THREADS = 3
 
 _spares: list[threading.Thread] = []
 _jobs_for_spares: "SimpleQueue[Callable[[], None]]" = SimpleQueue()
-_this_thread = threading.local()
 
 
-def in_background(function: Callable[[], Result], *, supervised: bool = True) -> "Future[Result]":
-    """Runs `function` in a daemon thread. Python would wait for an executor's threads at exit.
-
-    A `supervised` function leaves timeouts and blame to the thread that waits for its future.
-    """
+def in_background(function: Callable[[], Result]) -> "Future[Result]":
+    """Runs `function` in a daemon thread. Python would wait for an executor's threads at exit."""
     future: Future[Result] = Future()
 
     def run() -> None:
-        _this_thread.is_supervised = supervised
         try:
             future.set_result(function())
         except Exception as error:
@@ -46,11 +41,6 @@ def in_background(function: Callable[[], Result], *, supervised: bool = True) ->
             raise
         _jobs_for_spares.put(run)
     return future
-
-
-def is_supervised() -> bool:
-    """Whether this thread runs a `supervised` function for `in_background`."""
-    return getattr(_this_thread, "is_supervised", False)
 
 
 def reserve_threads_for_exit() -> None:

@@ -38,8 +38,13 @@ class Route(NamedTuple):
 class Work:
     """An operation that has been started. Leave its tensors alone until `wait` has returned."""
 
-    def __init__(self, finish: Callable[[], Any] | None) -> None:
-        self._finish = finish
+    def __init__(self, finish: Callable[[], Any] | None, handle: Any = None) -> None:
+        """`handle` is the backend's own object for the operation."""
+        self._finish, self._handle = finish, handle
+
+    def has_finished(self) -> bool:
+        """Whether the operation has ended, well or badly. It does not wait."""
+        return self._handle is None or bool(self._handle.is_completed())
 
     def wait(self) -> None:
         """Makes the result ready for use, or raises PeerError. A later call does nothing.
@@ -49,7 +54,7 @@ class Work:
         """
         if self._finish is not None:
             self._finish()
-            self._finish = None
+            self._finish = self._handle = None
 
 
 FINISHED = Work(None)  # What a transport returns if the result is there already.
@@ -130,6 +135,16 @@ class Communicator:
         """The wait blocks the host, on NCCL too. On Gloo, `all_to_all` takes fewer round trips."""
         return self._launch("allgather", sent, [received], [sent], blocks_host=True)
 
+    def connect_for(self, numels: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        """Has NCCL connect for all-reduces of these sizes, so that starting one will not wait.
+
+        Every rank must call this.
+        """
+        for numel in () if self.is_gloo else numels:
+            kind = "allreduce", device, (numel * dtype.itemsize).bit_length()
+            if kind not in self._kinds_launched:
+                self.all_reduce(torch.zeros(numel, dtype=dtype, device=device)).wait()
+
     def wait_for_device(self) -> None:
         """Waits for the queued collectives, before a copy between the host and the device.
 
@@ -154,12 +169,15 @@ class Communicator:
         """Calls a method of the backend. `tensor` tells the collective's device and size."""
         launch, wait = getattr(self._backend(), method), self._watchdog.wait
         if self._queued is None:
-            return Work(partial(wait, partial(gloo.finishes, launch(*arguments))))
+            handle = launch(*arguments)
+            return Work(partial(wait, partial(gloo.finishes, handle)), handle)
         handle = self._launch_on_nccl(method, tensor, partial(launch, *arguments))
         if blocks_host:
-            return Work(partial(wait, partial(comes_true, handle.is_completed), handle.wait))
+            return Work(
+                partial(wait, partial(comes_true, handle.is_completed), handle.wait), handle
+            )
         self._queued.add(handle)
-        return Work(partial(self._order_stream_after, handle, tensor.device, self._queued))
+        return Work(partial(self._order_stream_after, handle, tensor.device, self._queued), handle)
 
     def _launch_on_nccl(self, method: str, tensor: Tensor, launch: Callable[[], Any]) -> Any:
         """Returns NCCL's handle.

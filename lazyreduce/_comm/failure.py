@@ -17,7 +17,7 @@ import torch.distributed as dist
 from .. import _torch
 from .._errors import PeerError, compose, logger, name_ranks, shorten
 from . import gloo, nccl
-from .background import TICK_SECONDS, Poll, is_supervised
+from .background import TICK_SECONDS, Poll
 from .heartbeat import SILENT_STORE, Failure, Heartbeat, RollCall
 
 LOG_EVERY_SECONDS = 60.0
@@ -138,11 +138,7 @@ class Backends:
 
 
 class Watchdog:
-    """Keeps the timeout of one group's waits, and turns any failure of them into a `PeerError`.
-
-    Any thread may wait. A supervised background thread (see `in_background`) keeps no time and
-    blames no rank: it raises the backend's own error, for the thread that waits for it to explain.
-    """
+    """Keeps the timeout of one group's waits, and turns any failure of them into a `PeerError`."""
 
     def __init__(
         self, backends: Backends, store: dist.Store, rank: int, ranks: list[int], timeout: float
@@ -164,7 +160,7 @@ class Watchdog:
         """
         try:
             if not poll():
-                self._wait_supervised(poll) if is_supervised() else self._wait_and_watch(poll)
+                self._wait_and_watch(poll)
             return result and result()
         except PeerError:
             raise
@@ -173,8 +169,6 @@ class Watchdog:
 
     def blame(self, error: BaseException) -> NoReturn:
         """Finds the rank that caused a backend's error, gives up, and raises PeerError."""
-        if is_supervised():
-            raise error
         with self.heartbeat.waiting():
             raise self._give_up(self._find_cause(error)) from error
 
@@ -191,11 +185,6 @@ class Watchdog:
         # A traceback may outlive the group, and must not keep the store's port in use.
         del self.heartbeat
         self.exit_barrier = None
-
-    def _wait_supervised(self, poll: Poll) -> None:
-        while not poll():
-            if self.failure is not None:
-                raise RuntimeError("the group has failed")
 
     def _wait_and_watch(self, poll: Poll) -> None:
         with self.heartbeat.waiting():

@@ -1,9 +1,7 @@
 """A process group as the rest of lazyreduce sees it: who is in it, and how to hear from them."""
 
 import secrets
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -11,12 +9,10 @@ import torch
 
 from .._errors import MismatchError, PeerError
 from . import gloo, nccl
-from .background import in_background
 from .channel import Channel, to_bytes
 from .link import Link
 
 Error = TypeVar("Error", bound=BaseException)
-Result = TypeVar("Result")
 
 _GATHER_ROUND_BYTES = 64 << 20  # What the first rank receives at a time in `gather_bytes`.
 
@@ -34,7 +30,9 @@ class Group:
         self.ranks = link.ranks if link else [own_rank]  # The global rank of each group rank.
         self.channel = Channel(link) if link else None
         self._raised_by_all: int | None = None  # The id of the error from `on_all_ranks`.
-        self._talk_ended: threading.Event | None = None
+        self.early: Any = (
+            None  # The `EarlyTransfers` of overlap, which each agreement catches up on.
+        )
 
     # Messages
 
@@ -61,25 +59,6 @@ class Group:
         """Returns a new random name, the same on every rank."""
         return str(self.merge(secrets.token_hex(16), lambda tokens: tokens[0]))
 
-    def talk_in_background(self, talk: Callable[[], Result]) -> "Future[Result]":
-        """Runs a function that exchanges messages in a thread. The next `begin` waits for it."""
-        ended = self._talk_ended = threading.Event()
-
-        def run() -> Result:
-            try:
-                return talk()
-            except Exception as error:
-                self.end_with(error)
-                raise
-            finally:
-                ended.set()
-
-        return in_background(run, supervised=False)
-
-    def falls_silent_within(self, seconds: float) -> bool:
-        """Whether the function from `talk_in_background`, if any, ends within that time."""
-        return self._talk_ended is None or self._talk_ended.wait(seconds)
-
     def _merge(self, message: Any, combine: Callable[[list[Any]], Any], recurring: bool) -> Any:
         if self.channel is None:
             return combine([message])
@@ -89,9 +68,6 @@ class Group:
 
     def begin(self, timeout: float | None = None) -> None:
         """Begins a call with this timeout. Raises PeerError if the group is unusable."""
-        if self._talk_ended is not None:
-            self._talk_ended.wait()
-            self._talk_ended = None
         self._raised_by_all = None
         if self.link:
             watchdog = self.link.watchdog
@@ -161,10 +137,9 @@ class Group:
         return self.link is not None and self.link.carries_cpu_privately
 
     @property
-    def may_have_private_channel(self) -> bool:
-        """Whether the private channel is open, or the ranks have yet to try opening it."""
-        link = self.link
-        return link is not None and (not link.watchdog.is_connected or bool(link.levels))
+    def is_usable(self) -> bool:
+        """Whether the group has several ranks, and no call on it has failed."""
+        return self.link is not None and self.link.watchdog.failure is None
 
     def close(self) -> None:
         if self.link:

@@ -120,10 +120,7 @@ class Link:
         timeout = timedelta(seconds=self.watchdog.default_timeout)
         create = partial(make, store, self.rank, self.size, timeout)
         backends.second_nccl.append(self.wait_for_future(in_background(create)))
-        communicator = Communicator(backends.second_nccl[-1], self.watchdog, backends.queued)
-        # NCCL connects in its first collective, which must not fall beside one of the program's.
-        communicator.all_reduce(torch.zeros(1, device=device)).wait()
-        return communicator
+        return Communicator(backends.second_nccl[-1], self.watchdog, backends.queued)
 
     def wait_for_future(self, future: "Future[Result]") -> Result:
         """The result of a function from `in_background` that depends on the other ranks."""
@@ -139,7 +136,7 @@ class Link:
         return self.watchdog.wait(partial(finished.wait, TICK_SECONDS), future.wait)
 
     def break_off(self) -> None:
-        """Fails what other threads have pending on our Gloo backends, so that they can end."""
+        """Fails what is pending on our Gloo backends, so that their threads can end."""
         self.watchdog.failure = self.watchdog.failure or Failure("the process group was closed.")
         self.backends.abort_own_gloo()
 

@@ -30,30 +30,22 @@ class Transports:
         link = self._group.link
         return {kind: self._choose(link, kind, choice) for kind in device_types} if link else {}
 
-    def open_separate(self, devices: Iterable[torch.device], choice: str) -> None:
-        """Opens the second communicators, which carry transfers while backward runs.
+    def second(self, device: torch.device, choice: str) -> Communicator | None:
+        """The communicator that carries transfers while backward runs, if there can be one.
 
         Every rank must call this, at a point where no collective of the program's is under way.
-        """
-        for device in devices:
-            if device.type in self._second or (link := self._group.link) is None:
-                continue
-            if isinstance(self._choose(link, device.type, choice), Communicator):
-                token = self._group.shared_token()
-                self._second[device.type] = link.open_second_communicator(device, token)
-                if self._second[device.type] is None:
-                    logger.warning(_NO_OVERLAP, device.type)
-
-    def separate(self, devices: Iterable[torch.device], choice: str) -> dict[str, Transport]:
-        """The second communicators that are open, by device type. This does not communicate.
-
         Tensors that go through shared memory get none. That transport keeps a core busy, so
         running it beside backward would save no time.
         """
-        has_shared_memory = isinstance(self._shared_memory, SharedMemoryTransport)
-        is_shared = has_shared_memory and choice != "collective"
-        kinds = [device.type for device in devices if device.type != "cpu" or not is_shared]
-        return {kind: second for kind in kinds if (second := self._second.get(kind))}
+        link = self._group.link
+        if link is None or not isinstance(self._choose(link, device.type, choice), Communicator):
+            return None
+        if device.type not in self._second:
+            token = self._group.shared_token()
+            self._second[device.type] = link.open_second_communicator(device, token)
+            if self._second[device.type] is None:
+                logger.warning(_NO_OVERLAP, device.type)
+        return self._second[device.type]
 
     def close(self) -> None:
         self._second.clear()

@@ -28,6 +28,7 @@ from .._reducer.books import Carried
 from .._reducer.inventory import Inventory, collect, parameters_in, parameters_of, scope_of
 from .._reducer.ledger import Occasion, Reader
 from .._reducer.optimizer_state import copy_optimizer, layout_of
+from .._reducer.overlap import Overlap
 from .._reducer.records import DIFFERENT, same_unless_empty
 from .._reducer.report import Reports
 from .._reducer.state import GroupState, call
@@ -246,7 +247,11 @@ class ModelJoinHook(JoinHook):
         wrapper._syncer.await_buffer_futures()
 
     def sync(
-        self, state: GroupState, given: Options, check: Callable[[Inventory], None] | None = None
+        self,
+        state: GroupState,
+        given: Options,
+        check: Callable[[Inventory], None] | None = None,
+        overlap: Overlap | None = None,
     ) -> None:
         """Syncs once some ranks have joined. Every rank must call this.
 
@@ -263,7 +268,7 @@ class ModelJoinHook(JoinHook):
             inventory = collect(state.manifests, scope, options, ignored)
             if check:
                 check(inventory)
-            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD)
+            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD, overlap)
             if has_joined:  # This rank does not know what the others have frozen since.
                 proposal.message = proposal.message._replace(idle=0)
             return proposal

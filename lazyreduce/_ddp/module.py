@@ -123,7 +123,7 @@ class DistributedDataParallel(TorchMembers):
         # As in torch, a module that was wrapped without buffers never waits for others in forward.
         self._has_buffers = bool(self._shared_buffers())
         self._syncer = Syncer(overlaps)
-        self._trigger = Trigger(self, self._syncer.begin, self._syncer.finish)
+        self._trigger = Trigger(self, self._syncer)
         self._trigger.follow(self.module, _torch.parameters_of_module(self.module))
 
     def __del__(self) -> None:

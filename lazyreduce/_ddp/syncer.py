@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,17 +11,29 @@ from .. import _torch
 from .._errors import abridge
 from .._options import Options
 from .._reducer.agreement import all_have_come
-from .._reducer.early_begin import try_overlap
-from .._reducer.early_ending import restoring_on_error
-from .._reducer.early_overlap import Overlap
+from .._reducer.forecast import Forecast
 from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
 from .._reducer.ledger import Occasion, Reader
+from .._reducer.overlap import Overlap, begin_overlap
+from .._reducer.overlap_end import ending
 from .._reducer.state import call, state_of
 from .._reducer.steps import agree_on_sync, finish_sync
 from .join import ModelJoinHook
-from .trigger import PendingSync
 
 _STEP_LATER = "Step after backward; to save memory, use wrap_optimizer(shard=True). It concerns"
+
+
+@dataclass(eq=False)
+class PendingSync:
+    """What one backward pass has done to one model so far.
+
+    Only the pass holds it, so it ends with a pass that raises, and its overlap ends with it.
+    """
+
+    is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
+    is_in_doubt: bool = True
+    overlap: Overlap | None = None
+    written: list[Tensor] = field(default_factory=list)  # The parameters that got a gradient.
 
 
 class Syncer:
@@ -38,6 +50,7 @@ class Syncer:
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
+        self._forecast: Forecast | None = None
         self._buffer_futures: list[Any] = []
 
     def note_forward(self, module: nn.Module, options: Options) -> None:
@@ -50,25 +63,29 @@ class Syncer:
         if self.join:
             self.join.announcer.before_backward()
         pending.overlap = self._overlap()  # A checkpoint's inner pass may have begun one.
-        if self.overlaps and pending.overlap is None and (module := self._module()) is not None:
-            kind = "in doubt" if pending.is_in_doubt else "certain"
-            pending.overlap = try_overlap(scope_of(module), self._options, kind)
+        if self.overlaps and pending.overlap is None and not pending.is_in_doubt:
+            module, is_in_join = self._module(), self.join is not None
+            if module is not None:
+                # A joined rank must learn which gradients hold the last mean, and bring those too.
+                pending.overlap = begin_overlap(scope_of(module), self._options, is_in_join)
             if pending.overlap is not None:
                 self._overlap = weakref.ref(pending.overlap)
 
+    def may_be_sending(self) -> bool:
+        """Whether the group's early buckets are this module's. All ranks answer alike."""
+        if self._forecast is None or (early := state_of(self._options.group).group.early) is None:
+            return False
+        return early.forecast is self._forecast and bool(early.buckets)
+
     def finish(self, pending: PendingSync) -> None:
         """Syncs, unless the pass was in doubt and turns out to be this rank's alone."""
-        early = overlap.finish() if (overlap := self._overlap()) else None
+        overlap, is_in_doubt = self._overlap(), pending.is_in_doubt
         pending.overlap, self._overlap = None, lambda: None
         if (module := self._module()) is None:
             return
         lost = {id(parameter) for parameter in pending.written if parameter.grad is None}
-        if lost and early:
-            lost -= early.taken_ids  # The overlap has these gradients.
-        # An overlap sends only if all ranks are in such a pass, which settles the doubt.
-        is_in_doubt = pending.is_in_doubt and not (early and early.sender)
 
-        with call("sync", {}, self._options) as state, restoring_on_error(early):
+        with call("sync", {}, self._options) as state, ending(overlap):
 
             def check(inventory: Inventory) -> None:
                 if lost and state.group.size > 1:
@@ -82,11 +99,13 @@ class Syncer:
             elif is_in_doubt and not all_have_come(state.group, "backward in doubt"):
                 return
             if self.join and some_have_joined:
-                self.join.sync(state, self._options, check)
+                self.join.sync(state, self._options, check, overlap)
             else:
                 scope, options = scope_of(module), self._options
-                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, early, check)
+                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, overlap, check)
                 finish_sync(state, agreement)
+        if overlap is not None and overlap.forecast.number:
+            self._forecast = overlap.forecast
         self.await_buffer_futures()
 
     def abandon_overlap(self) -> None:

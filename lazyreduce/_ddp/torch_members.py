@@ -118,7 +118,11 @@ class TorchMembers(_torch.TorchDDP):
         return self._before_module(inputs, kwargs)
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.module(*inputs, **kwargs)
+        if not self._syncer.overlaps or not torch.is_grad_enabled():
+            return self.module(*inputs, **kwargs)
+        # Inside, the compiler cuts the model at buckets. One graph yields all gradients at its end.
+        with self._inside_ddp_forward():
+            return self.module(*inputs, **kwargs)
 
     def _post_forward(self, output: Any) -> Any:
         self._after_module(output)

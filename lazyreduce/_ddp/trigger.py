@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -24,6 +23,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
+from .syncer import PendingSync, Syncer
 
 _MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
 
@@ -35,35 +35,17 @@ def _nothing() -> None:
     """Serves as a weak reference whose object is gone."""
 
 
-@dataclass(eq=False)
-class PendingSync:
-    """What one backward pass has done to one model so far.
-
-    Only the pass holds it, so it ends with a pass that raises, and its overlap ends with it.
-    """
-
-    is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
-    is_in_doubt: bool = True
-    overlap: Any = None
-    written: list[Tensor] = field(default_factory=list)  # The parameters that got a gradient.
-
-
 class Trigger:
-    """Calls `begin` when a backward pass turns out to need a sync, and `finish` at its end.
+    """Tells the syncer when a backward pass turns out to need a sync, and when it ends.
 
     Graphs hold a trigger, and a module may hold its last graph. So a trigger refers to the wrapper
-    and the module only weakly, and neither callback may hold them.
+    and the module only weakly, as the syncer does.
     """
 
-    def __init__(
-        self,
-        wrapper: nn.Module,
-        begin: Callable[[PendingSync], None],
-        finish: Callable[[PendingSync], None],
-    ) -> None:
-        self.number = next(_trigger_numbers)  # Orders the syncs of several models in one pass.
+    def __init__(self, wrapper: nn.Module, syncer: Syncer) -> None:
+        self._number = next(_trigger_numbers)
         self.is_armed = self.has_seen_backward = self._has_synced = False
-        self._wrapper, self._begin, self._finish = weakref.ref(wrapper), begin, finish
+        self._wrapper, self._syncer = weakref.ref(wrapper), syncer
         self._module: Callable[[], nn.Module | None] = _nothing
         self._parameter_hooks = ModelHooks(self._parameter_written)
         # By the leaf's id. Only the leaf holds its hook, so the entry goes with the leaf.
@@ -209,10 +191,10 @@ class Trigger:
 
     def _make_due(self, is_in_doubt: bool) -> PendingSync:
         pending = self._pending_sync()
-        pending.is_in_doubt &= is_in_doubt
-        if not pending.is_due:
+        if not pending.is_due or (pending.is_in_doubt and not is_in_doubt):
             pending.is_due = True
-            self._begin(pending)
+            pending.is_in_doubt &= is_in_doubt
+            self._syncer.begin(pending)
         return pending
 
     def _pending_sync(self) -> PendingSync:
@@ -235,13 +217,21 @@ class Trigger:
 
     # The end of the pass.
 
+    def turn(self) -> tuple[bool, int]:
+        """Orders the syncs of several models in one pass, which the ranks may reach in any order.
+
+        A model that is sending early goes first, since it may have taken the gradients of a layer
+        that it shares. The rest go in the order in which they were wrapped.
+        """
+        return not self._syncer.may_be_sending(), self._number
+
     def leave_pass(self) -> None:
         self._pass = self._pending = _nothing
 
     def sync(self, pending: PendingSync) -> None:
         self.disarm()
         self.has_seen_backward = self._has_synced = True
-        self._finish(pending)
+        self._syncer.finish(pending)
 
     def defer_to_outer_pass(self, inner: PendingSync, next_nodes: list[Any]) -> None:
         """Only a hook can enter the outer pass, so one waits on each node that it runs next."""
@@ -279,8 +269,9 @@ class _BackwardPass:
         # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
         outer_node = _torch.current_node()
         next_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
-        # Ranks may reach several models in any order, but have wrapped them in the same one.
-        syncs = sorted(self._syncs, key=lambda entry: entry[0].number)
+        syncs = self._syncs
+        if len(syncs) > 1:
+            syncs.sort(key=lambda entry: entry[0].turn())
         try:
             for trigger, pending in syncs:
                 if pending.is_due and next_nodes:

@@ -23,12 +23,19 @@ class Envelope(NamedTuple):
     strides_digest: Annotated[bytes, same] = b""
     matched_globs: Annotated[int, union] = 0
     message: Any = None
+    early_buckets: Annotated[int, max] = 0  # How many the rank has started in this step.
     is_tentative: Annotated[bool, any] = False  # The rank goes on without it, if need be.
 
     def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
         # Under another digest, the message may be of another kind.
         if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
-            return tuple(Envelope(DIFFERENT, is_tentative=any(row[-1] for row in rows)))
+            return tuple(
+                Envelope(
+                    DIFFERENT,
+                    early_buckets=max(row[4] for row in rows),
+                    is_tentative=any(row[-1] for row in rows),
+                )
+            )
         return merge_fields(self, rows)
 
 
@@ -161,9 +168,13 @@ def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
 def _merge(group: Group, envelope: Envelope) -> Envelope:
     if group.size == 1:
         return envelope
-    plain = on_the_wire(envelope)
     while True:
-        merged = from_the_wire(envelope, group.merge(plain, envelope.merged))
+        if (early := group.early) and early.started:
+            envelope = envelope._replace(early_buckets=early.started)
+        merged = from_the_wire(envelope, group.merge(on_the_wire(envelope), envelope.merged))
+        # Whatever comes of the agreement, the ranks must start all transfers in one order.
+        if merged.early_buckets:
+            early.catch_up(merged.early_buckets)
         if envelope.is_tentative or not merged.is_tentative:
             return merged
 

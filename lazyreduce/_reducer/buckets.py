@@ -22,13 +22,6 @@ class Staging:
         self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
         self._buckets: dict[tuple[Any, ...], tuple[Tensor, list[Tensor]]] = {}
         self._views = self._most_views = 0
-        self._side_streams: dict[Any, torch.Stream] = {}
-
-    def side_stream(self, device: Any) -> torch.Stream:
-        """The same each time, since a block stays with its stream."""
-        if device not in self._side_streams:
-            self._side_streams[device] = torch.Stream(device)
-        return self._side_streams[device]
 
     def expect(self, tensors: int) -> None:
         """Bounds the cache by the size of the largest model, however the plans change."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._comm.group import Group
-from .._torch import copy_each, gloo_collectives_begun, multiply_each, profiled, unflatten
+from .._torch import collectives_begun, copy_each, multiply_each, profiled, unflatten
 from .gradients import sparse_by_nature
 from .inventory import Inventory
 from .manifest import Spec
@@ -178,7 +178,7 @@ class HookedReduction:
         """Calls the hook, and returns its future."""
         device = bucket.buffer().device
         may_chain = self._group.backend_for(device) == "gloo" and self._hook.may_chain_collectives
-        begun = gloo_collectives_begun(device.type) if may_chain else 0
+        begun = collectives_begun(device.type) if may_chain else 0
         future = self._hook.function(self._hook.state, bucket)
         if not hasattr(future, "add_done_callback"):
             raise TypeError(
@@ -190,7 +190,7 @@ class HookedReduction:
         # unless the hook may be holding the future back for a later bucket.
         # Only a future that the hook has made itself is of this class, not one from `then`.
         may_be_held_back = isinstance(future, torch.futures.Future)
-        if may_chain and not may_be_held_back and gloo_collectives_begun(device.type) != begun:
+        if may_chain and not may_be_held_back and collectives_begun(device.type) != begun:
             self._result_of(future)
         return future
 

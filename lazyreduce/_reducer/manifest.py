@@ -52,6 +52,12 @@ class Manifest:
         return digest_of(self.strides)
 
     @cached_property
+    def parameters_digest(self) -> bytes:
+        """Of the parameters alone, with their strides."""
+        specs = self.specs[: self.parameter_count]
+        return digest_of([(s.key, s.description(), t) for s, t in zip(specs, self.strides)])
+
+    @cached_property
     def all_parameters(self) -> int:
         """As a mask."""
         return (1 << self.parameter_count) - 1
@@ -59,10 +65,6 @@ class Manifest:
     @cached_property
     def shapes(self) -> list[torch.Size]:
         return [spec.shape for spec in self.specs[: self.parameter_count]]
-
-    @cached_property
-    def layouts(self) -> list[tuple[torch.Size, tuple[int, ...] | None]]:
-        return list(zip(self.shapes, self.strides))
 
     @cached_property
     def grad_dtypes(self) -> list[torch.dtype]:
@@ -79,14 +81,6 @@ class Manifest:
     @cached_property
     def accelerator(self) -> torch.device | None:
         return next((spec.device for spec in self.specs if spec.device.type != "cpu"), None)
-
-    @cached_property
-    def main_devices(self) -> list[torch.device]:
-        """The CPU and the first accelerator, as far as they hold tensors."""
-        wanted = (torch.device("cpu"), self.accelerator)
-        return [
-            device for device in dict.fromkeys(s.device for s in self.specs) if device in wanted
-        ]
 
     @cached_property
     def is_plain_cpu(self) -> bool:

@@ -113,13 +113,6 @@ def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.d
     return comm_dtype or (dtype if dtype in _SUMMABLE else torch.float32)
 
 
-def early_bucket_mb(manifest: Manifest, comm_dtype: torch.dtype | None) -> float | None:
-    """Nothing travels before the first bucket is full, and the last is hidden behind nothing."""
-    if manifest.accelerator is not None:
-        return None
-    return 2 if comm_dtype else 2 / _ON_CPU.slice_buckets  # Slices of 2 MiB, either way.
-
-
 def _sizes(key: BucketKey) -> _Sizes:
     return _ON_CPU if key.place == "cpu" else _ON_ACCELERATOR
 
@@ -196,14 +189,13 @@ def plan_gradients(
     owners: tuple[int, ...] | None,
     comm_dtype: torch.dtype | None,
     bucket_mb: float | None,
-    order: tuple[int, ...] | None = None,
 ) -> Plan:
-    """`dtypes` has those that are not the manifest's. With `order`, just those travel, in turn."""
+    """`dtypes` has those that are not the manifest's."""
     source_of, dtype_of = held.first_ranks(~held.repeated), dict(dtypes)
     keys: dict[tuple[object, ...], BucketKey] = {}
     items, payload_bytes = [], 0
     kept: dict[int, list[int]] = {}
-    for i in order or indices_in(held.anywhere):
+    for i in indices_in(held.anywhere):
         spec, numel, source = manifest.specs[i], manifest.numels[i], source_of.get(i)
         dtype, owner = dtype_of.get(i, spec.grad_dtype), owners[i] if owners else None
         if (key := keys.get(fields := (spec.place, dtype, source, owner))) is None:

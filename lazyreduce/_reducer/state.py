@@ -4,13 +4,14 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from .. import _torch
+from .._comm.background import comes_true
 from .._comm.gloo import keep_forever
 from .._comm.group import Group
 from .._comm.link import Link
@@ -21,7 +22,7 @@ from .._options import DEFAULTS, Options, check_timeout
 from .._torch import profiled, set_grad_enabled, without_autocast
 from .buckets import BucketRunner, Staging
 from .drift import DriftMonitor
-from .early_forecast import Forecasts
+from .forecast import Forecasts
 from .inline import InlineGradients
 from .ledger import Ledger
 from .manifest import Manifests
@@ -30,7 +31,7 @@ from .report import Reports
 from .sums import Sums
 from .verify import Replicas
 
-_SECONDS_FOR_AN_OVERLAP = 3.0
+_SECONDS_FOR_EARLY_TRANSFERS = 3.0
 
 
 class GroupState:
@@ -47,9 +48,8 @@ class GroupState:
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
         self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
         self.inline = InlineGradients(group)
-        self.staging, self.early_staging = Staging(), Staging()
+        self.staging = Staging()
         self.forecasts = Forecasts()
-        self.last_sender: Callable[[], Any] = lambda: None
 
     def runner(
         self, device_types: Iterable[str], options: Options, same_strides: bool = False
@@ -63,10 +63,11 @@ class GroupState:
             self.transports.close()
 
     def close(self) -> None:
-        # After a backward that raised. A thread that is inside torch when Python ends aborts it.
-        if self.group.link and not self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP):
-            self.group.link.break_off()
-            self._overlap_ends_within(_SECONDS_FOR_AN_OVERLAP)
+        # A backward that raised may have left transfers that no other rank will ever join.
+        link, early = self.group.link, self.group.early
+        if link and early and not comes_true(early.has_finished, _SECONDS_FOR_EARLY_TRANSFERS):
+            link.break_off()
+            comes_true(early.has_finished, _SECONDS_FOR_EARLY_TRANSFERS)
         self.transports.close()
         self.group.close()
 
@@ -75,10 +76,6 @@ class GroupState:
         self.group.disown()
         self.transports.close()
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
-
-    def _overlap_ends_within(self, seconds: float) -> bool:
-        is_silent, sender = self.group.falls_silent_within(seconds), self.last_sender()
-        return is_silent and (sender is None or sender.ends_within(seconds))
 
 
 _ALONE = GroupState(Group())

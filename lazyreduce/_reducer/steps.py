@@ -11,13 +11,19 @@ from .._options import Options
 from . import books, explain
 from .agreement import Agreement, Proposal, agree
 from .drift import Readings, common_readings
-from .early_ending import WITHOUT_OVERLAP, Early, require_same_sender, way_of
-from .early_hold import claim
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
 from .inventory import Inventory, Scope, collect
 from .ledger import Facts, Occasion
 from .manifest import Manifest
+from .overlap import Overlap
+from .overlap_end import (
+    OverlapMessage,
+    add_early_results,
+    overlap_message,
+    plan_next_step,
+    sent_early,
+)
 from .plan import Scaling, Weights, scaling_of
 from .records import Holders, empty, joined, mask_of, union
 from .reduce import Reduction
@@ -38,8 +44,7 @@ class SyncMessage(NamedTuple):
     usual: Annotated[int, union]  # Held in the format that the manifest gives.
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
     real: Annotated[int, union]  # Not just zeros that stand in for a shard.
-    taken: Annotated[int, union]  # By an overlap, as a mask of its own manifest.
-    ways: Annotated[int, union]  # Not a mask: see early/ending.py.
+    overlap: OverlapMessage
     unverified: Unverified
     drift: Annotated[Readings, common_readings]
     ledger: Facts
@@ -54,7 +59,7 @@ class PreparedSync:
     options: Options
     occasion: Occasion
     earlier_factor: float
-    early: Early | None
+    overlap: Overlap | None
 
 
 class Outcome(NamedTuple):
@@ -67,9 +72,9 @@ def synchronize(
     scope: Scope,
     options: Options,
     occasion: Occasion,
-    early: Early | None = None,
+    overlap: Overlap | None = None,
 ) -> Report:
-    return finish_sync(state, agree_on_sync(state, scope, options, occasion, early)).report
+    return finish_sync(state, agree_on_sync(state, scope, options, occasion, overlap)).report
 
 
 def agree_on_sync(
@@ -77,14 +82,14 @@ def agree_on_sync(
     scope: Scope,
     options: Options,
     occasion: Occasion,
-    early: Early | None = None,
+    overlap: Overlap | None = None,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[SyncMessage, PreparedSync]:
     def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
         inventory = collect(state.manifests, scope, options, ignored)
         if check:
             check(inventory)
-        return propose_sync(state, inventory, options, occasion, early)
+        return propose_sync(state, inventory, options, occasion, overlap)
 
     return agree(state.group, "sync", propose)
 
@@ -98,16 +103,15 @@ def finish_sync(
 ) -> Outcome:
     """With `owners`, only they get the dense results."""
     notice, local = agreement.merged, agreement.local
-    sender = local.early.sender if local.early else None
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
 
     # Check.
-    require_same_sender(notice.ways)
+    early = sent_early(state, notice.overlap)
     pending = manifest.all_parameters & ~notice.ledger.synced
     books.refuse_misuse(state, inventory, options, notice.ledger)
     scaling = agreed_scaling(state, notice.weights, options, manifest)
     held = notice.held.within(pending & notice.real)
-    reduced = held.anywhere | (sender.in_terms_of(inventory, notice.taken) if sender else 0)
+    reduced = held.anywhere | early
     unused = notice.idle & pending & ~reduced
     _compare_replicas(state, agreement, pending, reduced)
     report = Report(manifest, reduced, unused, 0, notice.weights.total)
@@ -116,16 +120,14 @@ def finish_sync(
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
 
     # Reduce. Nothing has changed up to here.
-    if sender:
-        sender.wait()  # What it has yet to copy may share memory with what we are about to write.
     if pending:
         reduction = Reduction(state, inventory, local.gradients, options, held, pending, scaling)
         report.payload_bytes = reduction.run(
             runner, notice.formats, notice.usual, notice.idle, notice.inline, owners
         )
-    if sender:
-        sender.add_results(notice.taken)
-        report.payload_bytes += sender.payload_bytes
+    report.payload_bytes += add_early_results(
+        state, inventory, notice.overlap, scaling, local.overlap
+    )
     zeros = notice.ledger.zeroed_shards & pending & ~reduced
     if notice.weights.total and (zeros := zeros | (unused if options.unused == "zeros" else 0)):
         zero_gradients(inventory, zeros)
@@ -135,9 +137,7 @@ def finish_sync(
     # Keep the books.
     if pending or not notice.ledger.synced:
         state.reports.note(inventory, report)
-    if local.early and not notice.ways & WITHOUT_OVERLAP:
-        state.forecasts.note_sync(local.early.forecast)
-        state.transports.open_separate(manifest.main_devices, options.transport)
+    plan_next_step(state, notice.overlap, options, scaling, local.overlap)
     if not pending and notice.ledger.synced:
         return Outcome(report, local.earlier_factor)
     factor = scaling.before(options.weight) * scaling.after
@@ -150,7 +150,7 @@ def propose_sync(
     inventory: Inventory,
     options: Options,
     occasion: Occasion,
-    early: Early | None = None,
+    overlap: Overlap | None = None,
     *,
     extra: Any = None,
 ) -> Proposal[SyncMessage, PreparedSync]:
@@ -164,9 +164,7 @@ def propose_sync(
         )
     if state.group.size == 1:
         refuse_to_train_alone()
-    claim(parameters)
-    if early:
-        early.hold.refuse_edits()
+    early = overlap_message(state, inventory, options, overlap)
     gradients = find_gradients(state.manifests, inventory, rank)
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
@@ -183,15 +181,14 @@ def propose_sync(
         usual=held & ~gradients.unusual if gradients.unusual else held,
         formats=[tuple(found) for found in gradients.formats] if held else [],
         real=gradients.present & ~stand_ins if stand_ins else gradients.present,
-        taken=early.sender.taken if early and early.sender else 0,
-        ways=way_of(early),
+        overlap=early,
         unverified=unverified,
         drift=readings,
         ledger=facts,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, early)
+    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
     return Proposal("sync", options.terms(), inventory, notice, local)
 
 

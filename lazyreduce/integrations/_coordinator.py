@@ -22,12 +22,11 @@ from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._optim import joint
 from .._options import Options
 from .._reducer.agreement import Agreement, Envelope, Proposal, agree, check_globs
-from .._reducer.early_begin import try_overlap
-from .._reducer.early_ending import Early, restoring_on_error
-from .._reducer.early_overlap import Overlap
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect, parameters_of, scope_of
 from .._reducer.ledger import Occasion
+from .._reducer.overlap import Overlap, begin_overlap
+from .._reducer.overlap_end import ending
 from .._reducer.plan import Weights, scaling_of
 from .._reducer.records import DIFFERENT, intersection, same_unless_empty, union
 from .._reducer.state import GroupState, call, state_of
@@ -112,16 +111,15 @@ class Coordinator:
     def _begin_overlap(self) -> Overlap | None:
         if not (models := self.models.among(~self.models.deferred())):
             return None
-        return try_overlap(_scope_of(models), self.models.options_for(models), "backward")
+        return begin_overlap(_scope_of(models), self.models.options_for(models))
 
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:
         self._has_just_clipped = False
-        early = overlap.finish() if overlap else None
-        due = self.models.with_gradients(early.taken_ids if early else ()) & ~self.models.deferred()
-        if due or (early and early.sender) or not self.models.is_deferring:
-            with call("sync", {}, self._options) as state, restoring_on_error(early):
-                position, agreement = self._compare_positions(state, "", due, early=early)
+        due = self.models.with_gradients() & ~self.models.deferred()
+        if due or (overlap and overlap.transfers) or not self.models.is_deferring:
+            with call("sync", {}, self._options) as state, ending(overlap):
+                position, agreement = self._compare_positions(state, "", due, overlap=overlap)
                 self._finish_backward(state, position, agreement)
         self.models.mark_gradients()
 
@@ -240,7 +238,7 @@ class Coordinator:
         due: int,
         synced_while_waiting: bool = False,
         has_loss: bool = False,
-        early: Early | None = None,
+        overlap: Overlap | None = None,
     ) -> tuple[Position, Agreement[SyncMessage, PreparedSync] | None]:
         """No `action` stands for a backward that has just ended."""
         group, occasion = state.group, Occasion.STEP if action else Occasion.BACKWARD
@@ -250,7 +248,7 @@ class Coordinator:
             if models := self.models.among(due):
                 options = self.models.options_for(models)
                 inventory = collect(state.manifests, _scope_of(models), options)
-                sync = propose_sync(state, inventory, options, occasion, early)
+                sync = propose_sync(state, inventory, options, occasion, overlap)
                 sync.terms["models"] = due
             mine = Position(
                 in_backward=not action,
@@ -281,7 +279,7 @@ class Coordinator:
         agreement = sync and sync.accepted(group, position.sync)
         options = agreement.local.options if agreement else self.models.options_for(models)
         return position, agreement or agree_on_sync(
-            state, _scope_of(models), options, occasion, early
+            state, _scope_of(models), options, occasion, overlap
         )
 
     def _copy_edits(

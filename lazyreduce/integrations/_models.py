@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -49,12 +49,11 @@ class Models:
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
 
-    def with_gradients(self, taken: Collection[int] = ()) -> int:
-        """`taken` has the ids of parameters whose gradients an overlap holds."""
+    def with_gradients(self) -> int:
         return mask_at(
             number
             for number, model in self._living().items()
-            if any(p.grad is not None or id(p) in taken for p in parameters_in([model]))
+            if any(p.grad is not None for p in parameters_in([model]))
         )
 
     def parameters(self) -> list[Tensor]:

@@ -1,6 +1,5 @@
 """Starting a transfer and waiting for its `Work`, on the second communicator that overlap uses."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,6 @@ import torch.distributed as dist
 from faulty import TIMEOUT, lost_ranks, new_ranks, on, raised, step, strike, timeout_for
 from together import together
 
-from lazyreduce._comm.background import in_background
 from lazyreduce._comm.communicator import Route
 from lazyreduce._reducer.state import state_of
 
@@ -17,9 +15,7 @@ from lazyreduce._reducer.state import state_of
 def open_second_communicator():
     global second, started
     step(transport="collective")
-    transports, cpu = state_of(None).transports, [torch.device("cpu")]
-    transports.open_separate(cpu, "collective")
-    second, started = transports.separate(cpu, "collective")["cpu"], []
+    second, started = state_of(None).transports.second(torch.device("cpu"), "collective"), []
 
 
 def start(*routes):
@@ -85,27 +81,3 @@ def test_two_threads_that_wait_for_a_lost_rank_raise_the_same_error():
         ((first, other),) = on(ranks, [0], wait_in_two_threads)
         assert first == other and first.startswith("PeerError: timed out")
         assert first.count("The process group is unusable") == 1
-
-
-def wait_in_the_background_beyond_the_timeout():
-    global waiting
-    state_of(None).group.begin(0.1)
-    waiting = in_background(started[0][1].wait)
-    time.sleep(TIMEOUT)
-    return waiting.done()
-
-
-def finish_the_background_wait():
-    state_of(None).group.begin()
-    state_of(None).group.link.wait_for_future(waiting)
-    return wait_for_all()
-
-
-@together
-def test_a_background_wait_beside_backward_does_not_use_up_the_timeout():
-    with new_ranks(2) as ranks:
-        ranks.run(open_second_communicator)
-        on(ranks, [0], start, Route())
-        assert on(ranks, [0], wait_in_the_background_beyond_the_timeout) == [False]
-        on(ranks, [1], start, Route())
-        assert on(ranks, [0], finish_the_background_wait) == [[[1.5]]]

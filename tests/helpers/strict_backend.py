@@ -97,6 +97,12 @@ class StrictGroup(dist.ProcessGroup):
     def getBackendName(self):
         return "strict"
 
+    def _get_backend(self, device):
+        return self
+
+    def _get_sequence_number_for_group(self):
+        return self._gloo._get_sequence_number_for_group()
+
     @property
     def _device_types(self):
         """Tells torch's object collectives where to put their bytes."""

@@ -1,5 +1,6 @@
 """Trains a model on the ranks beside a single-process twin that sees all ranks' data."""
 
+import contextlib
 import copy
 import itertools
 from unittest import mock
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from ranks import from_all_ranks
 
 import lazyreduce
-from lazyreduce._reducer.early_sender import Sender
+from lazyreduce._reducer.overlap import Overlap
 from lazyreduce._reducer.reduce import Reduction
 
 
@@ -19,8 +20,28 @@ def counting_reductions():
     return mock.patch.object(Reduction, "_make_writable", autospec=True, side_effect=prepare)
 
 
+@contextlib.contextmanager
 def counting_early_gradients():
-    return mock.patch.object(Sender, "take", autospec=True, side_effect=Sender.take)
+    """Counts the gradients that have left before an overlap's end.
+
+    In their place, `.grad` holds a NaN without memory.
+    """
+    counter, close = mock.Mock(), Overlap.close
+
+    def count_and_close(overlap):
+        for parameter in overlap.inventory.parameters:
+            grad = parameter.grad
+            if (
+                grad is not None
+                and grad.layout is torch.strided
+                and grad.ndim
+                and not any(grad.stride())
+            ):
+                counter()
+        close(overlap)
+
+    with mock.patch.object(Overlap, "close", count_and_close):
+        yield counter
 
 
 def data(*key, shape=(5, 4)):

@@ -277,9 +277,9 @@ def list_groups_and_make_one():
 @on_ranks(2)
 def test_gloo_counts_the_collectives_of_each_group():
     for group in (None, dist.new_group()):
-        before = _torch.gloo_collectives_begun("cpu")
+        before = _torch.collectives_begun("cpu")
         work = dist.all_reduce(torch.ones(0), group=group, async_op=True)
-        assert _torch.gloo_collectives_begun("cpu") == before + 1
+        assert _torch.collectives_begun("cpu") == before + 1
         work.wait()
 
 

@@ -1,0 +1,121 @@
+"""The transfers of one step's early buckets, which every rank starts in the same order."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .. import _torch
+from .._comm.communicator import Route, Work
+from .forecast import EarlyBucket, Forecast
+
+_results: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
+
+
+class EarlyTransfers:
+    """A group has one of these at a time, for the target that is expected to sync next.
+
+    Ranks get through it at their own pace. Every agreement says how far each has got, and those
+    that lag send zeros before any other transfer starts.
+    """
+
+    started_in_process: ClassVar[int] = 0
+
+    def __init__(self, forecast: Forecast) -> None:
+        self.forecast, self.buckets, self._communicator = (
+            forecast,
+            forecast.buckets,
+            forecast.communicator,
+        )
+        # The overlap that fills the buckets on this rank. There can be only one, even if it fails.
+        self.sender: Callable[[], Any] | None = None
+        self.has_stale_data = False  # That overlap was abandoned after it had sent gradients.
+        self._flats: list[Any] = []
+        self._views: list[list[Tensor] | None] = []
+        self._works: list[list[Work]] = []
+        self._converted = 0
+
+    @property
+    def started(self) -> int:
+        return len(self._works)
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether all buckets have been started and waited for."""
+        return self.started == len(self.buckets) and not any(self._works)
+
+    def start(self, flat: Tensor, views: list[Tensor] | None, scale: float) -> None:
+        """Starts the next bucket, without waiting. `views` are its members' parts of `flat`."""
+        assert self._communicator is not None
+        bucket = self.buckets[self.started]
+        real = torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+        slices = real.split_with_sizes(bucket.slice_numels)
+        works = [self._communicator.start(part, Route(), scale) for part in slices]
+        self._flats.append(flat)
+        self._views.append(views if flat.dtype is bucket.dtype else None)
+        self._works.append(works)
+        EarlyTransfers.started_in_process += 1
+
+    def catch_up(self, count: int) -> None:
+        """Sends zeros until `count` buckets have started, and waits for those."""
+        for bucket in self.buckets[self.started : count]:
+            zeros = torch.zeros(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
+            self.start(zeros, None, 1.0)
+        for index in range(count):
+            self._wait_for(index)
+
+    def has_finished(self) -> bool:
+        return all(work.has_finished() for works in self._works for work in works)
+
+    def convert_finished(self, after: float) -> None:
+        """Frees the buckets that have arrived in another dtype than their gradients'."""
+        for index in range(self._converted, self.started):
+            if self._flats[index].dtype is not self.buckets[index].dtype:
+                if not all(work.has_finished() for work in self._works[index]):
+                    return
+                self._wait_for(index)
+                self._convert(index, after)
+            self._converted = index + 1
+
+    def take_results(self, index: int, after: float, correction: float) -> list[Tensor]:
+        """The sums of a bucket's members, times both factors. This object lets go of them."""
+        bucket, factor = self.buckets[index], after * correction
+        if bucket.wire_dtype is not bucket.dtype:
+            self._convert(index, after)  # In two steps on all ranks, so that they round alike.
+            factor = correction
+        flat, views = self._flats[index], self._views[index]
+        self._flats[index] = self._views[index] = None
+        _results.add(flat.untyped_storage())
+        if factor != 1:
+            flat.mul_(factor)
+        return views or views_of(bucket, flat)
+
+    def _wait_for(self, index: int) -> None:
+        works = self._works[index]
+        while works:
+            works[-1].wait()
+            works.pop()  # It keeps the bucket alive.
+
+    def _convert(self, index: int, after: float) -> None:
+        flat, dtype = self._flats[index], self.buckets[index].dtype
+        if flat.dtype is not dtype:
+            # `after` may be above 1, so it is applied in the wider dtype, where it cannot overflow.
+            wide = flat if flat.dtype.itemsize > dtype.itemsize else flat.to(dtype)
+            self._flats[index] = (wide if after == 1 else wide.mul_(after)).to(dtype)
+
+
+def views_of(bucket: EarlyBucket, flat: Tensor) -> list[Tensor]:
+    """Each member's part of a packed bucket, laid out as autograd would lay out its gradient."""
+    # Autograd does not know them for views, so each has a version of its own, and can be detached.
+    with _torch.without_view_tracking():
+        views = list(_torch.unflatten(flat, bucket.templates))
+        for n in bucket.permuted:
+            views[n] = views[n].as_strided(views[n].shape, bucket.templates[n].stride())
+    return views
+
+
+def is_early_result(grad: Tensor) -> bool:
+    """Whether a gradient lies in a bucket of ours, and not in a flat buffer of the program's."""
+    return grad.untyped_storage() in _results

@@ -1,0 +1,207 @@
+"""What overlap expects of the next backward pass, and the buckets that it plans for it.
+
+A forecast changes only at the end of a sync, by what the ranks have agreed on there. So all ranks
+have the same plan for the next step, and need not talk before they begin on it. A wrong forecast
+costs only time.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._comm.communicator import Communicator
+from .._options import Options
+from .gradients import is_dense
+from .inventory import Inventory
+from .manifest import Manifest
+from .plan import Scaling, wire_dtype_of
+
+_MOST_TARGETS = 16
+
+
+class _Sizes(NamedTuple):
+    bucket_bytes: int
+    # The size of the first bucket, since nothing travels before that is full. As much again is
+    # left to the sync at the end: backward is over by then, so the step waits for all of it.
+    edge_bytes: int
+    slice_bytes: int  # Gloo needs several transfers in flight to keep a link busy.
+
+
+_ON_CPU = _Sizes(4 << 20, 192 << 10, 2 << 20)
+_ON_ACCELERATOR = _Sizes(25 << 20, 1 << 20, 100 << 20)
+_IN_PLACE_BUCKETS = 2  # A tensor larger than this many buckets is reduced where it lies.
+
+
+@dataclass(frozen=True, eq=False)
+class EarlyBucket:
+    """Gradients of one dtype that are reduced together during backward."""
+
+    manifest: Manifest
+    positions: list[int]  # In the manifest.
+    wire_dtype: torch.dtype
+    slice_bytes: int
+    may_stay_in_place: bool = False  # It is one large tensor, which a copy would double.
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return self.manifest.specs[self.positions[0]].grad_dtype
+
+    @cached_property
+    def device(self) -> torch.device:
+        return self.manifest.specs[self.positions[0]].device
+
+    @cached_property
+    def numel(self) -> int:
+        return sum(self.manifest.numels[i] for i in self.positions)
+
+    @cached_property
+    def templates(self) -> list[Tensor]:
+        """Tensors without memory, each with the shape and the strides of a member's gradient."""
+        templates = []
+        for i in self.positions:
+            shape, strides = self.manifest.specs[i].shape, self.manifest.strides[i]
+            like = torch.empty_strided(shape, strides or (0,) * len(shape), device="meta")
+            templates.append(like if is_dense(like) else like.contiguous())
+        return templates
+
+    @cached_property
+    def permuted(self) -> list[int]:
+        """The members that do not lie row by row, as under `channels_last`."""
+        return [n for n, template in enumerate(self.templates) if not template.is_contiguous()]
+
+    @cached_property
+    def placeholders(self) -> list[Tensor]:
+        """NaNs without memory, which lie in `.grad` while it travels, and show any edit."""
+        nan = torch.full((), torch.nan, dtype=self.dtype, device=self.device)
+        return [nan.expand(template.shape).data for template in self.templates]
+
+    @cached_property
+    def slice_numels(self) -> list[int]:
+        """How many real numbers each of the bucket's all-reduces takes."""
+        reals = self.numel * (2 if self.dtype.is_complex else 1)
+        count = max(1, round(self.numel * self.wire_dtype.itemsize / self.slice_bytes))
+        return [reals * (n + 1) // count - reals * n // count for n in range(count)]
+
+
+def plan_buckets(
+    manifest: Manifest, order: list[int], comm_dtype: torch.dtype | None, bucket_mb: float | None
+) -> list[EarlyBucket]:
+    """Buckets for gradients that come in this order, sorted by when their last one comes."""
+    sizes = _ON_ACCELERATOR if manifest.accelerator else _ON_CPU
+    capacity = sizes.bucket_bytes if bucket_mb is None else bucket_mb * 2**20
+    edge = min(sizes.edge_bytes, capacity)
+    left = sum(manifest.numels[i] * manifest.grad_dtypes[i].itemsize for i in order)
+    complete: list[tuple[list[int], bool]] = []
+    filling: dict[torch.dtype, tuple[list[int], int]] = {}
+    for i in order:
+        if left <= edge:
+            break
+        dtype = manifest.grad_dtypes[i]
+        nbytes = manifest.numels[i] * dtype.itemsize
+        left -= nbytes
+        if nbytes > _IN_PLACE_BUCKETS * max(capacity, sizes.bucket_bytes):
+            complete.append(([i], True))
+        elif nbytes:
+            members, filled = filling.pop(dtype, ([], 0))
+            members.append(i)
+            if filled + nbytes >= (capacity if complete else edge):
+                complete.append((members, False))
+            else:
+                filling[dtype] = members, filled + nbytes
+    complete += [(members, False) for members, _ in filling.values()]
+    turn = {i: n for n, i in enumerate(order)}
+    return [
+        EarlyBucket(
+            manifest,
+            members,
+            wire_dtype_of(manifest.grad_dtypes[members[0]], comm_dtype),
+            sizes.slice_bytes,
+            is_large,
+        )
+        for members, is_large in sorted(complete, key=lambda bucket: turn[bucket[0][-1]])
+    ]
+
+
+class Cue(NamedTuple):
+    """The write of backward's after which a bucket is complete."""
+
+    position: int  # The parameter's, in the manifest.
+    writes: int  # How many times it has been written by then: once for each pass that uses it.
+
+
+def cues_for(buckets: list[EarlyBucket], writes: list[int]) -> list[Cue | None]:
+    """The cues for a backward that writes these positions in turn. None stands for its end."""
+    counts: dict[int, int] = {}
+    cues: list[Cue | None] = []
+    for position in writes:
+        counts[position] = counts.get(position, 0) + 1
+        cues.append(Cue(position, counts[position]))
+    cues.append(None)
+    last_write = {position: n for n, position in enumerate(writes)}
+    found = []
+    for bucket in buckets:
+        last = max(last_write.get(i, len(writes)) for i in bucket.positions)
+        # Autograd holds on to a gradient's memory until it has moved on to the next.
+        found.append(cues[min(last + bucket.may_stay_in_place, len(writes))])
+    return found
+
+
+@dataclass(eq=False)
+class Forecast:
+    """What one target's last backward passes have shown. The ints are masks of its parameters.
+
+    While the gradients change from step to step, every write of backward's is observed. Once two
+    steps have been alike, only the cues are hooked.
+    """
+
+    manifest: Manifest
+    number: int = 0  # The same on all ranks, once they have synced it together.
+    successor: "Forecast | None" = None  # The target that was synced after it the last time.
+    is_observing: bool = True
+    is_off: bool = False  # Nothing can be sent early, for a reason that will last.
+    written: int = 0  # By backward on every rank, in the last step that was observed.
+    present: int = 0  # The gradients that every rank had in that step.
+    connected: int = 0  # This rank's parameters that are ready for hooks.
+    scaling: Scaling | None = None  # That of the last sync.
+    members: list[int] = field(default_factory=list)  # What the buckets were planned from.
+    buckets: list[EarlyBucket] = field(default_factory=list)
+    communicator: Communicator | None = None  # Carries the buckets, beside the program's own.
+    cues: list[Cue | None] = field(default_factory=list)  # This rank's own, one for each bucket.
+
+    def restart(self) -> None:
+        self.is_observing, self.written = not self.is_off, 0
+        self.members, self.buckets, self.cues = [], [], []
+
+
+class Forecasts:
+    """A group's forecasts. They hold no tensor of the program's."""
+
+    def __init__(self) -> None:
+        self._by_target: dict[Hashable, Forecast] = {}  # The least recently used comes first.
+        self._last: Forecast | None = None
+        self._count = 0
+
+    def of(self, inventory: Inventory, options: Options) -> Forecast:
+        settings = options.comm_dtype, options.bucket_mb, options.transport, options.loss_reduction
+        target = hash(tuple(inventory.keys)), inventory.manifest.parameters_digest, settings
+        forecast = self._by_target.pop(target, None) or Forecast(inventory.manifest)
+        self._by_target[target] = forecast
+        if len(self._by_target) > _MOST_TARGETS:
+            del self._by_target[next(iter(self._by_target))]
+        return forecast
+
+    def forget(self, forecast: Forecast) -> None:
+        self._by_target = {key: f for key, f in self._by_target.items() if f is not forecast}
+
+    def synced(self, forecast: Forecast) -> Forecast:
+        """Returns the forecast of the target that is expected next. Every rank must call this."""
+        if not forecast.number:
+            forecast.number = self._count = self._count + 1
+        if self._last is not None:
+            self._last.successor = None if self._last is forecast else forecast
+        self._last = forecast
+        return forecast.successor or forecast

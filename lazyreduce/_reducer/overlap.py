@@ -1,0 +1,403 @@
+"""Overlap with backward: gradients that are likely to come are reduced as soon as they do.
+
+The sum is linear, so a wrong guess needs no undoing. A gradient that is sent early is taken out of
+`.grad`, and a missing one counts as zeros. Whatever backward adds later is synced as usual, and the
+two results are added.
+
+All of this runs in autograd's own thread, and nothing in it waits for another rank.
+"""
+
+import weakref
+from collections import Counter
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .. import _torch
+from .._comm.nccl import current_stream
+from .._errors import abridge
+from .._options import Options
+from . import books
+from .early import EarlyTransfers, is_early_result, views_of
+from .forecast import EarlyBucket
+from .gradients import is_fit
+from .hooks import _hook_for, weakly
+from .inventory import Inventory, Scope, collect, parameters_of
+from .ledger import Occasion
+from .plan import Scaling
+from .records import indices_in, mask_at, mask_of
+from .state import GroupState, state_of
+
+_IN_TIME = "Do that after backward, and outside lazyreduce.overlap."
+
+# Overlaps on different groups can meet in one parameter, so this is the process's.
+_running: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
+
+
+class Overlap:
+    """One target's backward, from before its first gradient until the sync that ends it.
+
+    Its hooks hold it weakly, so it is abandoned when a backward that has raised drops it. Sets of
+    parameters are of positions in the manifest.
+    """
+
+    is_over = True  # For an object whose constructor has failed.
+
+    def __init__(
+        self,
+        state: GroupState,
+        inventory: Inventory,
+        options: Options,
+        scaling: Scaling | None = None,
+        leaves_means: bool = False,
+    ) -> None:
+        """Without a `scaling`, the ranks are expected to have the weights of the last sync.
+
+        A gradient that holds an earlier sum is left to the sync. With `leaves_means`, so is one
+        that holds an earlier mean.
+        """
+        self._leaves_means = leaves_means
+        self._state, self.inventory, self._options = state, inventory, options
+        self.forecast = forecast = state.forecasts.of(inventory, options)
+        self.scaling = scaling or forecast.scaling
+        self.transfers: EarlyTransfers | None = None  # Set if this overlap sends early.
+        self.is_observing, self._is_closed = forecast.is_observing, False
+        self.writes: list[int] = []  # The hooked parameters, each time that backward wrote one.
+        self.taken: set[int] = set()
+        self.unfit: set[int] = set()  # To be sent early, now and in the next step.
+        self.was_surprised = self.has_met_collective = False
+        self._edited: set[int] = set()  # By the program, after they were taken.
+        self._marks: dict[int, tuple[Any, int]] = {}  # How backward has left each gradient.
+        self._shard_zeros: dict[int, tuple[Any, int]] | None = None
+        self._originals: dict[int, weakref.ref[Tensor]] = {}
+        self._counts: Counter[int] = Counter()
+        self._streams: set[Any] = set()
+        self._collectives: int | None = None
+        self._hooked: dict[int, int] = {}  # The position of each hooked parameter, by its id.
+        self._hooks: list[Any] = []
+        self.is_over, transfers = False, state.group.early
+        is_expected = transfers is not None and transfers.forecast is forecast
+        if is_expected and transfers.buckets and transfers.sender is None:
+            self.transfers, transfers.sender = transfers, weakref.ref(self)
+            self._cues = forecast.cues
+        if self.transfers or self.is_observing:
+            self._watch_backward()
+
+    def _watch_backward(self) -> None:
+        inventory, forecast = self.inventory, self.forecast
+        parameters, accelerator = inventory.parameters, forecast.manifest.accelerator
+        # One device has one thread of autograd's, so buckets never race with each other's writes.
+        self._device = accelerator or torch.device("cpu")
+        self._has_streams = current_stream(accelerator) is not None
+        self._is_on_nccl = self._state.group.uses_nccl_for(self._device)
+        self._on_write = _hook_for(self._written)
+        self._before_late_write = _hook_for(self._make_way)
+        self._note_earlier_gradients()
+        for other in _running:
+            if other.transfers:
+                self.unfit |= self._shared_with(other.inventory.parameters)
+        _running.add(self)
+        if self.is_observing:
+            specs = forecast.manifest.specs
+            watched = [
+                i
+                for i, parameter in enumerate(parameters)
+                if parameter.requires_grad and specs[i].device == self._device
+            ]
+            for i in indices_in(mask_at(watched) & ~forecast.connected):
+                _torch.prepare_for_hooks(parameters[i])
+            forecast.connected |= mask_at(watched)
+        else:
+            watched = [cue.position for cue in self._cues if cue]
+            if self._has_streams:  # Only a gradient's own hook can tell which stream wrote it.
+                watched += forecast.members
+        self._hook_writes(watched)
+
+    def _hook_writes(self, positions: list[int]) -> None:
+        leaves = [self.inventory.parameters[i] for i in positions]
+        self._hooked.update(zip(map(id, leaves), positions))
+        self._hooks.append(_torch.hook_briefly(leaves, self._on_write, after=True))
+
+    def _note_earlier_gradients(self) -> None:
+        """Finds the gradients that the program may hold, or whose memory it may hold."""
+        grads = {i: g for i, p in enumerate(self.inventory.parameters) if (g := p.grad) is not None}
+        uses = Counter(map(id, grads.values()))
+        for i, grad in grads.items():
+            if type(grad) is Tensor and grad.layout is torch.strided:
+                # The program zeroes a flat buffer of its own, so its views must stay in `.grad`.
+                if uses[id(grad)] > 1 or not (is_early_result(grad) or _torch.has_own_memory(grad)):
+                    self.unfit.add(i)
+                self._originals[i] = weakref.ref(grad)
+
+    # During backward.
+
+    def _written(self, parameter: Tensor) -> None:
+        if (grad := parameter.grad) is None or _torch.is_in_compiled_autograd():
+            return
+        position = self._hooked[id(parameter)]
+        self.writes.append(position)
+        self._counts[position] += 1
+        if self.is_observing or position in self.taken:
+            self._marks[position] = vars(grad), _torch.version(grad)
+        if self._has_streams:
+            self._streams.add(torch.accelerator.current_stream(self._device))
+        if self._collectives is None:
+            self._collectives = self._count_collectives()
+        del grad  # Packing frees it.
+        while self._next_bucket_is_due() and not self._notice_collective():
+            self._start_next_bucket()
+
+    def _next_bucket_is_due(self) -> bool:
+        if self.transfers is None or self.transfers.started == len(self._cues):
+            return False
+        cue = self._cues[self.transfers.started]
+        return cue is not None and self._counts[cue.position] >= cue.writes
+
+    def _notice_collective(self) -> bool:
+        """Whether another NCCL collective has begun since the first gradient.
+
+        NCCL can deadlock if the ranks start two communicators' collectives in different orders.
+        """
+        if self._collectives is not None and self._collectives != self._count_collectives():
+            self.has_met_collective = True
+        return self.has_met_collective
+
+    def _count_collectives(self) -> int:
+        if not self._is_on_nccl:
+            return 0
+        own = self.transfers.started if self.transfers else 0
+        others = EarlyTransfers.started_in_process - own
+        return _torch.collectives_begun(self._device.type) + others
+
+    @torch.no_grad()
+    def _start_next_bucket(self) -> None:
+        transfers, scaling, weight = self.transfers, self.scaling, self._options.weight
+        assert transfers is not None and scaling is not None
+        bucket = transfers.buckets[transfers.started]
+        if self._shard_zeros is None:
+            self._before_first_bucket()
+        # Each of these streams wrote gradients, and may reuse their memory once we free them.
+        stream = current_stream(self._device)
+        others = self._streams - {stream}
+        for other in others:
+            stream.wait_stream(other)
+        with _torch.profiled("send early"):
+            transfers.convert_finished(scaling.after)
+            grads = self._take(bucket)
+            flat, views = _pack(bucket, grads if weight else {})
+            transfers.start(flat, views, scaling.before(weight) or 1.0)
+        for other in others:
+            other.wait_stream(stream)
+
+    def _before_first_bucket(self) -> None:
+        state, inventory = self._state, self.inventory
+        options = replace(self._options, divisor=1.0) if self._leaves_means else self._options
+        self.unfit.update(indices_in(books.holding_results(state, inventory, options)))
+        zeros = books.survey(state, inventory, options, Occasion.BACKWARD, 0).placeholders
+        self._shard_zeros = {i: self._mark_of(i) for i in indices_in(zeros)}
+        refuse_step = _torch.never_compiled(weakly(self._refuse_step))
+        self._hooks.append(register_optimizer_step_pre_hook(refuse_step).remove)
+
+    def _take(self, bucket: EarlyBucket) -> dict[int, Tensor]:
+        """Takes the gradients that fit out of `.grad`. Returns them by index in the bucket."""
+        parameters, shapes = self.inventory.parameters, bucket.manifest.shapes
+        dtype, strided, kept = bucket.dtype, torch.strided, self.unfit
+        if self._shard_zeros:
+            kept = kept | {i for i, mark in self._shard_zeros.items() if self._is_at(i, mark)}
+        grads = {
+            n: grad
+            for n, i in enumerate(bucket.positions)
+            if type(grad := parameters[i].grad) is Tensor
+            and grad.dtype is dtype
+            and grad.layout is strided
+            and grad.shape == shapes[i]
+            and i not in kept
+        }
+        self.was_surprised |= len(grads) < len(bucket.positions)
+        positions = [bucket.positions[n] for n in grads]
+        leaves, placeholders = [parameters[i] for i in positions], bucket.placeholders
+        self.taken.update(positions)
+        for n, leaf in zip(grads, leaves):
+            leaf.grad = placeholders[n]
+        for i in self._marks.keys() & positions:
+            del self._marks[i]
+        self._hooks.append(_torch.hook_briefly(leaves, self._before_late_write, after=False))
+        return grads
+
+    def _make_way(self, _: Tensor) -> None:
+        """Runs before backward writes a gradient that has been taken."""
+        if _torch.is_in_compiled_autograd() or (parameter := _torch.leaf_being_written()) is None:
+            return
+        (position,) = self._shared_with([parameter])
+        self.was_surprised = True
+        if position in self._marks:
+            self._check_mark(position)
+            return
+        assert self.transfers is not None
+        bucket = next(bucket for bucket in self.transfers.buckets if position in bucket.positions)
+        self._clear_placeholders(bucket, [bucket.positions.index(position)])
+        self._marks[position] = self._mark_of(position)
+        if id(parameter) not in self._hooked:
+            self._hook_writes([position])
+
+    def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self.taken & self._shared_with(parameters_of(optimizer)):
+            raise RuntimeError(
+                "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
+                "undefined. Step after backward, and outside lazyreduce.overlap."
+            )
+
+    # The end of backward.
+
+    def close(self) -> None:
+        """Starts the buckets that are left. `.grad` then holds only what has yet to be sent."""
+        try:
+            if self in _running:
+                self._notice_collective()
+            while (transfers := self.transfers) and transfers.started < len(transfers.buckets):
+                self.was_surprised |= self._cues[transfers.started] is not None
+                self._start_next_bucket()
+        finally:
+            self._unhook()
+
+    def _unhook(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        _running.discard(self)
+        while self._hooks:
+            self._hooks.pop()()
+        for position in self._marks:
+            self._check_mark(position)
+        untouched = self.taken - self._marks.keys()
+        for bucket in self.transfers.buckets if self.transfers and untouched else ():
+            members = [n for n, i in enumerate(bucket.positions) if i in untouched]
+            self._clear_placeholders(bucket, members)
+        self._marks.clear()
+
+    def _clear_placeholders(self, bucket: EarlyBucket, members: list[int]) -> None:
+        parameters, placeholders = self.inventory.parameters, bucket.placeholders
+        versions = _torch.versions([placeholders[n] for n in members])
+        for n, version in zip(members, versions):
+            parameter = parameters[bucket.positions[n]]
+            if is_there := parameter.grad is placeholders[n]:
+                parameter.grad = None
+            if version or not is_there:
+                self._edited.add(bucket.positions[n])
+
+    def _mark_of(self, position: int) -> tuple[Any, int]:
+        """A gradient's identity, as in identity.py, and its version."""
+        grad = self.inventory.parameters[position].grad
+        return (None, 0) if grad is None else (vars(grad), _torch.version(grad))
+
+    def _is_at(self, position: int, mark: tuple[Any, int]) -> bool:
+        identity, version = self._mark_of(position)
+        return identity is mark[0] and version == mark[1]
+
+    def _check_mark(self, position: int) -> None:
+        if not self._is_at(position, self._marks[position]):
+            self.unfit.add(position)
+            self._edited |= self.taken & {position}
+
+    def refuse_edits(self) -> None:
+        if self._edited:
+            raise RuntimeError(
+                "gradients were changed, as by zeroing or clipping, while they were being sent: "
+                f"{self._names(self._edited)}. {_IN_TIME}"
+            )
+
+    @property
+    def sent(self) -> int:
+        """The mask of this rank's gradients that count in the early sums."""
+        return mask_at(self.taken) if self._options.weight else 0
+
+    def observed(self) -> tuple[int, int]:
+        """The masks of the gradients that could have been sent early, and of all that there are."""
+        if not self._options.weight:  # This rank sends zeros, whatever it has.
+            return -1, -1
+        parameters, manifest = self.inventory.parameters, self.forecast.manifest
+        present = mask_of([p.grad is not None for p in parameters]) | mask_at(self.taken)
+        fit = [
+            i
+            for i in (self._counts.keys() - self.unfit if self.is_observing else ())
+            if i in self.taken or _is_plain(parameters[i].grad, manifest.grad_dtypes[i])
+        ]
+        return mask_at(fit), present
+
+    def held_originals(self) -> dict[int, Tensor]:
+        """The tensors that were in `.grad` before backward, and that the program still holds."""
+        return {i: grad for i, known in self._originals.items() if (grad := known()) is not None}
+
+    def finish(self) -> None:
+        """Notes that the sync has taken the early results over."""
+        self.is_over = True
+        if self.transfers:
+            self.transfers.sender = lambda: None
+
+    def abandon(self) -> None:
+        """Ends the overlap without its sync. What it has sent cannot be taken back."""
+        if not self.is_over:
+            self.finish()
+            self._unhook()
+            if self.transfers:
+                self.transfers.has_stale_data = bool(self.taken)
+
+    __del__ = abandon
+
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        return {id(parameter): i for i, parameter in enumerate(self.inventory.parameters)}
+
+    def _shared_with(self, parameters: list[Tensor]) -> set[int]:
+        return {self._positions[key] for key in map(id, parameters) if key in self._positions}
+
+    def _names(self, positions: set[int]) -> str:
+        return ", ".join(abridge(self.inventory.manifest.names(list(positions)), 2))
+
+
+def _is_plain(grad: Tensor | None, dtype: torch.dtype) -> bool:
+    return type(grad) is Tensor and grad.layout is torch.strided and grad.dtype is dtype
+
+
+def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """Returns a flat tensor of these members and zeros for the rest, and each member's part."""
+    if bucket.may_stay_in_place and grads and bucket.wire_dtype is bucket.dtype:
+        grad = grads[0]
+        if is_fit(bucket.templates[0], grad, bucket.dtype) and _torch.has_own_memory(grad):
+            with _torch.without_view_tracking():
+                return grad.as_strided((bucket.numel,), (1,)), [grad]
+    allocate = torch.empty if len(grads) == len(bucket.positions) else torch.zeros
+    flat = allocate(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
+    views = views_of(bucket, flat)
+    if grads:
+        _torch.copy_each([views[n] for n in grads], list(grads.values()))
+    return flat, views
+
+
+def begin_overlap(scope: Scope, options: Options, leaves_means: bool = False) -> Overlap | None:
+    """Begins an overlap with the weights of the target's last sync. It does not communicate."""
+    state = state_of(options.group)
+    if options.comm_hook or not state.group.is_usable:
+        return None
+    try:
+        inventory = collect(state.manifests, scope, options)
+    except Exception:  # The sync will meet it again, and tell all ranks.
+        return None
+    return Overlap(state, inventory, options, None, leaves_means)
+
+
+def claim(parameters: list[Tensor]) -> None:
+    """Keeps running overlaps from sending these gradients, which a sync is about to work on."""
+    for overlap in list(_running) if _running else ():
+        shared = overlap._shared_with(parameters)
+        overlap.unfit |= shared
+        if gone := shared & overlap.taken:
+            raise RuntimeError(
+                "gradients were to be synced while an overlap was sending them: "
+                f"{overlap._names(gone)}. {_IN_TIME}"
+            )

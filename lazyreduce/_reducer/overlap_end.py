@@ -1,0 +1,252 @@
+"""A sync's part in overlap: it adds the early results to the gradients, and plans the next step."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import MismatchError, PeerError, logger
+from .._options import Options
+from .early import EarlyTransfers
+from .forecast import Forecast, cues_for, plan_buckets
+from .gradients import is_fit, own_copy
+from .inventory import Inventory
+from .overlap import Overlap, claim
+from .plan import Scaling
+from .records import DIFFERENT, empty, indices_in, intersection, mask_at, same_unless_empty, union
+from .state import GroupState
+
+_OUT_OF_STEP = (
+    "a backward pass raised on some ranks only, after an overlap had sent part of its gradients. "
+    "Those cannot be taken back. Skip the step on all ranks; to let one rank retry or skip a "
+    "backward alone, turn overlap off."
+)
+_ALREADY_REDUCED = (
+    "The overlap had already reduced some gradients, so zero them before the next backward."
+)
+_BESIDE_COLLECTIVE = (
+    "lazyreduce cannot overlap this model's gradients with backward, and syncs them after it. "
+    "Another collective runs meanwhile, such as SyncBatchNorm's or the sync of a second model, and "
+    "NCCL can deadlock if the ranks start those and ours in different orders."
+)
+
+
+def _first_given(values: Sequence[Any]) -> Any:
+    return next(filter(None, values), ())
+
+
+class OverlapMessage(NamedTuple):
+    """What a rank says of overlap in a sync's agreement. The masks are of the overlap's target."""
+
+    # The transfers of this step.
+    sent: Annotated[int, union] = 0
+    factors: Annotated[Any, _first_given] = ()  # For a weight of 1 before the sum, and after it.
+    # Where the overlap's parameters are among the sync's. It is empty if they are the same.
+    places: Annotated[Any, _first_given] = ()
+    has_stale_data: Annotated[bool, any] = False
+    is_busy: Annotated[bool, any] = (
+        False  # They belong to an overlap whose own sync is yet to come.
+    )
+    # What the forecast learns from.
+    lacks_overlap: Annotated[bool, any] = True
+    target: Annotated[Any, same_unless_empty] = ()
+    order: Annotated[Any, _first_given] = ()  # Of the gradients, by their last write.
+    written: Annotated[int, intersection] = 0
+    present: Annotated[int, intersection] = 0
+    was_surprised: Annotated[bool, any] = False
+    has_met_collective: Annotated[bool, any] = False
+
+
+_NOTHING = empty(OverlapMessage)
+
+
+def overlap_message(
+    state: GroupState, inventory: Inventory, options: Options, overlap: Overlap | None
+) -> OverlapMessage:
+    """Raises if this sync, or the program, has come between an overlap and its gradients."""
+    claim(inventory.parameters)
+    transfers, has_stale_data, is_busy = state.group.early, False, False
+    if transfers is not None and transfers.sender is not None:
+        has_stale_data = transfers.has_stale_data
+        is_busy = transfers.sender() not in (None, overlap)
+    if overlap is None:
+        is_idle = not has_stale_data and not is_busy
+        return _NOTHING if is_idle else OverlapMessage(0, (), (), has_stale_data, is_busy)
+    overlap.refuse_edits()
+    forecast, sent, scaling = overlap.forecast, overlap.sent, overlap.scaling
+    is_ordered = overlap.is_observing and options.weight
+    return OverlapMessage(
+        sent,
+        (scaling.before(1.0), scaling.after) if sent and scaling else (),
+        _places(overlap, inventory) if sent else (),
+        has_stale_data,
+        is_busy,
+        False,
+        (forecast.number, forecast.manifest.parameters_digest, overlap.is_observing),
+        list(dict.fromkeys(reversed(overlap.writes)))[::-1] if is_ordered else (),
+        *overlap.observed(),
+        overlap.was_surprised and bool(options.weight),
+        overlap.has_met_collective,
+    )
+
+
+def _places(overlap: Overlap, inventory: Inventory) -> list[int]:
+    """The target may have changed in an overlap block, and an adapter syncs only some models."""
+    own = overlap.inventory
+    if inventory.keys == own.keys and inventory.manifest.shapes == own.manifest.shapes:
+        return []
+    place_of = {entry: i for i, entry in enumerate(zip(inventory.keys, inventory.manifest.shapes))}
+    return [place_of.get(entry, -1) for entry in zip(own.keys, own.manifest.shapes)]
+
+
+def sent_early(state: GroupState, merged: OverlapMessage) -> int:
+    """The mask of the sync's parameters that some rank has sent early, if the sums are sound."""
+    if merged.sent and merged.has_stale_data:
+        forecast = state.group.early.forecast
+        forecast.restart()
+        state.group.early = EarlyTransfers(forecast)
+        raise MismatchError(_OUT_OF_STEP)
+    if not merged.places:
+        return merged.sent
+    return mask_at(place for i in indices_in(merged.sent) if (place := merged.places[i]) >= 0)
+
+
+def add_early_results(
+    state: GroupState,
+    inventory: Inventory,
+    merged: OverlapMessage,
+    scaling: Scaling,
+    overlap: Overlap | None,
+) -> int:
+    """Adds the early sums to the late ones in `.grad`, and returns their bytes on the wire.
+
+    What no rank had is dropped, and so stays None.
+    """
+    if not merged.sent:
+        return 0
+    transfers, (before, after) = state.group.early, merged.factors
+    # The ranks' weights may not be the expected ones, as when a rank has joined.
+    correction = scaling.before(1.0) * scaling.after / (before * after)
+    _add(transfers, inventory, merged.sent, merged.places, after, correction, overlap)
+    return sum(bucket.numel * bucket.wire_dtype.itemsize for bucket in transfers.buckets)
+
+
+def _add(
+    transfers: EarlyTransfers,
+    inventory: Inventory,
+    sent: int,
+    places: Sequence[int],
+    after: float,
+    correction: float,
+    overlap: Overlap | None,
+) -> None:
+    parameters, manifest = inventory.parameters, inventory.manifest
+    place_of = {i: places[i] if places else i for i in indices_in(sent)}
+    originals = overlap.held_originals() if overlap else {}
+    has_changed = manifest.parameters_digest != transfers.forecast.manifest.parameters_digest
+    if overlap:
+        overlap.finish()
+    for index, bucket in enumerate(transfers.buckets):
+        for i, result in zip(bucket.positions, transfers.take_results(index, after, correction)):
+            if (place := place_of.get(i, -1)) < 0:
+                continue
+            parameter, late = parameters[place], parameters[place].grad
+            if late is not None:
+                result = result.add_(late) if late.dtype is result.dtype else result + late
+            if i in originals and _can_hold(originals[i], parameter, result):
+                result = originals[i].copy_(result)
+            elif has_changed and not is_fit(parameter, result, manifest.grad_dtypes[place]):
+                result = own_copy(parameter, result, manifest.grad_dtypes[place])
+            parameter.grad = result
+
+
+def _can_hold(original: Tensor, parameter: Tensor, result: Tensor) -> bool:
+    return original.shape == result.shape and is_fit(parameter, original, result.dtype)
+
+
+def plan_next_step(
+    state: GroupState,
+    merged: OverlapMessage,
+    options: Options,
+    scaling: Scaling,
+    overlap: Overlap | None,
+) -> None:
+    """Learns from this step, and chooses the group's next early transfers. All ranks call this."""
+    transfers = state.group.early
+    if transfers is None and overlap is None:
+        return
+    expected = transfers and transfers.forecast
+    if overlap is not None:
+        overlap.finish()
+    if merged.target is DIFFERENT and overlap is not None:
+        state.forecasts.forget(overlap.forecast)
+    if merged.target is DIFFERENT or (merged.target and merged.lacks_overlap):
+        expected = None  # A rank without a backward would send its zeros only at the very end.
+    elif overlap is not None:
+        _learn(state, overlap, merged, options, scaling)
+        expected = state.forecasts.synced(overlap.forecast)
+    if not merged.is_busy:
+        if merged.has_stale_data:
+            transfers.forecast.restart()
+        state.group.early = expected and EarlyTransfers(expected)
+
+
+def _learn(
+    state: GroupState, overlap: Overlap, merged: OverlapMessage, options: Options, scaling: Scaling
+) -> None:
+    forecast = overlap.forecast
+    if merged.has_met_collective and not forecast.is_off:
+        logger.warning(_BESIDE_COLLECTIVE)
+        forecast.is_off = True
+    if forecast.is_off or not scaling.weights.ranks:
+        forecast.restart()
+        return
+    forecast.scaling = scaling
+    if not overlap.is_observing:
+        forecast.is_observing = merged.was_surprised or merged.present != forecast.present
+        return
+    steady = set(indices_in(merged.written & forecast.written))
+    forecast.is_observing = merged.written != forecast.written
+    forecast.written, forecast.present = merged.written, merged.present
+    if (members := [i for i in merged.order if i in steady]) != forecast.members:
+        forecast.members = members
+        forecast.buckets = plan_buckets(
+            forecast.manifest, members, options.comm_dtype, options.bucket_mb
+        )
+        _connect(state, forecast, options)
+    forecast.cues = cues_for(forecast.buckets, overlap.writes)
+
+
+def _connect(state: GroupState, forecast: Forecast, options: Options) -> None:
+    """Readies the communicator while all ranks are here, so that backward need not wait for it."""
+    if not forecast.buckets:
+        return
+    communicator = state.transports.second(forecast.buckets[0].device, options.transport)
+    if communicator is None:
+        forecast.is_off = True
+        forecast.restart()
+        return
+    forecast.communicator = communicator
+    for bucket in forecast.buckets:
+        communicator.connect_for(bucket.slice_numels, bucket.wire_dtype.to_real(), bucket.device)
+
+
+@contextlib.contextmanager
+def ending(overlap: Overlap | None) -> Iterator[None]:
+    """Goes around the sync that ends an overlap. If it raises, what was sent comes back reduced."""
+    if overlap is None:
+        yield
+        return
+    try:
+        overlap.close()
+        yield
+    except Exception as error:
+        transfers, scaling = overlap.transfers, overlap.scaling
+        can_return = transfers and transfers.is_complete and not isinstance(error, PeerError)
+        if transfers and scaling and can_return and overlap.taken and not overlap.is_over:
+            _add(transfers, overlap.inventory, mask_at(overlap.taken), (), scaling.after, 1.0, None)
+            error.args = (f"{error}\n{_ALREADY_REDUCED}",)
+        raise
+    finally:
+        overlap.abandon()
