@@ -12,6 +12,7 @@ from .ranks import count_ranks, gather, say
 from .training import STEPS
 
 _LAYERS, _WIDTH = 4, 64
+_BUCKET_MB = 2**-7  # Half a layer, so that no gradient is small enough to be left to the end.
 
 
 def measure_share(device: torch.device) -> list[str]:
@@ -38,7 +39,7 @@ def _own_share(device: torch.device) -> float:
     for _ in range(STEPS):
         model.zero_grad()
         # Shared memory, the default between CPUs of one host, never sends early.
-        with lazyreduce.overlap(model, transport="collective"):
+        with lazyreduce.overlap(model, transport="collective", bucket_mb=_BUCKET_MB):
             model(inputs).sum().backward()
             # Inside the block, a gradient that has been sent reads as NaN.
             grads = [p.grad for p in model.parameters() if p.grad is not None]

@@ -87,6 +87,11 @@ class _NeverRebuilt:
         )
 
 
+def _call(module: Any, inputs: Any, kwargs: Any) -> Any:
+    """The compiler begins a graph here. It would pass over a `forward` that is torch's own."""
+    return module(*inputs, **kwargs)
+
+
 class TorchMembers(_torch.TorchDDP):
     # What `DistributedDataParallel` provides.
     _options: Options
@@ -122,7 +127,7 @@ class TorchMembers(_torch.TorchDDP):
             return self.module(*inputs, **kwargs)
         # Inside, the compiler cuts the model at buckets. One graph yields all gradients at its end.
         with self._inside_ddp_forward():
-            return self.module(*inputs, **kwargs)
+            return _call(self.module, inputs, kwargs)
 
     def _post_forward(self, output: Any) -> Any:
         self._after_module(output)

@@ -1,4 +1,10 @@
-"""One sync from start to end. Every entry point comes here."""
+"""One sync from start to end. Every entry point comes here.
+
+1. `propose_sync` finds this rank's gradients, and words its message to the others.
+2. `agree` merges all ranks' messages.
+3. `check_sync` raises, on all ranks, if that shows a mistake. Up to here no gradient has changed.
+4. `CheckedSync.finish` moves the gradients, writes the results, and notes what is synced.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +16,7 @@ from .._errors import MismatchError
 from .._options import Options
 from . import books, explain
 from .agreement import Agreement, Proposal, agree
+from .buckets import BucketRunner
 from .drift import Readings, common_readings
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
@@ -25,7 +32,7 @@ from .overlap_end import (
     sent_early,
 )
 from .plan import Scaling, Weights, scaling_of
-from .records import Holders, empty, joined, mask_of, union
+from .records import Holders, empty, indices_in, joined, mask_of, union
 from .reduce import Reduction
 from .report import Report
 from .state import GroupState, refuse_to_train_alone
@@ -43,7 +50,7 @@ class SyncMessage(NamedTuple):
     idle: Annotated[int, union]  # Trainable, and without one.
     usual: Annotated[int, union]  # Held in the format that the manifest gives.
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
-    real: Annotated[int, union]  # Not just zeros that stand in for a shard.
+    real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
     overlap: OverlapMessage
     unverified: Unverified
     drift: Annotated[Readings, common_readings]
@@ -54,11 +61,13 @@ class SyncMessage(NamedTuple):
 
 @dataclass(slots=True)
 class PreparedSync:
+    """What this rank has found, and keeps to itself during the agreement."""
+
     inventory: Inventory
     gradients: LocalGradients
     options: Options
     occasion: Occasion
-    earlier_factor: float
+    earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
 
 
@@ -74,7 +83,8 @@ def synchronize(
     occasion: Occasion,
     overlap: Overlap | None = None,
 ) -> Report:
-    return finish_sync(state, agree_on_sync(state, scope, options, occasion, overlap)).report
+    agreement = agree_on_sync(state, scope, options, occasion, overlap)
+    return check_sync(state, agreement).finish().report
 
 
 def agree_on_sync(
@@ -85,6 +95,8 @@ def agree_on_sync(
     overlap: Overlap | None = None,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[SyncMessage, PreparedSync]:
+    """If `check` raises on some rank, the agreement raises on all."""
+
     def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
         inventory = collect(state.manifests, scope, options, ignored)
         if check:
@@ -92,57 +104,6 @@ def agree_on_sync(
         return propose_sync(state, inventory, options, occasion, overlap)
 
     return agree(state.group, "sync", propose)
-
-
-def finish_sync(
-    state: GroupState,
-    agreement: Agreement[SyncMessage, PreparedSync],
-    owners: tuple[int, ...] | None = None,
-    *,
-    record: bool = True,
-) -> Outcome:
-    """With `owners`, only they get the dense results."""
-    notice, local = agreement.merged, agreement.local
-    inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
-
-    # Check.
-    early = sent_early(state, notice.overlap)
-    pending = manifest.all_parameters & ~notice.ledger.synced
-    books.refuse_misuse(state, inventory, options, notice.ledger)
-    scaling = agreed_scaling(state, notice.weights, options, manifest)
-    held = notice.held.within(pending & notice.real)
-    reduced = held.anywhere | early
-    unused = notice.idle & pending & ~reduced
-    _compare_replicas(state, agreement, pending, reduced)
-    report = Report(manifest, reduced, unused, 0, notice.weights.total)
-    if unused and options.unused == "error" and notice.weights.total:
-        raise MismatchError(explain.unused_parameters(report.unused))
-    runner = state.runner(manifest.device_types, options, agreement.same_strides)
-
-    # Reduce. Nothing has changed up to here.
-    if pending:
-        reduction = Reduction(state, inventory, local.gradients, options, held, pending, scaling)
-        report.payload_bytes = reduction.run(
-            runner, notice.formats, notice.usual, notice.idle, notice.inline, owners
-        )
-    report.payload_bytes += add_early_results(
-        state, inventory, notice.overlap, scaling, local.overlap
-    )
-    zeros = notice.ledger.zeroed_shards & pending & ~reduced
-    if notice.weights.total and (zeros := zeros | (unused if options.unused == "zeros" else 0)):
-        zero_gradients(inventory, zeros)
-    if inventory.buffers:
-        sync_buffers(runner, inventory, options.buffers, *_buffer_weights(notice, local))
-
-    # Keep the books.
-    if pending or not notice.ledger.synced:
-        state.reports.note(inventory, report)
-    plan_next_step(state, notice.overlap, options, scaling, local.overlap)
-    if not pending and notice.ledger.synced:
-        return Outcome(report, local.earlier_factor)
-    factor = scaling.before(options.weight) * scaling.after
-    books.note_sync(state, inventory, options, local.occasion, notice.ledger, factor, record)
-    return Outcome(report, factor)
 
 
 def propose_sync(
@@ -169,18 +130,18 @@ def propose_sync(
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
-    facts, stand_ins, factor = books.survey(state, inventory, options, occasion, held)
+    facts, placeholders, factor = books.survey(state, inventory, options, occasion, held)
     unverified, readings = _NOTHING_TO_VERIFY, {}
     if options.verify and state.group.size > 1:
         unverified = state.replicas.message(inventory)
         readings = state.drift.readings()
-    notice = SyncMessage(
+    message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
         idle=idle,
         usual=held & ~gradients.unusual if gradients.unusual else held,
         formats=[tuple(found) for found in gradients.formats] if held else [],
-        real=gradients.present & ~stand_ins if stand_ins else gradients.present,
+        real=gradients.present & ~placeholders if placeholders else gradients.present,
         overlap=early,
         unverified=unverified,
         drift=readings,
@@ -189,7 +150,99 @@ def propose_sync(
         extra=extra,
     )
     local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
-    return Proposal("sync", options.terms(), inventory, notice, local)
+    return Proposal("sync", options.terms(), inventory, message, local)
+
+
+def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync]) -> "CheckedSync":
+    """Raises on all ranks, or returns on all. It changes no gradient."""
+    merged, local = agreement.merged, agreement.local
+    inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
+    early = sent_early(state, merged.overlap)
+    pending = manifest.all_parameters & ~merged.ledger.synced
+    books.refuse_misuse(state, inventory, options, merged.ledger)
+    scaling = agreed_scaling(state, merged.weights, options, manifest)
+    held = merged.held.within(pending & merged.real)
+    reduced = held.anywhere | early
+    unused = merged.idle & pending & ~reduced
+    _compare_replicas(state, agreement, pending, reduced)
+    if unused and options.unused == "error" and merged.weights.total:
+        raise MismatchError(explain.unused_parameters(manifest.names(indices_in(unused))))
+    runner = state.runner(manifest.device_types, options, agreement.same_strides)
+    return CheckedSync(state, merged, local, runner, scaling, held, pending, reduced, unused)
+
+
+@dataclass(slots=True)
+class CheckedSync:
+    """A sync that only the loss of a rank can still make fail. The ints are masks of parameters."""
+
+    state: GroupState
+    merged: SyncMessage
+    local: PreparedSync
+    runner: BucketRunner
+    scaling: Scaling
+    held: Holders  # Which ranks have the gradients that are still to be sent.
+    pending: int  # Not synced by an earlier call.
+    reduced: int  # With a gradient on some rank.
+    unused: int  # Trainable, and without one on any rank.
+
+    def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> Outcome:
+        """With `owners`, only they get the dense results. Every rank must call this."""
+        state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
+        inventory, options = local.inventory, local.options
+        nbytes = self._reduce(owners) if self.pending else 0
+        nbytes += add_early_results(state, inventory, merged.overlap, scaling, local.overlap)
+        self._fill_in_zeros()
+        if inventory.buffers:
+            self._sync_buffers()
+        plan_next_step(state, merged.overlap, options, scaling, local.overlap)
+
+        report = Report(inventory.manifest, self.reduced, self.unused, nbytes, merged.weights.total)
+        if merged.ledger.synced and not self.pending:  # This call has found nothing to do.
+            return Outcome(report, local.earlier_factor)
+        factor = scaling.before(options.weight) * scaling.after
+        state.reports.note(inventory, report)
+        books.note_sync(state, inventory, options, local.occasion, merged.ledger, factor, record)
+        return Outcome(report, factor)
+
+    def _reduce(self, owners: tuple[int, ...] | None) -> int:
+        merged, local = self.merged, self.local
+        reduction = Reduction(
+            self.state,
+            local.inventory,
+            local.gradients,
+            local.options,
+            self.held,
+            self.pending,
+            self.scaling,
+        )
+        return reduction.run(
+            self.runner, merged.formats, merged.usual, merged.idle, merged.inline, owners
+        )
+
+    def _fill_in_zeros(self) -> None:
+        zeros = self.merged.ledger.zeroed_shards & self.pending & ~self.reduced
+        if self.local.options.unused == "zeros":
+            zeros |= self.unused
+        if zeros and self.merged.weights.total:
+            zero_gradients(self.local.inventory, zeros)
+
+    def _sync_buffers(self) -> None:
+        merged, local = self.merged, self.local
+        weights, weight = merged.weights, local.options.weight
+        # An earlier sync for this step may have left a rank out, and its buffers with it.
+        if merged.ledger.synced:
+            weights, weight = merged.ledger.earlier_weights, local.earlier_factor
+        sync_buffers(self.runner, local.inventory, local.options.buffers, weights, weight)
+
+
+def finish_sync(
+    state: GroupState,
+    agreement: Agreement[SyncMessage, PreparedSync],
+    owners: tuple[int, ...] | None = None,
+    *,
+    record: bool = True,
+) -> Outcome:
+    return check_sync(state, agreement).finish(owners, record)
 
 
 def agreed_scaling(
@@ -205,16 +258,9 @@ def _compare_replicas(
     state: GroupState, agreement: Agreement[SyncMessage, PreparedSync], pending: int, trained: int
 ) -> None:
     """Compares new parameters in full, and moves the drift watch on."""
-    notice, inventory = agreement.merged, agreement.local.inventory
-    unverified, verify = notice.unverified, agreement.local.options.verify
+    merged, inventory = agreement.merged, agreement.local.inventory
+    unverified, verify = merged.unverified, agreement.local.options.verify
     if state.replicas.verify(state.group, inventory, unverified, pending):
         unverified = state.replicas.message(inventory)
     if verify and pending and state.group.size > 1 and not unverified.new:
-        state.drift.synced(inventory, unverified.fingerprint, notice.drift, trained, verify)
-
-
-def _buffer_weights(notice: SyncMessage, local: PreparedSync) -> tuple[Weights, float]:
-    """An earlier sync for this step may have left a rank out, and its buffers with it."""
-    if notice.ledger.synced:
-        return notice.ledger.earlier_weights, local.earlier_factor
-    return notice.weights, local.options.weight
+        state.drift.synced(inventory, unverified.fingerprint, merged.drift, trained, verify)

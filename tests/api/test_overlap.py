@@ -1,8 +1,11 @@
 """What only overlap has. The parity suite and the state machine cover its results."""
 
 import gc
+import itertools
 import threading
+import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -44,7 +47,8 @@ def test_in_one_process_it_is_sync_and_its_report_comes_at_the_end():
 @on_ranks(2)
 def test_the_report_counts_early_gradients_and_what_none_had_stays_none():
     run = Run()
-    assert run.backward(lambda net, rank: plain(net[:2], rank)) == 2
+    run.backward(lambda net, rank: plain(net[:2], rank))
+    assert run.block.report.payload_bytes == 4 * 148  # The plan was sent, with zeros.
     assert run.block.report.reduced == ("0.weight", "0.bias")
     assert len(run.block.report.unused) == 4
     run.check(lambda net, rank: plain(net[:2], rank))
@@ -52,24 +56,116 @@ def test_the_report_counts_early_gradients_and_what_none_had_stays_none():
 
 @WAYS
 @on_ranks(2)
-def test_gradients_travel_before_backward_ends_and_where_they_lie(way):
-    run, addresses = Run(way), []
-    last = run.model[4].weight
-    last.register_post_accumulate_grad_hook(lambda p: addresses.append(p.grad))
-
+def test_a_large_gradient_travels_before_backward_ends_and_where_it_lies(way):
     def wait_for_the_last_layer(_):
-        early = addresses[0]
-        addresses[0] = early.data_ptr()
-        eventually(lambda: torch.allclose(early, wanted))
+        eventually(lambda: torch.allclose(seen[0], wanted))
+        seen[0] = seen[0].data_ptr()
 
-    def wait_for_the_agreement(_):
-        assert state_of(None).group.falls_silent_within(30)
-
+    run, seen = Run(way, model=mlp(4, 8, 1500, 1500)), []
+    last = run.model[4].weight
     wanted = last.grad.clone()
-    last.register_hook(wait_for_the_agreement)
+    last.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad))
     run.model[0].weight.register_hook(wait_for_the_last_layer)
     assert run.backward() == 6
-    assert last.grad.data_ptr() == addresses[0]
+    assert last.grad.data_ptr() == seen[0]
+
+
+@on_ranks(2)
+def test_the_class_takes_one_agreement_and_no_thread_in_a_steady_step():
+    run, group = Run("class"), state_of(None).group
+    with (
+        mock.patch.object(group, "merge", wraps=group.merge) as merges,
+        mock.patch.object(threading.Thread, "start") as threads,
+    ):
+        assert run.backward() == 6
+    assert (merges.call_count, threads.call_count) == (1, 0)
+
+
+@WAYS
+@on_ranks(2)
+def test_gradients_that_are_zeroed_in_place_go_on_being_sent_early(way):
+    """They lie in the last step's buckets, which are no flat buffer of the program's."""
+
+    def zero_as_old_scripts_do():
+        for parameter in run.model.parameters():
+            parameter.grad.detach_().zero_()
+
+    run = Run(way, bucket_mb=3e-4)
+    early, run.model.zero_grad = run.backward(), zero_as_old_scripts_do
+    assert early > 1 and [run.backward() for _ in range(3)] == [early] * 3
+    del run.model.zero_grad
+    run.check()
+
+
+@WAYS
+@on_ranks(2)
+def test_a_gradient_that_the_program_holds_stays_the_parameters(way):
+    run = Run(way)
+    held = [parameter.grad for parameter in run.model.parameters()]
+    run.model.zero_grad = lambda: torch._foreach_zero_(held)
+    assert [run.backward() for _ in range(2)] == [6, 6]
+    assert all(p.grad is grad for p, grad in zip(run.model.parameters(), held))
+    del run.model.zero_grad
+    run.check()
+
+
+@on_ranks(2)
+def test_a_late_bucket_of_another_dtype_holds_up_no_other():
+    class Norm(nn.LayerNorm):
+        def forward(self, inputs):
+            return super().forward(inputs.double()).float()
+
+    def count_sent(_):
+        sent.append(sum(bool(p.grad.isnan().all()) for p in model[3:].parameters()))
+
+    layers = [[Norm(4, dtype=torch.float64), nn.Linear(4, 64), nn.Linear(64, 4)] for _ in range(4)]
+    model, sent = nn.Sequential(*itertools.chain(*layers)), []
+    model[2].bias.register_hook(count_sent)
+    Run(model=model, bucket_mb=1e-3).check()
+    assert sent[0] == 0 and sent[2] >= 10  # Of the 12 in float32.
+
+
+@on_ranks(2)
+def test_the_compiler_cuts_a_model_at_its_buckets():
+    graphs = []
+    net = lazyreduce.DistributedDataParallel(mlp(*[600] * 5), overlap=True, bucket_cap_mb=1)
+    compiled = torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph)
+    compiled(torch.randn(2, 600)).sum().backward()
+    assert len(graphs) >= 3
+
+
+@on_ranks(2)
+def test_two_models_that_take_turns_both_send_early():
+    runs = [Run("class"), Run("block")]
+    for _ in range(3):
+        early = [run.backward() for run in runs]
+    assert early == [6, 6]
+    for run in runs:
+        run.check()
+
+
+@pytest.mark.parametrize("comm_dtype", [torch.bfloat16, torch.float32])
+@on_ranks(2)
+def test_a_sum_in_another_dtype_is_the_same_on_all_ranks(comm_dtype):
+    """One rank converts its first buckets during backward, and the other only at the end."""
+
+    def loss(pair, rank):
+        return sum((p * (rank + 0.3) * torch.arange(40) / 7).sum() for p in pair)
+
+    pair = nn.ParameterList(torch.ones(40, dtype=torch.float16) for _ in range(4))
+    pair[0].register_hook(lambda _: time.sleep(0.05 * dist.get_rank()))
+    assert Run(loss=loss, model=pair, comm_dtype=comm_dtype, divisor=0.3).backward(loss) > 1
+    wanted = (1.6 * torch.arange(40) / 7 / 0.3).half()
+    torch.testing.assert_close([p.grad for p in pair], [wanted] * 4, rtol=0.02, atol=0)
+    assert_equal_on_all_ranks([p.grad for p in pair])
+
+
+@on_ranks(2)
+def test_a_block_with_fewer_passes_than_the_last_sends_each_gradient_once():
+    run = Run(loss=lambda net, rank: (plain(net, 7).backward(), plain(net, rank))[1])
+    run.backward()
+    assert run.block.report.payload_bytes == 4 * 148
+    run.check()
 
 
 @WAYS
@@ -145,8 +241,10 @@ def test_an_exception_leaves_nobody_waiting_and_no_hook_behind(failing):
     plain(run.model, 0).backward()
     assert all(parameter.grad is not None for parameter in run.model.parameters())
     assert len(_global_optimizer_pre_hooks) == hooks
-    assert run.backward() > 0
-    run.check()
+    for _ in range(3):
+        run.backward()
+        run.check()
+    assert run.backward() == 6
 
 
 @on_ranks(2)
@@ -223,7 +321,7 @@ def test_a_rank_that_is_lost_in_an_early_transfer_is_named(fault):
     with new_ranks(3) as ranks:
         for _ in range(3):
             ranks.run(overlapped_step)
-        on(ranks, [1], fail_in_transfer, fault)
+        on(ranks, [1], fail_in_transfer, fault, 0)
         ranks.start(overlapped_step, only=[1])
         timeout = 3 if fault == "stopped" else None
         for message in on(ranks, [0, 2], peer_error, overlapped_step, timeout=timeout):

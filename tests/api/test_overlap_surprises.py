@@ -1,11 +1,14 @@
 """Programs that do to an overlap what it does not expect. Each is right, or told why not."""
 
 import contextlib
+import copy
 import gc
+import logging
 import os
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -31,7 +34,6 @@ def test_an_early_gradient_may_lie_on_the_memory_of_a_late_one():
         model.zero_grad()
         total = model.a[None] + model.b[None] if step == 3 and rank == 0 else model.a[None]
         with lazyreduce.overlap(model, **OPTIONS):
-            # The head comes first, and keeps the sender busy.
             ((total * (1.0 + rank)).sum() + model.head.square().sum()).backward()
         assert model.a.grad.tolist() == [1.5] * 8
     assert model.b.grad.tolist() == [0.5] * 8
@@ -217,6 +219,46 @@ def test_two_classes_may_share_a_layer():
 
 
 @on_ranks(2)
+def test_a_second_class_may_share_a_layer_in_some_steps_only():
+    shared = nn.Linear(4, 8)
+    models = nn.ModuleList(nn.Sequential(shared, nn.Linear(8, 8)) for _ in range(2))
+    twins, nets = copy.deepcopy(models), [DDP(m, overlap=True, **OPTIONS) for m in models]
+    for used in [[1]] * 3 + [[0, 1]] * 2 + [[1]]:
+        models.zero_grad()
+        twins.zero_grad()
+        sum(plain(nets[i], dist.get_rank()) for i in used).backward()
+        sum(plain(twins[i], rank) / 2 for i in used for rank in range(2)).backward()
+        torch.testing.assert_close(grads(models), grads(twins))
+
+
+@on_ranks(2)
+def test_a_rank_that_lags_catches_up_in_an_agreement_inside_the_block():
+    run, rank = Run(), dist.get_rank()
+    run.model.zero_grad()
+    with lazyreduce.overlap(run.model, **OPTIONS):
+        if rank == 0:
+            plain(run.model, rank).backward()
+        lazyreduce.broadcast(mlp(4, 4))
+        if rank == 1:
+            plain(run.model, rank).backward()
+    run.check()
+
+
+@on_ranks(2, "strict")
+def test_beside_a_collective_in_backward_nccl_sends_nothing_early_and_says_why():
+    def loss(net, rank):
+        hidden = net[:2](data(rank))
+        hidden.register_hook(lambda _: dist.all_reduce(torch.ones(1)))
+        return net[2:](hidden).square().mean()
+
+    run = Run()
+    with mock.patch.object(logging.getLogger("lazyreduce"), "warning") as warning:
+        assert [run.backward(loss) for _ in range(4)] == [4, 0, 0, 0]
+    assert warning.call_count == 1 and "SyncBatchNorm" in warning.call_args[0][0]
+    run.check(loss)
+
+
+@on_ranks(2)
 def test_unverified_twins_may_be_reached_in_different_orders():
     models = [nn.Linear(4, 1, bias=False) for _ in range(2)]
     nets = [DDP(model, overlap=True, verify=False, **OPTIONS) for model in models]
@@ -268,13 +310,14 @@ net = lazyreduce.DistributedDataParallel(model, **options)
 for step in range(4):
     model.zero_grad()
     inputs = torch.ones(2, 512, requires_grad=True)
-    inputs.register_hook(lambda grad: grad * (1 / (3 - step)))
+    hook = model[2 * rank].bias.register_hook(lambda grad: grad * (1 / (3 - step)))
     with contextlib.suppress(ZeroDivisionError):
         net(inputs).sum().backward()
+    hook.remove()
 """
 
 
-def test_a_program_ends_cleanly_while_the_sender_of_a_failed_backward_runs(tmp_path):
+def test_a_program_ends_cleanly_with_the_transfers_of_a_failed_backward_under_way(tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     commands = [[sys.executable, "-c", _FAILING_JOB, rank, tmp_path / "store"] for rank in "01"]
     jobs = [subprocess.Popen(command, env=env) for command in commands]

@@ -14,7 +14,7 @@ from training import assert_equal_on_all_ranks, data, mlp
 
 import lazyreduce
 from gpu.device import DEVICE, GPU_OR_CPU, ON_GPU, SIZE, SMALL_BUCKETS, on_device, on_gpu_or_cpu
-from gpu.watching import sending_early
+from gpu.watching import after_each_separate_all_reduce, sending_early
 
 STEPS = WARM_UP + STEADY // 2
 OVERLAP = pytest.mark.parametrize("overlap", [False, True], ids=["after backward", "overlap"])
@@ -166,7 +166,7 @@ def test_sparse_gradients_train_as_one_process_though_nccl_has_no_sparse_tensors
 @OVERLAP
 @on_device
 def test_sync_batch_norm_trains_as_one_process_on_the_whole_batch(overlap):
-    """Its collectives in backward run on the program's communicator, beside those of overlap."""
+    """It has collectives in backward, so overlap must start none of its own meanwhile."""
 
     def block(inputs):
         # Without `bias=False` a gradient would be nothing but rounding errors.
@@ -177,7 +177,10 @@ def test_sync_batch_norm_trains_as_one_process_on_the_whole_batch(overlap):
 
     model, twin, start = with_twin(nn.Sequential(*block(4), *block(8), nn.Linear(8, 2)))
     model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    train_with_the_class(model, squared, overlap)
+    net, early = lazyreduce.DistributedDataParallel(model, overlap=overlap, **SMALL_BUCKETS), []
+    with after_each_separate_all_reduce(lambda: early.append(True)):
+        train(sgd(model), lambda step: squared(net, dist.get_rank(), step))
+    assert not early
     train(sgd(twin), loss_of_whole_batch)
     assert_changed_alike(model, twin, start)
     torch.testing.assert_close(state_on_cpu(model), state_on_cpu(twin), rtol=1e-3, atol=1e-4)

@@ -4,8 +4,6 @@ The simulated device reports the race itself. On a GPU, `lag` turns it into a wr
 """
 
 import contextlib
-import threading
-import time
 
 import pytest
 import torch
@@ -18,7 +16,6 @@ from gpu.watching import after_each_separate_all_reduce
 
 NUMEL = 16  # A gradient fills one small bucket.
 MEAN = (SIZE + 1) / 2
-SECONDS = 20
 
 
 @contextlib.contextmanager
@@ -35,7 +32,8 @@ def on_new_stream():
 class Chain:
     """Weights whose gradients come last to first, and have been sent early in the last step.
 
-    The spare weight has had no gradient so far, so it is left to the sync at the block's end.
+    The last to come is left to the sync at the block's end. So is the spare weight, which has had
+    no gradient so far.
     """
 
     def __init__(self):
@@ -52,9 +50,9 @@ class Chain:
         def note():
             notice()
             lag()
-            self._sent.release()
+            self._sent += 1
 
-        self._sent = threading.Semaphore(0)
+        self._sent = 0
         for weight in self.weights:
             weight.grad = None
         with (
@@ -70,8 +68,8 @@ class Chain:
             hidden = hidden * weight
         hidden.sum().backward()
 
-    def await_early_send(self):
-        assert self._sent.acquire(timeout=SECONDS), "nothing was sent early"
+    def assert_has_sent(self):
+        assert self._sent, "nothing was sent early"
 
     def assert_gradients(self, *values):
         got = torch.stack([weight.grad for weight in self.weights]).cpu()
@@ -83,35 +81,57 @@ class Chain:
 def test_overlap_sends_a_gradient_once_it_is_written_and_hands_it_back_once_it_is_summed(stream):
     with stream():
         chain = Chain()
-        chain.weights[0].register_hook(lambda _: chain.await_early_send())
+        chain.weights[0].register_hook(lambda _: chain.assert_has_sent())
         with chain.block():
             chain.backward()
         chain.assert_gradients(*[MEAN] * 4)
 
 
-@pytest.mark.parametrize("lets_go", ["before the send", "after the send"])
 @on_device
-def test_a_view_of_a_gradient_keeps_its_values_for_as_long_as_the_program_holds_it(lets_go):
+def test_a_view_of_a_gradient_keeps_its_values_for_as_long_as_the_program_holds_it():
     """The program reads the view late in backward, and then frees it."""
 
     def read_and_free(_):
-        if lets_go == "after the send":
-            chain.await_early_send()
-        else:
-            time.sleep(0.1)  # Overlap has the time to queue whatever it would queue too soon.
+        chain.assert_has_sent()
         lag()
         read.append(views.pop().clone())
         torch.full((NUMEL,), torch.nan, device=DEVICE)  # This may lie on the freed memory.
-        if lets_go == "before the send":
-            chain.await_early_send()
 
     chain, views, read = Chain(), [], []
     chain.weights[3].register_post_accumulate_grad_hook(lambda w: views.append(w.grad.detach()))
-    chain.weights[0 if lets_go == "after the send" else 2].register_hook(read_and_free)
+    chain.weights[0].register_hook(read_and_free)
     with chain.block():
         chain.backward()
     chain.assert_gradients(*[MEAN] * 4)
     assert read[0].tolist() == [dist.get_rank() + 1] * NUMEL
+
+
+@on_device
+def test_a_bucket_waits_for_the_stream_that_wrote_each_of_its_gradients():
+    """After steady steps, one gradient moves to another stream than the one that packs it."""
+
+    def write_on_side_stream(is_last):
+        if is_last:
+            outer = torch.accelerator.current_stream()
+            torch.accelerator.set_stream(side)
+            lag()
+            weights[3].grad = torch.full((NUMEL,), dist.get_rank() + 1.0, device=DEVICE)
+            for hook in list(weights[3]._post_accumulate_grad_hooks.values()):
+                hook(weights[3])  # As autograd does. The simulated device has no stream for a node.
+            torch.accelerator.set_stream(outer)
+
+    weights = [nn.Parameter(torch.ones(NUMEL, device=DEVICE)) for _ in range(4)]
+    side = torch.Stream(DEVICE)
+    for step in range(4):
+        for weight in weights:
+            weight.grad = None
+        with lazyreduce.overlap(weights, transport="collective", bucket_mb=8 * NUMEL / 2**20):
+            write_on_side_stream(step == 3)
+            hidden = torch.full((NUMEL,), dist.get_rank() + 1.0, device=DEVICE)
+            for weight in weights[: 3 if step == 3 else 4]:
+                hidden = hidden * weight
+            hidden.sum().backward()
+    assert torch.stack([weight.grad for weight in weights]).cpu().unique().tolist() == [MEAN]
 
 
 @on_device
@@ -123,13 +143,12 @@ def test_a_gradient_that_overlap_allocated_is_not_overwritten_while_the_program_
     others = MEAN - 1 / SIZE
     old_gradient = chain.weights[3].grad
     with chain.block():
-        time.sleep(0.1)  # Overlap's thread has started by then.
         lag()
         read = old_gradient.clone()
         del old_gradient
         if not is_first:
             chain.backward()
-    chain.await_early_send()
+    chain.assert_has_sent()
     chain.assert_gradients(*[others] * 4)
     assert read.tolist() == pytest.approx([others] * NUMEL)
 
@@ -141,7 +160,7 @@ def test_a_late_gradient_is_not_reduced_while_overlap_copies_an_early_one_from_i
         *others, last = chain.weights
         total = last.view(-1) + chain.spare.view(-1)  # Autograd gives these two one memory.
         (total * torch.stack(others).prod(0)).sum().mul(dist.get_rank() + 1).backward()
-    chain.await_early_send()
+    chain.assert_has_sent()
     chain.assert_gradients(*[MEAN] * 4)
     assert chain.spare.grad.tolist() == pytest.approx([MEAN] * NUMEL)
 
@@ -151,14 +170,14 @@ def test_a_sync_that_raises_hands_back_the_early_gradients_once_they_are_summed(
     chain = Chain()
     with pytest.raises(lazyreduce.MismatchError, match="reduced"), chain.block(unused="error"):
         chain.backward()
-        chain.await_early_send()
-    chain.assert_gradients(*[MEAN] * 4)
+        chain.assert_has_sent()
+    chain.assert_gradients(dist.get_rank() + 1.0, *[MEAN] * 3)
 
 
 @on_device
 def test_the_gradients_of_a_failed_backward_are_not_reused_while_they_are_in_flight():
     def fail(_):
-        chain.await_early_send()
+        chain.assert_has_sent()
         raise ZeroDivisionError
 
     chain = Chain()

@@ -1,7 +1,6 @@
 """Watches the device and the backend from outside lazyreduce, on a GPU as on the simulation."""
 
 import contextlib
-import threading
 import warnings
 from collections import Counter
 from unittest import mock
@@ -14,7 +13,6 @@ from strict_backend import StrictGroup
 from gpu.device import ON_GPU
 
 _CUDA_SYNC = "called a synchronizing CUDA operation"
-_FIRST_PAUSE, _ALL_PAUSES = 0.005, 6.0
 
 
 @contextlib.contextmanager
@@ -77,24 +75,17 @@ def after_each_separate_all_reduce(notice, group=None):
 
 @contextlib.contextmanager
 def sending_early(model, group=None):
-    """Fails unless an all-reduce begins while some backward pass has gradients yet to write.
+    """Fails unless an all-reduce begins while some backward pass has gradients yet to write."""
+    sending_passes, seen = set(), []
 
-    A tiny model's backward can end before another thread has had a turn. So until one has begun,
-    backward pauses before each gradient, twice as long in each pass.
-    """
-    has_begun, passes, pauses, seen = threading.Event(), [], [], []
+    def note_pass():
+        sending_passes.add(torch._C._current_graph_task_id())
 
-    def pause(_):
-        if (this_pass := torch._C._current_graph_task_id()) not in passes:
-            passes.append(this_pass)
-            has_begun.clear()
-        elif not seen:
-            pauses.append(min(_FIRST_PAUSE * 2 ** len(passes), _ALL_PAUSES - sum(pauses)))
-            if has_begun.wait(pauses[-1]):
-                seen.append(this_pass)
+    def look(_):
+        seen.append(torch._C._current_graph_task_id() in sending_passes)
 
-    with after_each_separate_all_reduce(has_begun.set, group), contextlib.ExitStack() as hooks:
+    with after_each_separate_all_reduce(note_pass, group), contextlib.ExitStack() as hooks:
         for parameter in model.parameters():
-            hooks.enter_context(parameter.register_hook(pause))
+            hooks.enter_context(parameter.register_hook(look))
         yield
-    assert seen, "nothing was sent early"
+    assert any(seen), "nothing was sent early"

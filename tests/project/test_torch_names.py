@@ -104,6 +104,28 @@ def test_a_hook_can_be_put_first_taken_out_and_put_back():
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 takes the slower way")
+def test_a_brief_hook_runs_last_and_leaves_nothing_behind():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    _torch.prepare_for_hooks(leaf)
+    leaf.register_post_accumulate_grad_hook(lambda _: seen.append("own"))
+    removals = [
+        _torch.hook_briefly([leaf], lambda _, a=a: seen.append(a), a) for a in (True, False)
+    ]
+    leaf.sum().backward()
+    for remove in removals:
+        remove()
+    leaf.sum().backward()
+    assert seen == [False, "own", True, "own"]
+
+
+def test_untracked_views_share_memory_but_no_version():
+    flat = torch.zeros(4)
+    with _torch.without_view_tracking():
+        first, second = _torch.unflatten(flat, [torch.empty(2, device="meta")] * 2)
+    first.detach_().add_(1)
+    assert flat.tolist() == [1, 1, 0, 0] and _torch.versions([first, second]) == [1, 0]
+
+
 def test_a_hook_is_kept_from_the_compiler_without_a_wrapper():
     def hook(tensor):
         return tensor
