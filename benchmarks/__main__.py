@@ -1,7 +1,7 @@
 """Times lazyreduce beside DDP and hand-written reducers.
 
 python -m benchmarks                       all suites, on this machine
-torchrun <your cluster> -m benchmarks      the reducers, optimizers, watch and growth there
+torchrun <your cluster> -m benchmarks      those that need no machine of their own
 """
 
 import argparse
@@ -26,6 +26,7 @@ from .workloads import WORKLOADS
 _CASES = {
     "reducers": [name for name in WORKLOADS if name not in ("even", "mixed")],
     "hosts": ["gpt", "even", "mixed", "experts"],
+    "host": [],
     "optimizers": ["wide", "gpt", "experts"],
     "watch": ["tiny", "rl", "gpt"],
     "caches": [],
@@ -35,7 +36,7 @@ _CASES = {
         *(f"{mib}/{name}" for mib in (512, 5120) for name in ("lazyreduce", "collective", "bf16")),
     ],
 }
-_IN_ANY_GROUP = ["reducers", "optimizers", "watch", "growth"]
+_IN_ANY_GROUP = ["reducers", "host", "optimizers", "watch", "growth"]
 
 
 def parse_arguments() -> argparse.Namespace:

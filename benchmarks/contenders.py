@@ -117,8 +117,8 @@ def _block(model: nn.Module, **options: Any) -> Step:
     return _Loop(model, around_backward=partial(lazyreduce.overlap, model, **options))
 
 
-def _class(model: nn.Module) -> Step:
-    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=True, **as_between_hosts()))
+def _class(model: nn.Module, overlap: bool = True) -> Step:
+    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=overlap, **as_between_hosts()))
 
 
 def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
@@ -150,6 +150,19 @@ def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
             if name.startswith(("no", "lazy", "coll", "over"))
         }
     return contenders
+
+
+def on_the_host(workload: Workload) -> dict[str, Contender]:
+    """The contenders whose host time matters on a GPU, where shared memory plays no part."""
+    chosen = reducers(workload, torch.device("cpu"))
+    return {
+        **{name: make for name, make in chosen.items() if name.startswith("DDP:")},
+        "no sync": _Loop,
+        "sync": chosen["collective"],
+        "class": partial(_class, overlap=False),
+        "overlap": _block,
+        "overlap class": _class,
+    }
 
 
 def optimizers(workload: Workload, fused: bool) -> dict[str, Contender]:

@@ -6,6 +6,7 @@ from typing import Any
 TITLES = {
     "reducers": "Forward + backward + sync, as a share of DDP's best",
     "hosts": "The same between two hosts on a 1 Gbit/s link",
+    "host": "The host's own time for a step of 1,000 tensors, as a share of DDP's best",
     "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",
     "watch": "Six whole steps with SGD, with and without the drift watch",
     "caches": "Sync alone, with and without each cache or fast path",

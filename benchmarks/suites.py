@@ -3,6 +3,7 @@
 import copy
 import random
 import re
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -72,6 +73,18 @@ def hosts(workloads: list[str], device: torch.device, seconds: float) -> Rows:
     return reducers(
         workloads, device, seconds, "^(collective|per tensor|flat|no sync:|lazyreduce:)"
     )
+
+
+def host(_: list[str], device: torch.device, seconds: float) -> Rows:
+    """The processor time of the thread that runs a step of 1,000 tensors, without its waits.
+
+    On a GPU, where the kernels of so small a model take no time, this is what limits the step.
+    """
+    task, makers = _build("tiny", device), contenders.on_the_host(WORKLOADS["tiny"])
+    steps = {label: make(_twin(task)) for label, make in makers.items()}
+    # On a GPU, backward runs in another thread, and the step does not wait for the transfers.
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    return {"tiny": time_in_turns(steps, device, seconds, host_clock=clock)}
 
 
 def optimizers(workloads: list[str], device: torch.device, seconds: float) -> Rows:

@@ -29,8 +29,12 @@ def time_in_turns(
     device: torch.device,
     seconds: float,
     prepare: Callable[[str], None] = lambda name: None,
+    host_clock: Callable[[], float] | None = None,
 ) -> dict[str, dict[str, float]]:
-    """The median and quartiles, in ms, of each step's time on the slowest rank."""
+    """The median and quartiles, in ms, of each step's time on the slowest rank.
+
+    With a `host_clock`, a step ends when the host has queued it.
+    """
     samples: dict[str, list[float]] = {name: [] for name in steps}
 
     def settle() -> float:
@@ -43,9 +47,10 @@ def time_in_turns(
         for name in random.Random(number).sample(list(steps), len(steps)):
             prepare(name)
             dist.barrier()
-            before = settle()
+            settle()
+            before = (host_clock or settle)()
             steps[name](number)
-            samples[name].append(settle() - before)
+            samples[name].append((host_clock or settle)() - before)
         return time.perf_counter() - started
 
     warm_up = [run_round(number) for number in range(WARM_UP_ROUNDS)]

@@ -219,8 +219,9 @@ class TorchMembers(_torch.TorchDDP):
     )
     named_module_buffers: Any = _derived(lambda self: self._shared_buffers())
     modules_buffers: Any = _derived(lambda self: list(self._shared_buffers().values()))
+    # The compiler reads this, and refuses less than a MiB.
     bucket_bytes_cap: Any = _derived(
-        lambda self: int((self._options.bucket_mb or DDP_BUCKET_MB) * _MIB)
+        lambda self: int(max(self._options.bucket_mb or DDP_BUCKET_MB, 1) * _MIB)
     )
     bucket_bytes_cap_default: Any = _derived(lambda self: self._options.bucket_mb is None)
     bucket_bytes_cap_list: Any = _derived(lambda _: [])

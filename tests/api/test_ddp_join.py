@@ -181,7 +181,9 @@ def test_a_backward_of_one_rank_alone_stays_its_own():
 @on_ranks(2)
 def test_it_overlaps_until_a_rank_joins():
     with counting_early_gradients() as counter:
-        beside_one_process(two_forwards, (7, 5), overlap=True, transport="collective")
+        beside_one_process(
+            two_forwards, (7, 5), overlap=True, transport="collective", bucket_mb=1e-5
+        )
     assert counter.call_count
 
 

@@ -118,7 +118,7 @@ def test_a_stored_loss_is_synced_whichever_expert_a_rank_uses(overlap):
             self.stored = self[-1](self[dist.get_rank()](inputs)).sum()
 
     model = Experts(nn.Linear(4, 4) for _ in range(3))
-    net = DDP(model, overlap=overlap, transport="collective")
+    net = DDP(model, overlap=overlap, transport="collective", bucket_mb=1e-5)
     for step in range(4):
         model.zero_grad()
         net(data(dist.get_rank(), step))
@@ -368,7 +368,7 @@ def test_a_rank_with_only_a_stored_loss_syncs_with_ranks_that_use_the_outputs(
 
     model = WithAuxiliaryLoss().train(training)
     twin = copy.deepcopy(model)
-    net = DDP(model, overlap=way == "overlap", transport="collective")
+    net = DDP(model, overlap=way == "overlap", transport="collective", bucket_mb=1e-5)
     with net.join(enable=way == "join"):
         train(net, loss, [dist.get_rank()])
     train(twin, loss, [0, 1])
@@ -435,7 +435,10 @@ def test_a_forward_in_another_thread_leaves_the_running_pass_its_one_sync(overla
             net(data(0))
 
     model = Model()
-    twin, net = copy.deepcopy(model), DDP(model, overlap=overlap, transport="collective")
+    twin, net = (
+        copy.deepcopy(model),
+        DDP(model, overlap=overlap, transport="collective", bucket_mb=1e-5),
+    )
     if dist.get_rank() == 0:
         model.body[0].weight.register_hook(lambda _: in_a_thread(act))
     train(net, lambda net, inputs, _: net(inputs), [dist.get_rank()])

@@ -163,7 +163,7 @@ def check_matches_one_process(train, **reference):
 def check_overlaps(train, **reference):
     model = Dynamic()
     with counting_early_gradients() as early:
-        train(model, overlap=True, transport="collective")
+        train(model, overlap=True, transport="collective", bucket_mb=1e-5)
     assert early.called
     assert_same(model, in_one_process(**reference))
 

@@ -97,7 +97,10 @@ def check_overlap(scenario, ranks, device="cpu"):
     ways = {"dense": "plain", "embedding": "few_rows", "sparse": "product"}
     everything = tuple((i, ways[param.kind]) for i, param in enumerate(scenario.params))
     steady = Step(frozenset(), ((everything,),) * MOST_RANKS, first.weights)
-    scenario = dataclasses.replace(scenario, steps=(steady,) * 3 + scenario.steps[:2])
+    # With buckets of the default size, a model this small is left to the end of backward.
+    options = {**scenario.options, "bucket_mb": scenario.options["bucket_mb"] or 2**-14}
+    steps = (steady,) * 3 + scenario.steps[:2]
+    scenario = dataclasses.replace(scenario, steps=steps, options=options)
     results, early = zip(*ranks.run(train_with_overlap, scenario, device))
     _compare(scenario, results, *train_alone(scenario, [ranks.size] * len(scenario.steps)))
     return any(early)

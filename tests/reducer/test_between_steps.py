@@ -92,7 +92,9 @@ class OnRank(Loop):
         super().__init__(scaled)
         self.entry_point, self.accumulates = entry_point, False
         options = self.options = REDUCTIONS[reduction][0](dist.get_rank())
-        options["bucket_mb"], overlaps = bucket_mb, "overlap" in entry_point
+        overlaps = "overlap" in entry_point
+        # Overlap leaves a bucket's worth to the end, so it needs a bucket smaller than the model.
+        options["bucket_mb"] = bucket_mb or (1e-6 if overlaps else None)
         options["transport"] = "collective" if overlaps else "auto"
         if "class" in entry_point:
             self.net = lazyreduce.DistributedDataParallel(self.model, overlap=overlaps, **options)
