@@ -49,13 +49,11 @@ _ON_MANY_TENSORS: dict[str, Switch] = {
     "guards and manifests": _without_manifests,
     "plans": lambda state: _uncached(state, "plan_gradients"),
     "bucket views": lambda state: mock.patch.object(state.staging, "_buckets", _Forgetful()),
-    "verified parameters": lambda state: mock.patch.object(state.replicas, "_last", (None, None)),
 }
 _ON_A_SMALL_MODEL: dict[str, Switch] = {
     "inline gradients": lambda state: mock.patch.object(state.inline, "_table", lambda *_: None),
     "the inline table": lambda state: _uncached(state.inline, "_table"),
 }
-_WHEN_SHARDED: dict[str, Switch] = {"owners": lambda state: _uncached(state, "assign_owners")}
 
 
 def measure(device: torch.device, seconds: float) -> dict[str, Any]:
@@ -64,16 +62,12 @@ def measure(device: torch.device, seconds: float) -> dict[str, Any]:
         ("tiny", 500, 32, "auto", _ON_MANY_TENSORS),
         ("rl", 3, 64, "auto", _ON_A_SMALL_MODEL),
         ("rl, collective", 3, 64, "collective", _ON_A_SMALL_MODEL),
-        ("tiny, sharded step", 500, 32, "auto", _WHEN_SHARDED),
     ):
         progress(f"  {label}")
         torch.manual_seed(0)
         model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers))).to(device)
         options: Any = {"group": dist.new_group(), "transport": transport}
         work = partial(lazyreduce.sync, model, **options)
-        if "sharded" in label:
-            plain = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
-            work = lazyreduce.wrap_optimizer(plain, shard=True, **options).step
         state = state_of(options["group"])
         for name, switch in switches.items():
             rows[f"{name}, on {label}"] = _with_and_without(

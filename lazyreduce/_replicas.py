@@ -80,7 +80,7 @@ def copy_replica(
     with state.group.overwriting_weights():
         copy_values(runner, [(spec, tensor, source) for spec, tensor in tensors])
     if options.verify and state.group.size > 1:
-        state.drift.copied(inventory)
+        state.replicas.note_broadcast(inventory)
     note_replicas(state, inventory, options, is_sync=False)
     return inventory
 

@@ -13,6 +13,7 @@ from .._errors import abridge
 from .._options import Options
 from .._reducer.agreement import agree_on, checking, raise_if_any_failed
 from .._reducer.inventory import Scope, collect, parameters_of
+from .._reducer.plan import assign_owners
 from .._reducer.records import Holders, mask_of
 from .._reducer.state import GroupState
 from .shards import Shards
@@ -25,7 +26,10 @@ class _OwnState(NamedTuple):
 def refuse_to_drop_state(
     state: GroupState, optimizer: Optimizer, scope: Scope, options: Options
 ) -> None:
-    """The result has room for one rank's state for each excluded parameter. All ranks call this."""
+    """Raises if a rank but the first has state for an excluded parameter. Every rank must call it.
+
+    A `state_dict` has room for only one rank's state for each parameter.
+    """
     with checking(state.group, "full_state_dict"):
         excluded = collect(state.manifests, scope, options.without_buffers()).excluded
     mine = _OwnState(state.group.rank > 0 and any(map(optimizer.state.get, excluded)))
@@ -41,7 +45,7 @@ def refuse_to_drop_state(
 def gather_state(
     state: GroupState, shards: Shards, scope: Scope, options: Options
 ) -> dict[str, Any] | None:
-    """The first rank gets it, on the CPU. No other rank receives anything."""
+    """Returns the whole `state_dict`, on the CPU, to the first rank. No other receives anything."""
     optimizer, rank = shards.optimizer, state.group.rank
     inventory, owners = shards.agree_on_owners(state, "full_state_dict", scope, options)
     parameters, local = inventory.parameters, optimizer.state
@@ -78,14 +82,14 @@ def gather_state(
 def load_share(
     state: GroupState, shards: Shards, scope: Scope, options: Options, state_dict: dict[str, Any]
 ) -> None:
-    """Needs no other rank: all compute the same division from the same state."""
+    """Loads this rank's share. All ranks divide the same state alike, so none has to ask."""
     inventory = collect(state.manifests, scope, options.without_buffers())
     saved_keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     key_of = dict(zip(map(id, parameters_of(shards.optimizer)), saved_keys))
     keys = [key_of.get(id(parameter)) for parameter in inventory.parameters]
     share = dict(state_dict["state"])
     stateful = mask_of(key in share for key in keys)
-    owners = state.assign_owners(inventory.manifest, state.group.size, Holders.of(0, 0), stateful)
+    owners = assign_owners(inventory.manifest, state.group.size, Holders.of(0, 0), stateful)
     for key, owner in zip(keys, owners):
         if owner != state.group.rank:
             share.pop(key, None)
@@ -94,7 +98,7 @@ def load_share(
 
 
 def on_cpu(state: Any) -> Any:
-    """A copy that shares nothing with the live state."""
+    """Returns a copy on the CPU that shares nothing with the live state."""
     return _deserialize(_serialize(state), is_own=True)
 
 

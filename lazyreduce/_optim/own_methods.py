@@ -1,7 +1,8 @@
 """Guards an optimizer's own methods, such as SAM's `first_step`, which the wrapper forwards.
 
 Only some ranks may call one, so it cannot sync. It is stopped before its first write to a weight if
-that write would differ between the ranks.
+that write would differ between the ranks. The check of steps (unsynced.py) cannot do this: such a
+method need not call `step`, so no hook of the optimizer's sees it.
 """
 
 import functools
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._options import Options
+from .._reducer.books import with_local_gradients
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect
 from .._reducer.state import state_of
@@ -31,7 +33,7 @@ def guarded(method: Any, scope: Scope, options: Options, sharded: bool) -> Calla
         if state.group.size == 1 or not (sharded or options.verify):
             return method(*args, **kwargs)
         parameters = collect(state.manifests, scope, options.without_buffers()).parameters
-        local = [p.grad for p in state.ledger.with_local_gradients(parameters)]
+        local = [p.grad for p in with_local_gradients(state, parameters)]
         if not (sharded or local):
             return method(*args, **kwargs)
         weights, unsynced, differs = _memory_of(parameters), _memory_of(local), sharded

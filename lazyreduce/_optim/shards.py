@@ -1,7 +1,9 @@
 """The sharded step: a parameter's owner alone holds its state, steps it, and sends it back."""
 
 import inspect
+import marshal
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
@@ -9,18 +11,21 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._errors import abridge, name_ranks
-from .._options import Options
+from .._errors import abridge, compose, name_ranks
+from .._options import Options, Verify
 from .._reducer.agreement import Proposal, agree, agree_on, raise_if_any_failed
+from .._reducer.checksums import differences_by_name
+from .._reducer.drift import sample_after_step
 from .._reducer.gradients import blank_gradient, overlapping
-from .._reducer.identity import keys_of
 from .._reducer.inventory import Inventory, Scope, collect, parameters_of
-from .._reducer.optimizer_state import SHARDS
-from .._reducer.records import Holders, indices_in, mask_of, union
+from .._reducer.manifest import digest_of
+from .._reducer.optimizer_state import SHARDS, plain_settings
+from .._reducer.plan import assign_owners
+from .._reducer.records import DIFFERENT, Holders, indices_in, mask_of, same, union
 from .._reducer.state import GroupState
 from .._reducer.values import copy_values
+from .._reducer.verify import same_once_read
 from .._torch import is_torchs_own, post_hooks_held_back
-from .sharded_replicas import ShardedReplicas
 
 LOST_WITH_A_RANK = (
     "With shard=True, a lost rank takes its share of the optimizer's state along, so "
@@ -33,6 +38,11 @@ PARTIAL_STATE = (
 _RESUME = (
     "Give load_state_dict a full_state_dict() that was saved earlier. To start all of the state "
     "anew, make a new optimizer, or call optimizer.state.clear() on every rank."
+)
+_OTHER_SETTINGS = "the ranks' optimizers have different settings, such as the learning rate."
+_SCHEDULE_ALIKE = (
+    "Step a scheduler equally often on every rank, and give it a loss that is averaged over them. "
+    "lazyreduce.broadcast(optimizer), with the same exclude=, makes the settings equal again."
 )
 
 
@@ -57,9 +67,15 @@ def check_shardable(optimizer: Optimizer, is_vouched_for: bool) -> None:
 
 
 class StateMessage(NamedTuple):
-    stateful: Holders
+    """What a rank says of its share. The masks are of the manifest's parameters."""
+
+    stateful: Holders  # Which ranks hold optimizer state for which parameters.
     expected: Annotated[int, union]  # What had state on some rank of an earlier group.
     is_cleared: Annotated[bool, any]  # The program has removed all of a rank's state since.
+    # Before a step: a digest of the settings, and the two results of `before_sharded_step`.
+    settings: Annotated[Any, same]
+    written: Annotated[int, union]
+    spot_check: Annotated[int | None, same_once_read]
 
 
 class _Stepped(NamedTuple):
@@ -68,7 +84,10 @@ class _Stepped(NamedTuple):
 
 
 class Shards:
-    """Ownership is not stored: it follows in each step from who holds which state."""
+    """One rank's part of a sharded optimizer.
+
+    Who owns a parameter is not stored. It follows in each step from who holds which state.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # It holds this object, through the hooks.
@@ -82,7 +101,6 @@ class Shards:
         self._same_strides = False
         # Each with its gradient's dtype; or, if that was sparse, with an empty one.
         self._dropped: list[tuple[Tensor, Any]] = []
-        self.replicas = ShardedReplicas()
         # On the optimizer itself, since the caller may still hold that, or wrap it again.
         optimizer.register_state_dict_pre_hook(self._refuse_partial_state, prepend=True)
         optimizer.register_load_state_dict_post_hook(self._loaded_whole)
@@ -107,7 +125,10 @@ class Shards:
         # A rank that loads alone keeps its share, and the rest would be lost unnoticed.
         return {"shard": True, "calls of load_state_dict": self.loads}
 
-    def message(self, state: GroupState, inventory: Inventory) -> StateMessage:
+    def message(
+        self, state: GroupState, inventory: Inventory, verify: Verify = False
+    ) -> StateMessage:
+        """Returns this rank's part of an agreement. With `verify`, it is that of a step."""
         parameters = inventory.parameters
         strided = [i for i, p in enumerate(parameters) if p.layout is torch.strided]
         for position in overlapping([parameters[i] for i in strided]):
@@ -119,18 +140,47 @@ class Shards:
         # Within one group, only the program itself can have removed state.
         expected = 0 if self._last_group() is state else self._had_state(inventory)
         holders = Holders.of(state.group.rank, self._has_state(inventory))
-        return StateMessage(holders, expected, self._is_cleared())
+        settings, written, spot_check = None, 0, None
+        if state.replicas.checks_sharded_step(verify):
+            settings, trained = _settings_digest(self.optimizer, inventory), [*self._to_send_back]
+            written, spot_check = state.replicas.before_sharded_step(inventory, trained, verify)
+        return StateMessage(holders, expected, self._is_cleared(), settings, written, spot_check)
+
+    def compare_replicas(
+        self,
+        state: GroupState,
+        inventory: Inventory,
+        merged: StateMessage,
+        wanted: int,
+        verify: Verify,
+    ) -> None:
+        """Raises if the ranks' settings differ, or the `wanted` weights, which the step overwrites.
+
+        Afterwards the replicas would be equal, though mixed from several ranks' edits and learning
+        rates. Every rank must call this.
+        """
+        if not (replicas := state.replicas).checks_sharded_step(verify):
+            return
+        if merged.settings is DIFFERENT and (
+            table := differences_by_name(state.group, _settings(self.optimizer, inventory))
+        ):
+            replicas.report_sharded_step(compose(_OTHER_SETTINGS, table, _SCHEDULE_ALIKE), verify)
+        written = merged.written & wanted
+        replicas.compare_before_sharded_step(inventory, written, merged.spot_check, verify)
 
     def assign(
         self, state: GroupState, inventory: Inventory, merged: StateMessage, wanted: int
     ) -> tuple[int, ...]:
-        """Raises if state was lost with a rank, unless the program has cleared the rest too."""
+        """Returns each parameter's owner, from the `wanted` mask and from who holds which state.
+
+        Raises if state was lost with a rank, unless the program has cleared the rest too.
+        """
         if (lost := merged.expected & ~merged.stateful.anywhere) and not merged.is_cleared:
             names = ", ".join(abridge(inventory.manifest.names(indices_in(lost))))
             message = f"the optimizer's state for {names} was on a rank that is gone. {_RESUME}"
             raise state.group.on_all_ranks(RuntimeError(message))
         self.remember(state, inventory, merged.stateful.anywhere)
-        return state.assign_owners(inventory.manifest, state.group.size, merged.stateful, wanted)
+        return assign_owners(inventory.manifest, state.group.size, merged.stateful, wanted)
 
     def agree_on_owners(
         self,
@@ -140,7 +190,7 @@ class Shards:
         options: Options,
         may_load_next: bool = False,
     ) -> tuple[Inventory, dict[int, int]]:
-        """The owners of the parameters that have state."""
+        """Returns the owners of the parameters that have state. Every rank must call this."""
 
         def propose(ignored: frozenset[str]) -> Proposal[StateMessage, Inventory]:
             inventory = collect(state.manifests, scope, options.without_buffers(), ignored)
@@ -151,12 +201,13 @@ class Shards:
         inventory, stateful = agreement.local, agreement.merged.stateful
         if may_load_next and agreement.merged.expected & ~stateful.anywhere:
             # If the program does not load what was lost, the step raises.
-            owners = state.assign_owners(inventory.manifest, state.group.size, stateful, 0)
+            owners = assign_owners(inventory.manifest, state.group.size, stateful, 0)
         else:
             owners = self.assign(state, inventory, agreement.merged, 0)
         return inventory, {i: owners[i] for i in indices_in(stateful.anywhere)}
 
     def remember(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
+        """Notes which parameters have state on any rank, so that losing some is noticed."""
         self._last_group, self._with_state = weakref.ref(state), (inventory.parameters, stateful)
         self._had_own_state = bool(self.optimizer.state)
 
@@ -200,7 +251,7 @@ class Shards:
                     parameter.grad = None
 
     def zero_dropped(self, set_to_none: bool) -> list[Tensor]:
-        """Returns the parameters that it gave zeros, as a plain optimizer would have left."""
+        """Gives zeros to the parameters whose gradients `keep_own` dropped, and returns those."""
         dropped, self._dropped = self._dropped, []
         dropped = [entry for entry in dropped if not set_to_none and entry[0].grad is None]
         for parameter, zero in dropped:
@@ -211,8 +262,9 @@ class Shards:
     def step(
         self, state: GroupState, inventory: Inventory, options: Options, step: Callable[[], Any]
     ) -> Callable[[], Any]:
-        """Returns what is left: the optimizer's post-hooks, which must see all the new weights.
+        """Steps this rank's share, and sends the new weights round.
 
+        Returns a function that runs the optimizer's post-hooks, which must see all the new weights.
         If `step` fails on some ranks, all still end with equal weights, and then raise.
         """
         result, failure, self._is_stepping = None, None, True
@@ -232,14 +284,13 @@ class Shards:
             runner = state.runner(manifest.device_types, options, self._same_strides)
             copy_values(runner, entries)
         torch.autograd.graph.increment_version([parameter for _, parameter, _ in entries])
-        self.replicas.note_equal(inventory, self._to_send_back)
+        state.replicas.note_sharded_step(inventory, self._to_send_back)
         if merged.has_failed:
             raise_if_any_failed(state.group, "step", failure, _partly_stepped)
 
         def finish() -> Any:
             # The drift watch samples again, since only now ought the weights to be equal.
-            stepped = parameters_of(self.optimizer)
-            state.drift.stepped(self.optimizer, stepped, keys_of(stepped))
+            sample_after_step(self.optimizer, parameters_of(self.optimizer))
             for hook in hooks:
                 hook(self.optimizer, (self.optimizer,), {})
             return result
@@ -261,3 +312,33 @@ def _partly_stepped(failures: dict[int, str]) -> str:
         f"the optimizer's step failed on {name_ranks(failures)} in "
         f"{next(iter(failures.values()))}\nThe replicas are equal, but only partly stepped."
     )
+
+
+def _settings(optimizer: Optimizer, inventory: Inventory) -> dict[str, Any]:
+    """Names the settings of the parameter groups that are not wholly excluded."""
+    groups = _shared_groups(optimizer, inventory)
+    return {
+        f"{key} of group {number}": value
+        for number, group in enumerate(groups)
+        for key, value in plain_settings(group, _read_if_on_cpu).items()
+        if key in optimizer.defaults
+    }
+
+
+def _shared_groups(optimizer: Optimizer, inventory: Inventory) -> list[dict[str, Any]]:
+    if not (local := set(map(id, inventory.excluded))):
+        return optimizer.param_groups
+    return [g for g in optimizer.param_groups if not local.issuperset(map(id, g["params"]))]
+
+
+def _settings_digest(optimizer: Optimizer, inventory: Inventory) -> bytes:
+    """Hashes the settings. Plain ones take a short way, since this runs in every step."""
+    values = [list(map(g.get, optimizer.defaults)) for g in _shared_groups(optimizer, inventory)]
+    try:
+        return zlib.crc32(marshal.dumps(values, 2)).to_bytes(4, "big")
+    except ValueError:
+        return digest_of(_settings(optimizer, inventory))
+
+
+def _read_if_on_cpu(tensor: Tensor) -> Any:
+    return tensor.tolist() if tensor.is_cpu else None  # Reading it would wait for the device.

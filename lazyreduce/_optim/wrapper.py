@@ -1,36 +1,132 @@
-"""An optimizer whose step syncs, clips and steps."""
+"""`wrap_optimizer`, and the optimizer that it returns, whose step syncs, clips and steps."""
 
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._options import Options, SyncOptions, parse
-from .._reducer.agreement import checking
-from .._reducer.books import note_sums
-from .._reducer.edits import BackwardWrites, forget_writes
+from .._options import Options, SyncOptions, check_choice, check_number, parse
+from .._reducer import books
+from .._reducer.agreement import Proposal, agree, checking
+from .._reducer.books import Occasion
+from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, Scope, collect, parameters_of
-from .._reducer.ledger import Occasion, Reader
 from .._reducer.report import Report
-from .._reducer.state import GroupState, SavedGroup, all_states, call, ranks_of, state_of
-from .._reducer.steps import agree_on_sync, finish_sync
-from .._torch import never_compiled
-from . import joint
-from .before_step import Step, sync_before_step
+from .._reducer.state import GroupState, SavedGroup, call, ranks_of, state_of
+from .._reducer.steps import PreparedSync, SyncMessage, finish_sync, propose_sync, synchronize
+from .._reducer.values import average_loss, device_of, is_number
+from .._replicas import copy_replica
+from .._torch import all_norm_layers, never_compiled
 from .checkpoints import gather_state, load_share, on_cpu, refuse_to_drop_state
 from .own_methods import guarded, has_own_methods
-from .shards import LOST_WITH_A_RANK, PARTIAL_STATE, Shards
+from .scaler import calling_scaler, clip, find_overflow, refuse_float16
+from .shards import LOST_WITH_A_RANK, PARTIAL_STATE, Shards, StateMessage, check_shardable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 # What a scaler sets on an optimizer for the length of a step.
 _FROM_SCALER = ("found_inf", "grad_scale")
+
+_UNSCALED_TOO_EARLY = (
+    "scaler.unscale_ ran before the gradients were synced, so it checked, and you may have "
+    "clipped, this rank's gradients alone. Call optimizer.sync() before it, or leave both to "
+    "wrap_optimizer(max_grad_norm=...)."
+)
+
+
+@never_compiled
+def wrap_optimizer(
+    optimizer: Optimizer,
+    model: nn.Module | None = None,
+    *,
+    max_grad_norm: float | None = None,
+    shard: bool = False,
+    per_parameter: bool = False,
+    **options: "Unpack[SyncOptions]",
+) -> "WrappedOptimizer":
+    """Broadcasts the parameters, and returns an optimizer whose `step()` syncs, clips and steps.
+
+    Args:
+        optimizer: Only its own parameters are reduced.
+        model: Supplies names and buffers, and is broadcast whole. Without it, the running
+            statistics are those of the norm layers whose weights the optimizer holds now.
+        max_grad_norm: Clips the averaged gradients to this norm.
+        shard: Each rank steps, and holds state for, only its share of the parameters.
+        per_parameter: Vouches that the optimizer updates each parameter from that parameter's
+            gradient and state alone. Sharding needs this for an optimizer that is not torch's own.
+        **options: Those of `sync`.
+    """
+    with call("wrap_optimizer", options) as state:
+        with checking(state.group, "wrap_optimizer"):
+            if not isinstance(optimizer, Optimizer):
+                raise TypeError(f"expected a torch optimizer, not {type(optimizer).__name__}.")
+            if isinstance(optimizer, WrappedOptimizer):
+                raise TypeError("this optimizer is wrapped already. Wrap it only once.")
+            if model is not None and not isinstance(model, nn.Module):
+                raise TypeError(f"model must be a module or None, not {type(model).__name__}.")
+            if max_grad_norm is not None and max_grad_norm != float("inf"):
+                max_grad_norm = check_number("max_grad_norm", max_grad_norm)
+            if check_choice("shard", shard, (True, False)):
+                check_shardable(
+                    optimizer, check_choice("per_parameter", per_parameter, (True, False))
+                )
+            checked = parse(options)
+            finds_norms = model is None and checked.buffers == "statistics" and state.group.size > 1
+            scope = Scope((("", optimizer),), model, _norms_of(optimizer) if finds_norms else ())
+        earlier = Shards.of(optimizer)
+
+        def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
+            inventory = collect(state.manifests, scope, checked.without_buffers(), ignored)
+            terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
+            # Ranks with different state would step differently.
+            if not shard and (earlier is None or earlier.state_is_whole):
+                entries = zip(inventory.manifest.specs, inventory.parameters)
+                stateful = [spec.key for spec, p in entries if optimizer.state.get(p)]
+                terms["parameters with optimizer state"] = stateful
+            return Proposal("wrap_optimizer", terms, inventory, None, inventory)
+
+        agree(state.group, "wrap_optimizer", propose)
+        whole = scope if model is None else Scope((("", model), *scope.parts), model)
+        copy_replica(state, whole, checked)
+        shards = (earlier or Shards(optimizer)) if shard else None
+        if shards:
+            inventory, owners = shards.agree_on_owners(
+                state, "wrap_optimizer", scope, checked, may_load_next=True
+            )
+            for i in [i for i, owner in owners.items() if owner != state.group.rank]:
+                optimizer.state.pop(inventory.parameters[i], None)
+            shards.state_is_whole = False
+    return WrappedOptimizer(optimizer, scope, checked, max_grad_norm, shards)
+
+
+def _norms_of(optimizer: Optimizer) -> tuple[tuple[str, nn.Module], ...]:
+    """Finds the norm layers whose weights the optimizer holds, and names them by its position."""
+    positions = {id(parameter): i for i, parameter in enumerate(parameters_of(optimizer))}
+    found: dict[str, Any] = {}
+    for norm in all_norm_layers():
+        if norm.running_mean is not None and id(norm.weight) in positions:
+            other = found.setdefault(f"norm of {positions[id(norm.weight)]}.", norm)
+            if other.running_mean is not norm.running_mean:
+                raise ValueError(
+                    "two norm layers share a weight, so the ranks cannot match their running "
+                    "statistics. Pass the model to wrap_optimizer too."
+                )
+    return tuple(found.items())
+
+
+class _StepMessage(NamedTuple):
+    """What a rank adds to the agreement of the sync before a step."""
+
+    has_loss: Annotated[bool, any]
+    unscaled_too_early: Annotated[bool, any]
+    shards: StateMessage | None
 
 
 class WrappedOptimizer(Optimizer):
@@ -43,8 +139,7 @@ class WrappedOptimizer(Optimizer):
     _options: Options
     _max_grad_norm: float | None
     _shards: Shards | None
-    _reader: Reader
-    _writes: BackwardWrites
+    _tracker: Tracker
 
     def __init__(
         self,
@@ -61,12 +156,11 @@ class WrappedOptimizer(Optimizer):
             _options=options,
             _max_grad_norm=max_grad_norm,
             _shards=shards,
-            _reader=Reader(partial(parameters_of, optimizer), may_sum),
-            _writes=BackwardWrites(),
+            _tracker=Tracker(partial(parameters_of, optimizer), may_sum),
             _has_own_methods=has_own_methods(optimizer),
             _has_stepped=False,
         )
-        self._writes.follow(parameters_of(optimizer))
+        self._tracker.follow_writes()
 
     @never_compiled
     def sync(self, **options: "Unpack[SyncOptions]") -> Report:
@@ -77,11 +171,7 @@ class WrappedOptimizer(Optimizer):
         with self._call("sync", options) as state:
             with checking(state.group, "sync"):
                 checked = parse(options, self._options)
-            agreement = agree_on_sync(state, self._scope, checked, Occasion.ASKED)
-            report = finish_sync(state, agreement).report
-            if checked.group is not self._options.group and not checked.takes_mean:
-                note_sums(state, agreement.local.inventory)
-            return report
+            return synchronize(state, self._scope, checked, Occasion.OPTIMIZER_SYNC)
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -93,9 +183,9 @@ class WrappedOptimizer(Optimizer):
             loss = closure() if closure else None
         with self._call("step", {}) as state:
             with checking(state.group, "step"):
-                scaler = joint.calling_scaler(self.optimizer) if is_scaled else None
+                scaler = calling_scaler(self.optimizer) if is_scaled else None
                 if scaler is not None and self._must_unscale(scaler):
-                    joint.refuse_float16(self.optimizer)
+                    refuse_float16(self.optimizer)
             inventory, loss = self._sync_before_step(state, scaler, closure is not None, loss)
             step = self._prepare_step(state, inventory, scaler, kwargs)
             if step and self._shards:
@@ -132,14 +222,48 @@ class WrappedOptimizer(Optimizer):
     def _sync_before_step(
         self, state: GroupState, scaler: GradScaler | None, has_closure: bool, loss: Any
     ) -> tuple[Inventory, Any]:
+        """Syncs the gradients that are not synced yet. Also returns `loss`, averaged alike."""
         vars(self)["_has_stepped"] = True
-        self._writes.follow(parameters_of(self.optimizer))
+        self._tracker.follow_writes()
+        options, shards = self._options, self._shards
         unscaled = scaler is not None and _torch.has_unscaled(scaler, self)
-        step = Step(has_closure, scaler is not None, unscaled, self._max_grad_norm)
-        remember = self._reader.may_sum or self._has_own_methods
-        return sync_before_step(
-            state, self._scope, self._options, step, self._shards, loss, remember
-        )
+
+        def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
+            inventory = collect(state.manifests, self._scope, options, ignored)
+            extra = _StepMessage(
+                loss is not None and is_number(loss),
+                unscaled and bool(books.with_local_gradients(state, inventory.parameters)),
+                shards.message(state, inventory, options.verify) if shards else None,
+            )
+            proposal = propose_sync(state, inventory, options, Occasion.STEP, extra=extra)
+            proposal.operation = "step"
+            # Each of these chooses collectives, so it must be the same on every rank.
+            proposal.terms.update(
+                closure=has_closure,
+                scaler=scaler is not None,
+                unscaled=unscaled,
+                max_grad_norm=self._max_grad_norm,
+                **(shards.terms() if shards else {}),
+            )
+            return proposal
+
+        agreement = agree(state.group, "step", propose)
+        merged, inventory, owners = agreement.merged, agreement.local.inventory, None
+        if merged.extra.unscaled_too_early:
+            raise state.group.on_all_ranks(RuntimeError(_UNSCALED_TOO_EARLY))
+        if shards:
+            wanted = merged.real | merged.idle if options.unused == "zeros" else merged.real
+            shards.compare_replicas(state, inventory, merged.extra.shards, wanted, options.verify)
+            owners = shards.assign(state, inventory, merged.extra.shards, wanted)
+        factor = finish_sync(state, agreement, owners, record=False).factor
+        if shards and owners is not None:
+            shards.keep_own(state.group.rank, inventory, owners, agreement.same_strides)
+        synced, keep = merged.ledger.synced, self._tracker.may_sum or self._has_own_methods
+        books.note_wrapped_step(state, inventory, options, synced, factor, bool(shards), keep)
+        if merged.extra.has_loss:
+            device = device_of(inventory.parameters)
+            loss = average_loss(state, loss, factor, device, options.transport)
+        return inventory, loss
 
     def _prepare_step(
         self,
@@ -155,7 +279,7 @@ class WrappedOptimizer(Optimizer):
             return step
         fused, unscale = self._is_fused(), self._must_unscale(scaler)
         is_scaled = not _torch.has_unscaled(scaler, self)
-        overflow = joint.find_overflow(state, scaler, self, unscale, self._options.transport)
+        overflow = find_overflow(state, scaler, self, unscale, self._options.transport)
         if not fused and overflow.item():
             return None
         self._clip(state, inventory)
@@ -174,7 +298,7 @@ class WrappedOptimizer(Optimizer):
         return fused_step
 
     def _is_fused(self) -> bool:
-        """torch's fused optimizers unscale and skip on the device, so the host need not wait."""
+        """Whether the optimizer unscales and skips on the device, so the host need not wait."""
         takes_scale = getattr(self.optimizer, _torch.SCALER_CALLS_STEP, False)
         return bool(self.optimizer.defaults.get("fused") and takes_scale)
 
@@ -185,25 +309,22 @@ class WrappedOptimizer(Optimizer):
     def _clip(self, state: GroupState, inventory: Inventory) -> None:
         if self._max_grad_norm is not None:
             sharded, transport = self._shards is not None, self._options.transport
-            joint.clip(state, inventory, sharded, self._max_grad_norm, transport)
+            clip(state, inventory, sharded, self._max_grad_norm, transport)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
             self.optimizer.zero_grad()  # Not every optimizer takes the argument.
         else:
             self.optimizer.zero_grad(set_to_none=False)
-        stand_ins = self._shards.zero_dropped(set_to_none) if self._shards else []
-        parameters = parameters_of(self.optimizer)
-        for state in all_states():
-            state.ledger.zeroed(parameters, stand_ins)
-        forget_writes(parameters)
+        placeholders = self._shards.zero_dropped(set_to_none) if self._shards else []
+        books.note_zeroed(parameters_of(self.optimizer), placeholders)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
-        self._writes.follow(parameters_of(self.optimizer))
+        self._tracker.follow_writes()
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's. With `shard=True` it raises: use `full_state_dict`."""
+        """Returns the plain optimizer's. With `shard=True` it raises: use `full_state_dict`."""
         return self.optimizer.state_dict()
 
     @never_compiled

@@ -1,68 +1,250 @@
-"""What a sync asks of the ledger, and what it tells it."""
+"""What a sync asks of the table (table.py) before it begins, and what it writes there at its end.
 
+The answers travel in the agreement, so all ranks draw the same conclusion from them.
+"""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Annotated, NamedTuple
 
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._comm.group import Group
 from .._options import Options
 from . import explain
 from .agreement import agree_on
-from .edits import edited_since_backward, forget_writes
-from .inventory import Inventory
-from .ledger import Facts, Occasion, SyncRecord
-from .records import indices_in, union
-from .state import GroupState, all_states
-from .step_hooks import follow_optimizers
-from .unsynced import note_call
+from .gradients import has_values, values_of
+from .hooks import SumHook, Tracker, follow_optimizers
+from .identity import is_same_tensor, is_unchanged, snapshot_of
+from .inventory import Inventory, tensors_in
+from .plan import Weights
+from .records import empty, indices_in, intersection, mask_at, union
+from .report import Report
+from .state import GroupState
+from .table import (
+    EXCLUDED,
+    Call,
+    GradientState,
+    Record,
+    Result,
+    Sync,
+    clock,
+    holds_result,
+    new_result,
+    put,
+    record_of,
+    records_of,
+    state_of_gradient,
+    surely_holds_sum,
+)
+
+
+class Occasion(Enum):
+    """What has caused a sync. That decides what it does with gradients that are synced already."""
+
+    SYNC = auto()  # The program has called `lazyreduce.sync`, which reduces whatever there is.
+    OPTIMIZER_SYNC = auto()  # The program has called `optimizer.sync`, which does so too.
+    BACKWARD = auto()  # Backward has ended. A sum passes over what it has not added to.
+    STEP = auto()  # An optimizer is about to step. What is synced is not sent again.
+
+
+class GradientMessage(NamedTuple):
+    """What a rank knows of its gradients' past. The ints are masks of the manifest's parameters."""
+
+    synced: Annotated[int, intersection] = 0
+    synced_somewhere: Annotated[int, union] = 0
+    counted_twice: Annotated[int, union] = 0  # They hold a result that this sync would count again.
+    # They hold what a sharded step has left. The program may yet zero them before the next step.
+    stale_shards: Annotated[int, union] = 0
+    zeroed_shards: Annotated[int, union] = 0  # Zeroed in place by their owner, so on all ranks.
+    edited: Annotated[int, union] = 0  # Changed by the program between backward and the step.
+    earlier_weights: Weights = Weights.of(0, 0)  # The ranks' shares in what is synced.
 
 
 class Survey(NamedTuple):
     """What this rank knows of its gradients before a sync."""
 
-    message: Facts  # For the other ranks.
+    message: GradientMessage  # For the other ranks.
     placeholders: int  # The mask of the zeros that lie in the place of another rank's shard.
     earlier_factor: float  # How many times this rank counted in what is synced already.
 
 
-class Carried(NamedTuple):
+class EarlierResults(NamedTuple):
+    """A message with the mask of the gradients that still hold an earlier sync's result."""
+
     mask: Annotated[int, union]
+
+
+_NOTHING_KNOWN = Survey(empty(GradientMessage), 0, 0.0)
+
+
+# Before a sync
 
 
 def survey(
     state: GroupState, inventory: Inventory, options: Options, occasion: Occasion, held: int
 ) -> Survey:
-    """Changes nothing. `held` is the mask of this rank's gradients that count."""
-    group, takes_mean = state.group, options.takes_mean
-    facts, zeros, factor = state.ledger.facts(
-        inventory.parameters, occasion, takes_mean, group.rank
-    )
+    """Reads the table, and changes nothing. `held` masks this rank's gradients that count."""
+    group, records, found = state.group, records_of(inventory.parameters), _NOTHING_KNOWN
+    for record in records:
+        if record.results:
+            found = _survey_results(group, inventory.parameters, records, options, occasion)
+            break
     is_implicit = occasion is Occasion.STEP and held and group.size > 1
-    if is_implicit and (edited := edited_since_backward(inventory)):
-        facts = facts._replace(edited=edited)
-    if not takes_mean:
-        left = _summed_already(state, inventory, inventory.manifest.all_parameters & ~facts.synced)
-        facts = facts._replace(carried=facts.carried | left)
-    return Survey(facts, zeros, factor)
+    if is_implicit and (edited := _edited_since_backward(inventory, records)):
+        return found._replace(message=found.message._replace(edited=edited))
+    return found
+
+
+def _survey_results(
+    group: Group,
+    parameters: list[Tensor],
+    records: list[Record],
+    options: Options,
+    occasion: Occasion,
+) -> Survey:
+    """Sorts the gradients by what earlier syncs have left in them."""
+    key, takes_mean, is_step = weakref.ref(group), options.takes_mean, occasion is Occasion.STEP
+    skips_synced = is_step or (occasion is Occasion.BACKWARD and not takes_mean)
+    refuses_results = not takes_mean and occasion is not Occasion.SYNC
+    step_may_be_far = occasion in (Occasion.SYNC, Occasion.BACKWARD)
+    synced, twice, stale_shards, zeroed_shards, placeholders = (list[int]() for _ in range(5))
+    factor = 0.0
+    for i, (parameter, record) in enumerate(zip(parameters, records)):
+        result, grad = record.results.get(key), parameter.grad
+        state = state_of_gradient(parameter, result) if skips_synced else None
+        if result and state is GradientState.SYNCED and (is_step or grad is not None):
+            synced.append(i)
+            factor = result.sync.factor
+            continue
+        if grad is None or not record.results:
+            continue
+        # Any mean leaves a part that is equal on all ranks as it is, but a shard is not that.
+        is_judged = result and result.tracked() and (refuses_results or result.sync.sharded)
+        if result and is_judged:
+            is_same, is_shard = is_same_tensor(grad, result.grad), result.sync.sharded
+            # A program assigns a gradient before `optimizer.sync` in order to have it synced.
+            is_new = occasion is Occasion.OPTIMIZER_SYNC and not (is_same or result.may_be_rebuilt)
+            if not is_new and holds_result(parameter, result):
+                (stale_shards if is_shard and step_may_be_far else twice).append(i)
+            elif not is_new and is_unchanged(grad, result.placeholder):
+                placeholders.append(i)
+            elif is_shard and is_same:
+                zeroed_shards.append(i)
+        if not takes_mean and _is_summed(group, parameter, record, result if is_judged else None):
+            twice.append(i)
+    mask = mask_at(synced)
+    message = GradientMessage(
+        synced=mask,
+        synced_somewhere=mask,
+        counted_twice=mask_at(twice),
+        stale_shards=mask_at(stale_shards),
+        zeroed_shards=mask_at(zeroed_shards),
+        earlier_weights=Weights.of(group.rank, factor),
+    )
+    return Survey(message, mask_at(placeholders), factor)
+
+
+def _is_summed(group: Group, parameter: Tensor, record: Record, but: Result | None) -> bool:
+    """Whether the gradient holds a sum over this group, or over one with a common peer.
+
+    Groups that have only this rank in common make a sum in stages: within a host, then across.
+    The result `but` is passed over.
+    """
+    for known, result in record.results.items():
+        if result is but or (other := known()) is None:
+            continue
+        overlaps = other is group or len({*group.ranks} & {*other.ranks}) > 1
+        if overlaps and surely_holds_sum(parameter, record, result):
+            return True
+    return False
+
+
+def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
+    """Returns the mask of the gradients that the program has written to, other than by zeroing.
+
+    A wrapped optimizer and an adapter sync at the step. An edit before that, such as clipping,
+    would work on this rank's own gradient, where the program meant the averaged one.
+    """
+    parameters = inventory.parameters
+    suspects = {
+        i: grad
+        for i, record in enumerate(records)
+        if (written := record.after_backward)
+        and (grad := parameters[i].grad) is not None
+        and _torch.version(grad) != written[1]
+        and is_same_tensor(grad, written)
+    }
+    if not suspects:
+        return 0
+    # Views of one flat buffer share a version, which the last write of backward's has left.
+    everything = parameters + inventory.excluded
+    left = {
+        (_memory_of(parameter.grad), record.after_backward[1])
+        for parameter, record in zip(everything, records_of(everything))
+        if parameter.grad is not None and record.after_backward
+    }
+    suspects = {i: g for i, g in suspects.items() if (_memory_of(g), _torch.version(g)) not in left}
+    # An inf or a NaN reaches all ranks, and ruins or skips the step as in one process.
+    are_finite = all(values_of(grad).isfinite().all() for grad in suspects.values())
+    return mask_at(suspects) if are_finite and any(map(has_values, suspects.values())) else 0
+
+
+def _memory_of(grad: Tensor) -> int:
+    return _torch.storage_address(grad) if grad.layout is torch.strided else id(grad)
 
 
 def holding_results(state: GroupState, inventory: Inventory, options: Options) -> int:
-    """The mask of the gradients that hold an earlier result, which a sync must see in `.grad`."""
-    facts = survey(state, inventory, options, Occasion.BACKWARD, 0).message
-    return facts.carried | facts.spoiled | facts.synced
+    """Returns the mask of the gradients whose earlier result a sync must find in `.grad`."""
+    found = survey(state, inventory, options, Occasion.BACKWARD, 0).message
+    return found.counted_twice | found.stale_shards | found.synced
 
 
-def refuse_misuse(state: GroupState, inventory: Inventory, options: Options, merged: Facts) -> None:
+def earlier_results(state: GroupState, parameters: list[Tensor], among: int) -> EarlierResults:
+    """Finds those of the mask `among` that may hold a result. This may wait for the device."""
+    results = _results_of(state, parameters)
+    found = [i for i in indices_in(among) if holds_result(parameters[i], results[i])]
+    return EarlierResults(mask_at(found))
+
+
+def with_local_gradients(state: GroupState, parameters: list[Tensor]) -> list[Tensor]:
+    """Returns those with a gradient that no sync has seen, or that has changed since one did."""
+    seen = GradientState.SYNCED, GradientState.STEPPED, GradientState.REPLACED
+    return [
+        parameter
+        for parameter, result in zip(parameters, _results_of(state, parameters))
+        if parameter.grad is not None and state_of_gradient(parameter, result) not in seen
+    ]
+
+
+def _results_of(state: GroupState, parameters: list[Tensor]) -> list[Result | None]:
+    key = weakref.ref(state.group)
+    return [record.results.get(key) for record in records_of(parameters)]
+
+
+def refuse_misuse(
+    state: GroupState, inventory: Inventory, options: Options, merged: GradientMessage
+) -> None:
     """Raises on all ranks if a gradient would count twice, or was edited before this sync."""
-    manifest, carried = inventory.manifest, merged.carried
+    manifest, twice = inventory.manifest, merged.counted_twice
     pending = manifest.all_parameters & ~merged.synced
-    if not carried and not options.takes_mean and merged.synced_somewhere & pending:
+    if not twice and merged.synced_somewhere & pending and not options.takes_mean:
         # Some ranks took these for finished, and so have not looked at the values.
-        mine = Carried(state.ledger.carried(inventory.parameters, pending))
-        carried = agree_on(state.group, "sync of changed gradients", {}, mine).mask
-    if carried:
-        message = explain.counted_twice(manifest.names(indices_in(carried)))
+        mine = earlier_results(state, inventory.parameters, pending)
+        twice = agree_on(state.group, "sync of changed gradients", {}, mine).mask
+    if twice:
+        message = explain.counted_twice(manifest.names(indices_in(twice)))
         raise state.group.on_all_ranks(RuntimeError(message))
     if edited := merged.edited & pending:
         message = explain.edited_before_sync(manifest.names(indices_in(edited)))
         raise state.group.on_all_ranks(RuntimeError(message))
+
+
+# After a sync
 
 
 def note_sync(
@@ -70,42 +252,137 @@ def note_sync(
     inventory: Inventory,
     options: Options,
     occasion: Occasion,
-    merged: Facts,
+    merged: GradientMessage,
     factor: float,
     record: bool,
 ) -> None:
-    """Notes that the gradients are synced, and that this rank's counted `factor` times."""
-    if record:
-        state.ledger.record(inventory.parameters, SyncRecord(factor, options.takes_mean))
-        if merged.spoiled:
-            spoiled = [inventory.parameters[i] for i in indices_in(merged.spoiled)]
-            state.ledger.record(spoiled, SyncRecord(factor, False, stepped=True, sharded=True))
-    forget_writes(inventory.parameters)
-    if not options.takes_mean and occasion is Occasion.TOLD:
-        note_sums(state, inventory)
+    """Notes that the gradients are synced, and that this rank's counted `factor` times.
+
+    Without `record` the results are not noted, as when `note_wrapped_step` is to follow.
+    """
+    is_explicit_sum = occasion is Occasion.SYNC and not options.takes_mean
+    if is_explicit_sum:
+        follow_optimizers()
+    if record and (is_explicit_sum or Tracker.everyone):
+        sync = Sync(next(clock), factor, options.takes_mean, is_explicit_sum)
+        _note_results(state, inventory.parameters, sync)
+        if merged.stale_shards:  # They stay wrong until they are zeroed.
+            stale = [inventory.parameters[i] for i in indices_in(merged.stale_shards)]
+            _note_results(state, stale, Sync(sync.at, factor, False, stepped=True, sharded=True))
     note_replicas(state, inventory, options, is_sync=True)
 
 
-def note_sums(state: GroupState, inventory: Inventory) -> None:
-    """Keeps a sum that no wrapper's ledger knows of from being counted again."""
-    state.sums.note(inventory)
-    follow_optimizers()
+def _note_results(state: GroupState, parameters: list[Tensor], sync: Sync) -> None:
+    key, records = weakref.ref(state.group), records_of(parameters)
+    if None in [record.tracked() for record in records]:  # A model may have got new parameters.
+        for tracker in list(Tracker.everyone):
+            tracker.refresh()
+    for parameter, record in zip(parameters, records):
+        tracked, result = record.tracked(), new_result(parameter, record, sync)
+        if result.grad is not None:  # Otherwise the next gradient is a new tensor anyway.
+            if tracked is not None:
+                tracked.follow_result(sync.sharded or not sync.took_mean)
+            if sync.is_explicit_sum and record.sum_hook is None:
+                record.sum_hook = SumHook(parameter)
+        if tracked is not None or sync.is_explicit_sum:
+            put(record.results, key, result)
 
 
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
     """From now on, an optimizer's steps on these parameters are checked as `options` say."""
-    note_call(state.group, inventory, options, is_sync=is_sync)
+    call = Call(weakref.ref(state.group), options.verify, inventory.keys, inventory.manifest.specs)
+    now = next(clock)
+    for record in records_of(inventory.parameters):
+        record.call = call
+        if is_sync:
+            record.synced_at, record.after_backward = now, None
+    if inventory.excluded or options.exclude:
+        for record in records_of(inventory.excluded + tensors_in(options.exclude)):
+            record.call = EXCLUDED
     if state.group.size > 1:
         follow_optimizers()
 
 
-def _summed_already(state: GroupState, inventory: Inventory, among: int) -> int:
-    """The mask of the gradients that hold a sum over this group, or over one with a common peer.
+def note_report(inventory: Inventory, report: Report) -> None:
+    """Makes `report` the one that `last_report` gives for these parameters."""
+    entry = next(clock), report
+    for record in records_of(inventory.parameters):
+        record.report = entry
 
-    Groups that have only this rank in common make a sum in stages: within a host, then across.
+
+def latest_report(parameters: list[Tensor]) -> Report | None:
+    found = {record.report for record in records_of(parameters) if record.report}
+    return max(found)[1] if found else None
+
+
+@contextmanager
+def keeping_reports(parameters: list[Tensor]) -> Iterator[None]:
+    """Inside, a sync of these parameters leaves what `last_report` gives as it was."""
+    earlier = [(record, record.report) for record in records_of(parameters)]
+    try:
+        yield
+    finally:
+        for record, report in earlier:
+            record.report = report
+
+
+# Around a step
+
+
+def note_wrapped_step(
+    state: GroupState,
+    inventory: Inventory,
+    options: Options,
+    synced: int,
+    factor: float,
+    sharded: bool,
+    keep: bool,
+) -> None:
+    """Notes that a wrapped optimizer uses these gradients up. `synced` masks those not sent again.
+
+    The results matter later only if they cannot be reduced again, or if the caller says `keep`.
     """
-    mask = 0
-    for other in all_states():
-        if other is state or (other.sums and len({*state.group.ranks} & {*other.group.ranks}) > 1):
-            mask |= other.sums.left_in(inventory, among)
-    return mask
+    key, records = weakref.ref(state.group), records_of(inventory.parameters)
+    results = {i: record.results[key] for i, record in enumerate(records) if key in record.results}
+    sums = mask_at([i for i, r in results.items() if not r.sync.took_mean]) if results else 0
+    if keep or sums:
+        took_mean = options.takes_mean and not sums & synced
+        sync = Sync(next(clock), factor, took_mean, stepped=True, sharded=sharded)
+        _note_results(state, inventory.parameters, sync)
+    else:
+        for i in results:
+            del records[i].results[key]
+
+
+def note_zeroed(parameters: list[Tensor], placeholders: list[Tensor]) -> None:
+    """Notes a wrapped optimizer's `zero_grad`, so that nothing has to look at the values."""
+    for record in records_of(parameters):
+        record.after_backward = None
+        if record.results:
+            for result in record.results.values():
+                result.remains = result.cancelled = False
+    for parameter in placeholders:
+        for result in record_of(parameter).results.values():
+            result.placeholder = snapshot_of(parameter.grad)
+
+
+def note_adapter_step(state: GroupState, parameters: list[Tensor]) -> None:
+    """Notes that a framework's optimizer uses these gradients. Any later write is a new gradient.
+
+    Without such a write they stay synced, since another optimizer may step on the same sync.
+    """
+    for parameter, result in zip(parameters, _results_of(state, parameters)):
+        if result is not None:
+            result.version_at_step = 0 if parameter.grad is None else _torch.version(parameter.grad)
+
+
+def forget_used_means(state: GroupState, parameters: list[Tensor]) -> None:
+    """Has a framework's next step average again what an earlier step has used.
+
+    A write through `.data` leaves no trace, and a mean may always be taken again.
+    """
+    key = weakref.ref(state.group)
+    for record in records_of(parameters):
+        result = record.results.get(key)
+        if result is not None and result.version_at_step is not None and result.sync.took_mean:
+            del record.results[key]

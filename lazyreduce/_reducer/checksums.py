@@ -18,7 +18,9 @@ from .gradients import as_coo
 from .manifest import digest_of
 from .records import DIFFERENT, same
 
-SPOT_CHECK = 1024  # How many values show that a tensor was overwritten.
+# How many values show that a tensor was overwritten. Reading this many costs less than picking
+# fewer out of them.
+SPOT_CHECK = 8192
 
 _CHUNK = 1 << 19
 _CHECKSUM_BYTES = 8
@@ -26,9 +28,9 @@ _HAS_ARITHMETIC = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def checksum(tensor: Tensor, most: int | None = None) -> bytes:
-    """Depends on each value and its position, not on strides, a NaN's bits or a zero's sign.
+    """Hashes each value and its position, but not strides, a NaN's bits or a zero's sign.
 
-    With `most`, it reads only about that many values.
+    With `most`, it reads only about that many values. It waits for the tensor's device.
     """
     digest = hashlib.sha256()
     for part in dense_parts(tensor):
@@ -53,7 +55,7 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def sampled(tensor: Tensor, most: int, turn: int = 0) -> list[Tensor]:
-    """Views of about `most` values from all over the tensor. Each turn has other rows.
+    """Returns views of about `most` values from all over the tensor. Each turn has other rows.
 
     The last row is always among them, since that is where a table grows.
     """
@@ -84,7 +86,7 @@ def _chunks(tensor: Tensor) -> Iterator[Tensor]:
 def differences(
     group: Group, names: Sequence[str], checksums: Sequence[bytes]
 ) -> tuple[list[int], list[str]]:
-    """The positions of the checksums that differ between ranks, and a table of them."""
+    """Returns the positions of the checksums that differ, and a table. Every rank must call it."""
     mine = b"".join(checksums)
     if group.merge(hashlib.sha256(mine).digest(), same) is not DIFFERENT:
         return [], []
@@ -102,7 +104,7 @@ def differences(
 
 
 def differences_by_name(group: Group, values: dict[str, Any]) -> list[str]:
-    """A table of the plain values that differ between ranks, or that some ranks lack."""
+    """Returns a table of the plain values that differ between ranks, or that some ranks lack."""
     if group.merge(digest_of(sorted(values.items())), same) is not DIFFERENT:
         return []
     everyone = group.exchange(values)
@@ -125,6 +127,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Sample:
+    """One checksum of parts of some weights, which is made without waiting for their device.
+
+    Call `take` for each weight, then `send_to_host`, and then `read` until it gives the checksum.
+    """
+
     def __init__(self, turn: int, most_values: int = _MOST_VALUES) -> None:
         self._turn, self._most_values, self.is_sent = turn, most_values, False
         self._taken: dict[int, list[int | Tensor]] = {}  # By the tensor's id.
@@ -159,7 +166,7 @@ class Sample:
         self._taken, self.is_sent = {}, True
 
     def read(self) -> int | None:
-        """A checksum that depends on no order, or None until every device has sent its part."""
+        """Returns a checksum that depends on no order, or None until all parts have arrived."""
         if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
         from_devices = [value for sums in self._on_host for value in sums.tolist()]

@@ -1,27 +1,26 @@
-"""Compares a small, rotating sample of one target's weights between the ranks.
+"""The drift watch: which of a target's weights the ranks compare by sample, and when.
 
 A round begins at every sixth sync, by choosing some tensors. The next optimizer step samples them,
 since that is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a
 sync. A later agreement carries the checksums. Only if they differ are the tensors read in full.
+verify.py keeps a `Watch` for each target, and exchanges the checksums.
 """
 
 import heapq
-import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from .. import _torch
 from .._comm.group import Group
-from .._errors import MismatchError, compose
-from .._options import Verify
+from .._errors import compose
 from .checksums import Sample, checksum, differences, differences_by_name
+from .identity import keys_of
 from .inventory import Inventory, parameters_of
-from .records import DIFFERENT, indices_in, intersection, mask_of, same, union
+from .records import indices_in, intersection, mask_of
 from .unsynced import never_given
-from .verify import Replicas
 
 _SYNCS_PER_ROUND = 6
 # How many syncs a round waits for a step: if no optimizer is known, and if one is.
@@ -44,6 +43,16 @@ _NEVER_SYNCED = (
     "them by another optimizer."
 )
 
+# The watches whose round still takes samples. After most steps there is none.
+_sampling: set["weakref.ref[Watch]"] = set()
+
+
+def sample_after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """Lets every watch that waits for it sample the parameters that `optimizer` has stepped."""
+    for known in list(_sampling):
+        if (watch := known()) is not None:
+            watch.stepped(optimizer, parameters)
+
 
 class Round:
     """One comparison of some of a target's tensors."""
@@ -53,15 +62,16 @@ class Round:
         self.awaits_all = awaits_all  # Not just any step will do, but one of each tensor.
         self.after_step, self.at_sync = Sample(turn), Sample(turn)
         self.optimizers: dict[int, weakref.ref[Optimizer]] = {}  # Those that have stepped, in turn.
-        self.number: int | None = None  # The monitor's name for it.
+        self.number: int | None = None  # The same on all ranks, in whose messages it is the key.
         self.differs: tuple[bool, ...] | None = None  # For each sample, once the ranks have agreed.
 
     def read(self) -> tuple[int, int] | None:
+        """Returns the checksum of each sample, or None until both have reached the host."""
         after_step, at_sync = self.after_step.read(), self.at_sync.read()
         return None if after_step is None or at_sync is None else (after_step, at_sync)
 
     def other_parameters(self) -> dict[str, Tensor]:
-        """The parameters that share an optimizer with watched ones, and that no call was given."""
+        """Names the parameters that share an optimizer with watched ones, but had no call."""
         found = {}
         for optimizer in filter(None, [known() for known in self.optimizers.values()]):
             for position, parameter in never_given(parameters_of(optimizer)):
@@ -76,7 +86,8 @@ class Watch:
     def __init__(self) -> None:
         self.round: Round | None = None
         self._keys: list[int] = []
-        self._equal_at: dict[int | None, int] = {}  # A sync, by replica number, in manifest order.
+        # The last sync at which each parameter was equal, by replica number, in manifest order.
+        self._equal_at: dict[int | None, int] = {}
         self._syncs = self._rounds = self._next_round_at = 0
         self._turn = 0  # Chooses the rows of large tensors. It grows once all have had a round.
         self._patience, self._trusts_steps, self._has_warned = _SHORT_WAIT, True, False
@@ -95,13 +106,15 @@ class Watch:
 
     def restart(self) -> None:
         """Drops what was sampled before a broadcast."""
-        self._end_round()
+        if self.round is not None and not self.round.at_sync.is_sent:
+            self._send_samples(self.round)  # `Replicas` waits to read them.
+        self.round = None
         self._has_warned, self._equal_at = False, dict.fromkeys(self._equal_at, self._syncs)
 
-    def stepped(self, optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
+    def stepped(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """Samples the weights. An outer optimizer, such as ZeRO, overrules its inner one."""
-        round_, weights = self.round, dict(zip(keys, parameters))
-        if round_ is None or round_.at_sync.is_sent or weights.keys().isdisjoint(self._keys):
+        round_, weights = self.round, dict(zip(keys_of(parameters), parameters))
+        if round_ is None or weights.keys().isdisjoint(self._keys):
             return
         round_.optimizers.pop(id(optimizer), None)
         round_.optimizers[id(optimizer)] = weakref.ref(optimizer)
@@ -117,7 +130,11 @@ class Watch:
             round_.after_step.take(parameter)
 
     def synced(self, group: Group, inventory: Inventory, trained: int, warns: bool) -> str | None:
-        """Returns the message, if the replicas have drifted. Every rank must call this."""
+        """Moves the watch on by one sync. Every rank must call this.
+
+        Returns an error message if the replicas have drifted. `trained` is the mask of the
+        parameters that have a gradient.
+        """
         self._syncs += 1
         if (round_ := self.round) is None:
             if self._syncs >= self._next_round_at and not (warns and self._has_warned):
@@ -132,7 +149,7 @@ class Watch:
         return None
 
     def _choose(self, trained: int) -> list[int]:
-        """The tensors compared longest ago, which stays fair however the target changes."""
+        """Picks the tensors compared longest ago, which stays fair however the target changes."""
         ages = list(self._equal_at.values())
         count = min(-(-len(ages) // _ROUNDS_FOR_ALL), _MOST_TENSORS)
         positions = heapq.nsmallest(count, range(len(ages)), key=ages.__getitem__)
@@ -144,15 +161,15 @@ class Watch:
     def _begin_round(self, positions: list[int], awaits_all: bool) -> None:
         self.round = Round(positions, self._syncs, self._turn, awaits_all)
         self._next_round_at = self._syncs + _SYNCS_PER_ROUND
+        _sampling.add(weakref.ref(self, _sampling.discard))
 
-    def _end_round(self) -> None:
-        """Drops the round, but sends its samples, since the monitor waits to read them."""
-        if self.round is not None and not self.round.at_sync.is_sent:
-            self.round.after_step.send_to_host()
-            self.round.at_sync.send_to_host()
-        self.round = None
+    def _send_samples(self, round_: Round) -> None:
+        _sampling.discard(weakref.ref(self))
+        round_.after_step.send_to_host()
+        round_.at_sync.send_to_host()
 
     def _sample_the_rest(self, inventory: Inventory, round_: Round) -> None:
+        """Samples what no step has sampled, unless the round still waits for a step."""
         chosen = [inventory.parameters[position] for position in round_.positions]
         rest = [parameter for parameter in chosen if not round_.after_step.has(parameter)]
         is_stepped = not rest if round_.awaits_all else bool(round_.optimizers)
@@ -162,10 +179,10 @@ class Watch:
             rest += _some_of(list(round_.other_parameters().values()), self._rounds)
         for parameter in rest:
             round_.at_sync.take(parameter)
-        round_.after_step.send_to_host()
-        round_.at_sync.send_to_host()
+        self._send_samples(round_)
 
     def _conclude(self, group: Group, inventory: Inventory, round_: Round) -> str | None:
+        """Ends a round. If its samples differed, compares in full to confirm and name that."""
         assert round_.differs is not None
         numbers = list(self._equal_at)
         if not any(round_.differs):
@@ -175,7 +192,7 @@ class Watch:
         if table := differences_by_name(group, others):
             headline = "the replicas have drifted apart, in an optimizer's parameters that no sync "
             return compose(headline + "has seen.", table, _NEVER_SYNCED)
-        differing, _ = _compare(group, inventory, round_.positions)
+        differing, _ = compare_in_full(group, inventory, round_.positions)
         if not differing:
             # If they differed after the step, the program makes them equal only later.
             self._trusts_steps &= not round_.differs[0]
@@ -188,7 +205,7 @@ class Watch:
                 self._patience = _LONG_WAIT
                 self._begin_round(differing, awaits_all=True)
                 return None
-        differing, table = _compare(group, inventory, range(len(numbers)))
+        differing, table = compare_in_full(group, inventory, range(len(numbers)))
         since = max(self._equal_at[numbers[position]] for position in differing)
         headline = (
             f"the replicas have drifted apart, in {len(differing)} of {len(numbers)} parameters. "
@@ -202,10 +219,10 @@ def _some_of(parameters: list[Tensor], turn: int) -> list[Tensor]:
     return parameters[turn % stride :: stride]
 
 
-def _compare(
+def compare_in_full(
     group: Group, inventory: Inventory, among: Iterable[int]
 ) -> tuple[list[int], list[str]]:
-    """The positions of the parameters that differ between the ranks now, and a table of them."""
+    """Returns the positions of the parameters that differ between ranks, and a table of them."""
     positions = list(among)
     names = [inventory.manifest.specs[i].name for i in positions]
     found, table = differences(group, names, [checksum(inventory.parameters[i]) for i in positions])
@@ -215,90 +232,3 @@ def _compare(
 def _held_by_an_optimizer(parameters: list[Tensor]) -> int:
     held = {id(p) for optimizer in _torch.all_optimizers() for p in parameters_of(optimizer)}
     return mask_of([id(parameter) in held for parameter in parameters])
-
-
-_MOST_TARGETS = 256
-
-# The checksums of the rounds that a rank has finished sampling, by the round's number.
-Readings = dict[int, tuple[int, ...]]
-
-
-def common_readings(of_ranks: Sequence[Readings]) -> Readings:
-    """Merges the readings of those rounds that every rank has finished."""
-    if not of_ranks[0]:
-        return {}
-    return {
-        number: tuple(map(same, zip(*(readings[number] for readings in of_ranks))))
-        for number in of_ranks[0]
-        if all(number in readings for readings in of_ranks)
-    }
-
-
-class DriftMonitor:
-    def __init__(self, group: Group, replicas: Replicas) -> None:
-        self._group, self._replicas = group, replicas
-        # By the fingerprint of a target's parameters, the least recently synced first. None stands
-        # for a target that has changed, and has passed its watch on.
-        self._watches: dict[int, Watch | None] = {}
-        self._round_numbers = itertools.count()
-        self._unread: dict[int, Round] = {}
-        self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
-
-    def readings(self) -> Readings:
-        return {n: found for n, round_ in self._unread.items() if (found := round_.read())}
-
-    def report(self, message: str, verify: Verify) -> None:
-        """Raises or warns that the replicas differ. Every rank must call this."""
-        if verify != "warn":
-            raise MismatchError(message)
-        self.warnings.append(message)
-
-    def synced(
-        self, inventory: Inventory, fingerprint: int, merged: Readings, trained: int, verify: Verify
-    ) -> None:
-        """Moves the target's watch on by one sync. Every rank must call this."""
-        for number, checksums in merged.items():
-            self._unread.pop(number).differs = tuple(value is DIFFERENT for value in checksums)
-        watch = self._watch_of(inventory, fingerprint)
-        if message := watch.synced(self._group, inventory, trained, verify == "warn"):
-            self.report(message, verify)
-        if (round_ := watch.round) is not None and round_.number is None:
-            round_.number = next(self._round_numbers)
-            self._unread[round_.number] = round_
-            if len(self._unread) > _MOST_TARGETS:
-                del self._unread[next(iter(self._unread))]
-
-    def stepped(self, optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
-        for watch in self._watches.values():
-            if watch is not None and watch.round is not None:
-                watch.stepped(optimizer, parameters, keys)
-
-    def copied(self, inventory: Inventory) -> None:
-        """A broadcast has made these parameters equal. Every rank must call this."""
-        numbers = set(self._replicas.numbers(inventory))
-        self._replicas.copied(inventory)
-        if watches := list(filter(None, self._watches.values())):
-            # One rank alone may have replaced a parameter, and so not know it for a watched one.
-            mine = mask_of([watch.covers_any(numbers) for watch in watches])
-            for position in indices_in(self._group.merge(mine, union)):
-                watches[position].restart()
-
-    def _watch_of(self, inventory: Inventory, fingerprint: int) -> Watch:
-        watches = self._watches
-        is_new_target = fingerprint not in watches
-        if (watch := watches.pop(fingerprint, None)) is None:
-            numbers = self._replicas.numbers(inventory)
-            watch = (self._take_over(set(numbers)) if is_new_target else None) or Watch()
-            watch.follow(inventory.keys, numbers)
-            if len(watches) >= _MOST_TARGETS:
-                del watches[next(iter(watches))]
-        watches[fingerprint] = watch
-        return watch
-
-    def _take_over(self, numbers: set[int | None]) -> Watch | None:
-        """The watch of the latest target with some of these parameters, as before a resize."""
-        for fingerprint, watch in reversed(self._watches.items()):
-            if watch is not None and watch.covers_any(numbers):
-                self._watches[fingerprint] = None
-                return watch
-        return None

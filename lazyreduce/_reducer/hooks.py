@@ -1,39 +1,257 @@
-"""Lasting hooks on parameters.
+"""Every lasting hook: those on parameters, and the two on all optimizers' steps.
 
-They are on the tensor, not on its node in the graph: a node that is kept alive also keeps the
-parameter's old shape and stream, and hides cycles from the garbage collector.
+A `Tracker`, the hook of a sum and the optimizers' hooks feed the table (table.py). `ModelHooks`
+tells the class when backward runs.
+
+A parameter's hooks are on the tensor, not on its node in the graph: a node that is kept alive also
+keeps the parameter's old shape and stream, and hides cycles from the garbage collector.
 """
 
 import weakref
 from collections.abc import Callable
-from typing import Any, cast
+from functools import cache
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from .. import _torch
-from .identity import keys_of
+from . import drift, unsynced
+from .identity import is_same_tensor, is_unchanged, keys_of, snapshot_of
+from .inventory import parameters_in, parameters_of
+from .table import (
+    GradientState,
+    Record,
+    Result,
+    note_whether_zeroed,
+    record_of,
+    records_of,
+    state_of_gradient,
+)
+
+_ALWAYS_HOOKED, _STEADY_STEPS = 32, 8
 
 
-class ParameterHook:
-    """A hook that is removed with this object. It holds neither the parameter nor the method."""
+class Tracker:
+    """Has the table follow the gradients of some parameters, for as long as this object lives.
 
-    def __init__(self, parameter: Tensor, method: Callable[[Tensor], None], *, after: bool) -> None:
-        """`method` gets the parameter `after` backward has written its `.grad`.
+    A wrapper or an adapter holds one, since it must know later what is synced already. So a
+    program that only calls `sync` for a mean gets no hook.
+    """
 
-        Without `after`, it gets the gradient once that is computed, by `autograd.grad` too.
+    everyone: ClassVar["weakref.WeakSet[Tracker]"] = weakref.WeakSet()
+
+    def __init__(self, parameters: Callable[[], list[Tensor]], may_sum: bool) -> None:
+        """`may_sum` says that an earlier result would count wrongly in the holder's syncs."""
+        self.parameters, self.may_sum = parameters, may_sum
+        self._tracked: list[_TrackedParameter] = []
+        self._has_marks = False
+        self._write_hooks: dict[Record, _WriteHook] = {}
+        self._trainable: list[Record] = []
+        self._usual_versions: list[int | None] = []
+        self._steady_steps = 0
+        self.refresh()
+        Tracker.everyone.add(self)
+
+    @staticmethod
+    def of_module(module: nn.Module, may_sum: bool) -> "Tracker":
+        """Returns a tracker that keeps neither the module alive, nor its parameters beyond it."""
+
+        def parameters() -> list[Tensor]:
+            return [] if (alive := weak_module()) is None else parameters_in([alive])
+
+        weak_module = weakref.ref(module)
+        tracker = Tracker(parameters, may_sum)
+        tracked = tracker._tracked  # The callback must not hold the tracker, which holds it.
+        weak_module = weakref.ref(module, lambda _: tracked.clear())
+        return tracker
+
+    def refresh(self) -> None:
+        """Takes on the parameters that are new, and lets go of those that are gone."""
+        self._tracked[:] = [
+            record_of(p).tracked() or _TrackedParameter(p) for p in self.parameters()
+        ]
+        for tracked in self._tracked:
+            tracked.checks_zeroing |= self.may_sum
+
+    def follow_writes(self) -> None:
+        """Has backward note each gradient's version, so that a later edit shows at the step.
+
+        Call it once in each step, and when there are new parameters.
+
+        A hook costs 5 µs, which is a sixth of the step of a model with many small tensors. In a
+        steady loop, though, each gradient comes to every step with the same version, and a new edit
+        changes that. So while the versions stay as they are, only a few hooks are kept.
         """
-        self._keys = keys_of([parameter])
-        self._handle = _torch.hook_leaf(parameter, _hook_for(method), after)
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        records, was_steady = records_of(trainable), self._steady_steps >= _STEADY_STEPS
+        if is_new := records != self._trainable:
+            self._trainable, self._steady_steps = records, 0
+            self._usual_versions = [None] * len(records)
+            self.refresh()
+        if len(records) > _ALWAYS_HOOKED:
+            is_usual = self._has_usual_versions(trainable)
+            self._steady_steps = self._steady_steps + 1 if is_usual else 0
+        is_steady = self._steady_steps >= _STEADY_STEPS
+        if is_new or is_steady != was_steady:
+            stride = -(-len(records) // _ALWAYS_HOOKED) if is_steady else 1
+            self._write_hooks = {
+                record: self._write_hooks.get(record) or _WriteHook(parameter)
+                for record, parameter in zip(records[::stride], trainable[::stride])
+                if is_trainable(parameter)
+            }
 
-    def is_on(self, parameter: Tensor) -> bool:
-        """False for another parameter, and for this one after `swap_tensors`."""
-        return keys_of([parameter]) == self._keys
+    def _has_usual_versions(self, parameters: list[Tensor]) -> bool:
+        usual, now = self._usual_versions, _torch.gradient_versions(parameters)
+        if now == usual:
+            return True
+        self._usual_versions = [old if new is None else new for old, new in zip(usual, now)]
+        return self._usual_versions == usual
+
+    def mark(self) -> None:
+        """Notes the gradients as they are now, for `was_edited`."""
+        parameters, self._has_marks = self.parameters(), True
+        for parameter, record in zip(parameters, records_of(parameters)):
+            record.marked = snapshot_of(parameter.grad)
+
+    def forget_mark(self) -> None:
+        self._has_marks = False
+
+    def was_edited(self) -> bool:
+        """Whether a gradient was written to or assigned since `mark`. None is no edit."""
+        parameters = self.parameters() if self._has_marks else []
+        return any(
+            (grad := parameter.grad) is not None and not is_unchanged(grad, record.marked)
+            for parameter, record in zip(parameters, records_of(parameters))
+        )
+
+
+class _Hook:
+    """A hook on a parameter, which is removed with this object."""
+
+    _handle: Any = None
 
     def __del__(self) -> None:
-        if handle := vars(self).get("_handle"):
-            handle.remove()
+        if self._handle is not None:
+            self._handle.remove()
+
+
+class _TrackedParameter(_Hook):
+    """Tells the table when autograd computes a gradient. All trackers of a parameter share one."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._parameter, self._record = parameter, record_of(parameter)
+        self._record.tracked = weakref.ref(self)
+        self.checks_zeroing = False  # Looking at the values takes time, and a mean never needs it.
+
+    def follow_result(self, may_count_wrongly: bool) -> None:
+        """Installs the hook, which is needed only once a sync has left a result."""
+        self.checks_zeroing |= may_count_wrongly
+        if self._handle is None:
+            hook = _hook_for(self._gradient_comes)
+            self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
+
+    def _gradient_comes(self, gradient: Tensor | None) -> None:
+        results, grad = self._record.results, self._parameter.grad
+        for group, result in list(results.items()) if gradient is not None else ():
+            if result.tracked() is not self:
+                continue
+            state = state_of_gradient(self._parameter, result) if grad is not None else None
+            if grad is None or state in (GradientState.LOCAL, GradientState.PLACEHOLDER):
+                del results[group]
+                continue
+            result.has_new_gradient = True
+            if not result.sync.took_mean:  # Compiled autograd has no node that we could ask.
+                is_compiled = _torch.is_in_compiled_autograd()
+                result.was_added_to |= is_compiled or _torch.leaf_being_written() is not None
+            is_in_place = grad.layout is torch.strided and not torch.is_grad_enabled()
+            result.may_be_rebuilt |= not (is_in_place and is_same_tensor(grad, result.grad))
+            if self.checks_zeroing:
+                note_whether_zeroed(result, grad, cast(Tensor, gradient))
+
+
+class SumHook(_Hook):
+    """Tells the table when backward adds to a sum that no tracker follows.
+
+    The parameter's record holds this hook, so the hook must ask autograd for the parameter.
+    """
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._handle = _torch.hook_leaf(parameter, _note_backward_onto_sum, after=False)
+
+
+@torch.utils.hooks.unserializable_hook
+def _note_backward_onto_sum(gradient: Tensor | None) -> None:
+    if is_dynamo_compiling() or gradient is None or _torch.is_in_compiled_autograd():
+        return
+    if (parameter := _torch.leaf_being_written()) is None:
+        return
+    record, grad = record_of(parameter), parameter.grad
+    for group, result in list(record.results.items()):
+        if result.tracked() is not None:
+            continue
+        if grad is None or not (result.was_added_to or _is_kept(grad, record, result)):
+            del record.results[group]
+        else:
+            result.was_added_to = True
+            note_whether_zeroed(result, grad, gradient)
+
+
+def _is_kept(grad: Tensor, record: Record, result: Result) -> bool:
+    """False for a gradient that was replaced, or written after a step, as by zeroing in place."""
+    if record.stepped_at > result.sync.at and not is_unchanged(grad, record.after_step):
+        return False
+    return is_same_tensor(grad, result.grad)
+
+
+class _WriteHook(_Hook):
+    """Notes a parameter's gradient in its record whenever backward has written it."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self._record = record_of(parameter)
+        self._handle = _torch.hook_leaf(parameter, _note_write, after=True)
+
+    def __del__(self) -> None:
+        super().__del__()
+        self._record.after_backward = None  # The next backward would pass for an edit.
+
+
+@torch.utils.hooks.unserializable_hook
+def _note_write(parameter: Tensor) -> None:
+    # Compiled autograd traces hooks, and a version cannot be read in its graph.
+    if not is_dynamo_compiling() and (record := getattr(parameter.__dict__, "record", None)):
+        record.after_backward = snapshot_of(parameter.grad)
+
+
+@cache
+def follow_optimizers() -> None:
+    """Hooks the steps of all optimizers of the process. Only the first call does anything."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    # Only the rare branch pays for keeping the compiler out.
+    if not _torch.is_torchs_own(optimizer):
+        _before_other_step(optimizer, args, kwargs)
+
+
+@_torch.never_compiled
+def _before_other_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    unsynced.before_step(optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
+
+
+@_torch.never_compiled
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    parameters = parameters_of(optimizer)
+    drift.sample_after_step(optimizer, parameters)
+    unsynced.after_step(optimizer, parameters)
 
 
 class ModelHooks:

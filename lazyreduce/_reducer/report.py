@@ -1,14 +1,9 @@
-"""What `sync` returns, and the latest for each parameter."""
+"""What `sync` returns."""
 
-import itertools
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
-
 from .._errors import abridge
-from .identity import TargetTable, keys_of
-from .inventory import Inventory
 from .manifest import Manifest
 from .records import indices_in
 
@@ -55,18 +50,3 @@ class Report:
             unused += f": {', '.join(abridge(self.unused))}"
         reduced = f"{len(self.reduced)} reduced, {size}"
         return f"Report({reduced}, total weight {self.total_weight:g}, {unused})"
-
-
-_serials = itertools.count()
-
-
-class Reports:
-    def __init__(self) -> None:
-        self._latest: TargetTable[tuple[int, Report]] = TargetTable()
-
-    def note(self, inventory: Inventory, report: Report) -> None:
-        self._latest.put(inventory.parameters, inventory.keys, (next(_serials), report))
-
-    def about(self, parameters: list[Tensor]) -> list[tuple[int, Report]]:
-        """The latest reports of these parameters, each after a number that grows with time."""
-        return self._latest.values_of(keys_of(parameters))

@@ -21,32 +21,24 @@ from .._launch.launchers import is_one_of_several
 from .._options import DEFAULTS, Options, check_timeout
 from .._torch import profiled, set_grad_enabled, without_autocast
 from .buckets import BucketRunner, Staging
-from .drift import DriftMonitor
 from .forecast import Forecasts
 from .inline import InlineGradients
-from .ledger import Ledger
 from .manifest import Manifests
-from .plan import assign_owners, plan_gradients
-from .report import Reports
-from .sums import Sums
+from .plan import plan_gradients
 from .verify import Replicas
 
 _SECONDS_FOR_EARLY_TRANSFERS = 3.0
 
 
 class GroupState:
-    """It owns every cache, so they all end with the group."""
+    """One group's transports, comparison of replicas and caches, which all end with the group."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.transports = Transports(group)
-        self.replicas = Replicas()
-        self.drift = DriftMonitor(group, self.replicas)
-        self.ledger, self.sums = Ledger(), Sums()
-        self.reports = Reports()
+        self.replicas = Replicas(group)
         self.manifests = Manifests()
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
-        self.assign_owners = functools.lru_cache(maxsize=8)(assign_owners)
         self.inline = InlineGradients(group)
         self.staging = Staging()
         self.forecasts = Forecasts()
@@ -54,7 +46,7 @@ class GroupState:
     def runner(
         self, device_types: Iterable[str], options: Options, same_strides: bool = False
     ) -> BucketRunner:
-        """What moves tensors on such devices. Every rank must ask, since transports open here."""
+        """Returns what moves tensors on such devices. Every rank must ask: transports open here."""
         transports = self.transports.choose(device_types, options.transport)
         return BucketRunner(self.group, transports, self.staging, options.bucket_mb, same_strides)
 
@@ -72,7 +64,7 @@ class GroupState:
         self.group.close()
 
     def disown(self) -> None:
-        """For a forked child, such as a data loader's worker, which would hide a rank's death."""
+        """Closes a forked child's copies of our sockets, which would hide its rank's death."""
         self.group.disown()
         self.transports.close()
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
@@ -82,7 +74,7 @@ _ALONE = GroupState(Group())
 _states: "weakref.WeakKeyDictionary[Any, tuple[GroupState, weakref.finalize[Any, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
-_all_states = [_ALONE]  # Every optimizer's step goes through them, and a weak dictionary is slow.
+_all_states = [_ALONE]
 _inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
@@ -100,14 +92,14 @@ class SavedGroup(tuple[int, ...]):
 
 
 def ranks_of(group: Any) -> tuple[int, ...] | None:
-    """What a file holds in place of a group. None stands for the world, whatever its size."""
+    """Returns what a file holds in place of a group. None stands for the world, of any size."""
     if group is None or group is dist.group.WORLD:
         return None
     return tuple(group if isinstance(group, SavedGroup) else dist.get_process_group_ranks(group))
 
 
 def state_of(group: Any) -> GroupState:
-    """The state of a process group, or of the world for None. It does not communicate."""
+    """Returns the state of a process group, or of the world for None. It does not communicate."""
     if group is None:
         if not dist.is_initialized():
             return _ALONE
@@ -139,7 +131,10 @@ def all_states() -> list[GroupState]:
 
 
 def refuse_to_train_alone() -> None:
-    """For a sync or a broadcast. Other calls may come after the group has been destroyed."""
+    """Raises if a launcher has started several ranks, and this one has no process group.
+
+    Only syncs and broadcasts check this. Other calls may come after the group has been destroyed.
+    """
     if not dist.is_initialized() and is_one_of_several():
         raise RuntimeError(
             "a launcher has started several ranks, but there is no process group, so each would "
@@ -154,7 +149,7 @@ def _close(state: GroupState) -> None:
 
 
 def _close_destroyed() -> None:
-    """Something else may keep a destroyed group alive; our threads and sockets need not stay."""
+    """Ends our threads and sockets for destroyed groups, which something else may keep alive."""
     for group in [group for group in _states if _torch.group_store(group) is None]:
         _states.pop(group)[1]()
 
@@ -175,7 +170,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class call:
-    """Gives the group's state, and turns off grad mode and autocast.
+    """The context of every public call. It gives the group's state, without grad mode or autocast.
 
     If this rank drops out midway, the others raise PeerError rather than wait. It is a class
     because on a small model, generator-based contexts cost a tenth of a sync.
@@ -219,8 +214,8 @@ class call:
         if error is not None:
             self._state.end_with(error)
             self._amend(error)
-        elif self._state.drift.warnings:
-            warn_and_log(self._state.drift.warnings.pop(), DriftWarning)
+        elif self._state.replicas.warnings:
+            warn_and_log(self._state.replicas.warnings.pop(), DriftWarning)
 
     def _amend(self, error: BaseException) -> None:
         if self._if_lost and isinstance(error, PeerError):

@@ -1,22 +1,23 @@
-"""Refuses an optimizer's step on gradients that no sync has seen. A rank notices this alone."""
+"""Refuses an optimizer's step on gradients that no sync has seen. A rank notices this alone.
 
-import itertools
+A step is refused if no sync has come since that optimizer's last step, and a gradient is neither
+zero nor the one that the last step left.
+"""
+
 import weakref
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._comm.group import Group
 from .._errors import DriftWarning, MismatchError, abridge, warn_and_log
-from .._options import Options, Verify
 from .checksums import SPOT_CHECK, checksum
 from .gradients import has_values
-from .identity import TargetTable, keys_of
-from .inventory import Inventory, parameters_in, parameters_of, tensors_in
-from .manifest import Manifest
+from .identity import is_unchanged, keys_of, snapshot_of
+from .inventory import parameters_in, parameters_of
+from .table import EXCLUDED, Record, clock, record_of, records_of
 
 _MOST_SPOT_CHECKS = 8
 
@@ -32,72 +33,32 @@ _IN_BACKWARD = (
 )
 
 
-class _LatestCall(NamedTuple):
-    """The latest call of lazyreduce that was given a parameter."""
-
-    group: "weakref.ref[Group]"
-    verify: Verify
-    synced_at: int
-    keys: list[int]
-    manifest: Manifest
-
-    @property
-    def is_checked(self) -> bool:
-        return bool(self.verify) and (group := self.group()) is not None and group.is_in_use
-
-
 class _BeforeStep(NamedTuple):
-    """Noted before the step of an optimizer that may not move the weights in each."""
+    """What was noted before the step of an optimizer that may not move the weights in each."""
 
-    versions: list[int]
+    versions: list[int]  # The parameters'.
     unsynced: list[Tensor]
     spot_checks: list[bytes]
 
 
 @dataclass(slots=True)
-class _LastStep:
-    """An optimizer's latest step. `at` is a time on the clock that syncs use too."""
+class _Steps:
+    """What is known of one optimizer's steps."""
 
-    at: int = 0
-    keys: list[int] = field(default_factory=list)  # Of its parameters.
-    # The gradients, known by their `__dict__` as in identity.py, and their versions.
-    grads: list[Any] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    last_at: int  # A time on the table's clock.
     before_next: _BeforeStep | None = None
     has_warned: bool = False
 
 
-# Optimizers belong to no group, so these are the process's.
-_clock = itertools.count(1)
-_calls: TargetTable[_LatestCall | None] = TargetTable()  # None for what stays a rank's own.
-_last_steps: "weakref.WeakKeyDictionary[Optimizer, _LastStep]" = weakref.WeakKeyDictionary()
-_latest_step = [_LastStep()]  # Of any optimizer, which may be gone by now.
-
-
-def note_call(group: Group, inventory: Inventory, options: Options, *, is_sync: bool) -> None:
-    """A sync or a broadcast says which parameters are replicas, and whether to check them."""
-    if is_sync:
-        synced_at = next(_clock)
-    else:
-        synced_at = max([c.synced_at for c in _calls.values_of(inventory.keys) if c], default=0)
-    call = _LatestCall(
-        weakref.ref(group), options.verify, synced_at, inventory.keys, inventory.manifest
-    )
-    _calls.put(inventory.parameters, inventory.keys, call)
-    if inventory.excluded or options.exclude:
-        _leave_alone(inventory.excluded + tensors_in(options.exclude))
-
-
-def _leave_alone(parameters: list[Tensor]) -> None:
-    _calls.put(parameters, keys_of(parameters), None)
+_steps: "weakref.WeakKeyDictionary[Optimizer, _Steps]" = weakref.WeakKeyDictionary()
 
 
 def never_given(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
-    """The trainable parameters that no call of lazyreduce was given, each with its position."""
+    """Returns the trainable parameters that no call of ours was given, each after its position."""
     return [
         (position, parameter)
-        for position, (parameter, key) in enumerate(zip(parameters, keys_of(parameters)))
-        if key not in _calls and parameter.requires_grad and _is_whole(parameter)
+        for position, (parameter, record) in enumerate(zip(parameters, records_of(parameters)))
+        if record.call is None and parameter.requires_grad and _is_whole(parameter)
     ]
 
 
@@ -106,81 +67,74 @@ def _is_whole(parameter: Tensor) -> bool:
 
 
 def optimizers_by_last_step() -> list[Optimizer]:
-    """The optimizers that have stepped a replica, the latest first."""
-    return sorted(_last_steps, key=lambda optimizer: -_last_steps[optimizer].at)
+    """Returns the optimizers that have stepped a replica, the latest first."""
+    return sorted(_steps, key=lambda optimizer: -_steps[optimizer].last_at)
 
 
 def before_step(optimizer: Optimizer, has_closure: bool) -> None:
-    """Looks before the step of an optimizer that is not torch's own.
+    """Looks at the gradients before the step of an optimizer that is not torch's own.
 
     Such a step may only accumulate, or may clear the gradients.
     """
     parameters = parameters_of(optimizer)
-    keys = keys_of(parameters)
-    if calls := _calls.values_of(keys):
-        last = _last_step_of(optimizer, keys)
-        unsynced = [] if has_closure else _unsynced(parameters, keys, calls, last)
-        last.before_next = _BeforeStep(
-            _torch.versions(parameters), unsynced, _spot_checks(unsynced)
-        )
+    if steps := _steps_of(optimizer, records := records_of(parameters)):
+        unsynced = [] if has_closure else _unsynced(parameters, records, steps)
+        versions = _torch.versions(parameters)
+        steps.before_next = _BeforeStep(versions, unsynced, _spot_checks(unsynced))
 
 
-def after_step(optimizer: Optimizer, parameters: list[Tensor], keys: list[int]) -> None:
-    """Checks only now, since a closure or a hook may sync inside the step."""
-    if not (calls := _calls.values_of(keys)):
+def after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    """Checks the step, and notes it in the table. A closure or a hook may have synced inside it."""
+    if not (steps := _steps_of(optimizer, records := records_of(parameters))):
         return
-    last = _last_step_of(optimizer, keys)
-    before, last.before_next = last.before_next, None
+    before, steps.before_next = steps.before_next, None
     if _torch.is_torchs_own(optimizer):
-        unsynced = _unsynced(parameters, keys, calls, last)
+        unsynced = _unsynced(parameters, records, steps)
     elif before is None:  # A subclass's step has called its base's, which we have checked.
         unsynced = []
     else:
-        cleared = [p for p in before.unsynced if _awaits_sync(_calls.get(keys_of([p])[0]), last)]
-        unsynced = cleared or _unsynced(parameters, keys, calls, last)
+        cleared = [p for p in before.unsynced if _awaits_sync(record_of(p), steps)]
+        unsynced = cleared or _unsynced(parameters, records, steps)
         if unsynced and not _has_moved(parameters, before):
             return
-    grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
-    last.at, last.grads, last.versions = (
-        next(_clock),
-        list(map(vars, grads)),
-        _torch.versions(grads),
-    )
-    last.keys, _latest_step[0] = keys, last
+    now = steps.last_at = next(clock)
+    for parameter, record in zip(parameters, records):
+        record.stepped_at, record.after_step = now, snapshot_of(parameter.grad)
     if unsynced:
-        _report(optimizer, unsynced, last)
+        _report(optimizer, unsynced, steps)
 
 
-def _last_step_of(optimizer: Optimizer, keys: list[int]) -> _LastStep:
-    """A new optimizer goes on from the latest step, if that has covered all its parameters."""
-    if (last := _last_steps.get(optimizer)) is None:
-        latest = _latest_step[0]
-        last = _LastStep()
-        if set(keys) <= set(latest.keys):
-            last = _LastStep(latest.at, keys, latest.grads, latest.versions)
-        _last_steps[optimizer] = last
-    return last
+def _steps_of(optimizer: Optimizer, records: list[Record]) -> _Steps | None:
+    """Returns None for an optimizer none of whose parameters any call of ours was given.
+
+    A new optimizer goes on from the time by which other optimizers had stepped all its parameters.
+    """
+    if (steps := _steps.get(optimizer)) is None and any(record.call for record in records):
+        steps = _steps[optimizer] = _Steps(min(record.stepped_at for record in records))
+    return steps
 
 
-def _awaits_sync(call: _LatestCall | None, last: _LastStep) -> bool:
-    return call is not None and call.synced_at <= last.at and call.is_checked
+def _awaits_sync(record: Record, steps: _Steps) -> bool:
+    """Whether the parameter is a checked replica that has had no sync since the last step."""
+    if record.synced_at > steps.last_at or (call := record.call) is None or not call.verify:
+        return False
+    return (group := call.group()) is not None and group.is_in_use
 
 
-def _unsynced(
-    parameters: list[Tensor], keys: list[int], calls: list[_LatestCall | None], last: _LastStep
-) -> list[Tensor]:
-    """The parameters whose gradient is new since the last step, though no sync has come."""
-    if last.has_warned or not any(_awaits_sync(call, last) for call in calls):
-        return []
-    seen = dict(zip(map(id, last.grads), last.versions))
+def _unsynced(parameters: list[Tensor], records: list[Record], steps: _Steps) -> list[Tensor]:
+    """Returns the parameters whose gradient is new since the last step, though no sync has come."""
+    last_at = steps.last_at
     found = [
         parameter
-        for parameter, call in zip(parameters, map(_calls.get, keys))
-        if (grad := parameter.grad) is not None
-        and seen.get(id(vars(grad))) != _torch.version(grad)
-        and _awaits_sync(call, last)
+        for parameter, record in zip(parameters, records)
+        if record.synced_at <= last_at  # In a steady step, nothing more is looked at.
+        and (grad := parameter.grad) is not None
+        and _awaits_sync(record, steps)
+        and not is_unchanged(grad, record.after_step)
         and _is_whole(parameter)
     ]
+    if not found or steps.has_warned:
+        return []
     # Zeros need no sync. torch.distributed.checkpoint steps on them, to make the state.
     return found if any(has_values(parameter.grad) for parameter in found) else []
 
@@ -195,21 +149,23 @@ def _has_moved(parameters: list[Tensor], before: _BeforeStep) -> bool:
     return is_written or _spot_checks(before.unsynced) != before.spot_checks
 
 
-def _report(optimizer: Optimizer, unsynced: list[Tensor], last: _LastStep) -> None:
+def _report(optimizer: Optimizer, unsynced: list[Tensor], steps: _Steps) -> None:
     # A program may use `broadcast` beside torch's own DDP.
-    _leave_alone(parameters_in(_torch.torchs_wrappers()))
-    calls = {key: call for key in keys_of(unsynced) if (call := _calls.get(key))}
+    for record in records_of(parameters_in(_torch.torchs_wrappers())):
+        record.call = EXCLUDED
+    found = zip(keys_of(unsynced), records_of(unsynced))
+    calls = {key: record.call for key, record in found if record.call and record.call.verify}
     if not calls:
         return
-    shown = itertools.islice(calls.items(), 6)
-    names = [call.manifest.specs[call.keys.index(key)].name for key, call in shown]
+    shown = list(calls.items())[:6]
+    names = [call.specs[call.keys.index(key)].name for key, call in shown]
     cure = _CURE if _torch.current_node() is None else _IN_BACKWARD
     message = (
         f"{type(optimizer).__name__} has stepped on gradients that no sync has seen, so the "
         f"replicas have drifted apart: {', '.join(abridge(names, total=len(calls)))}.\n{cure}"
     )
     if all(call.verify == "warn" for call in calls.values()):
-        last.has_warned = True
+        steps.has_warned = True
         warn_and_log(message, DriftWarning)
     else:
         raise MismatchError(message)

@@ -1,17 +1,29 @@
-"""Checks, once, that a parameter which is new to a group has the same value on all ranks."""
+"""The comparison of replicas: whether a group's ranks hold the same weights.
 
+A parameter is compared in full when it is new to the group, and by sample afterwards (drift.py says
+when). A sharded step overwrites the weights with their owners', which would hide how they differed.
+So before one, the ranks also compare in full what was written since the last, and one more sample.
+"""
+
+import itertools
+import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._comm.group import Group
-from .._torch import profiled, version
-from .checksums import SPOT_CHECK, checksum, differences, require_equal
-from .identity import TensorTable, keys_of
+from .._errors import MismatchError, compose
+from .._options import Verify
+from .._torch import profiled, version, versions
+from .checksums import SPOT_CHECK, Sample, checksum, differences, require_equal
+from .drift import Round, Watch, compare_in_full
 from .inventory import Inventory
-from .records import DIFFERENT, indices_in, mask_at, mask_of, same, union
+from .records import DIFFERENT, empty, indices_in, mask_at, mask_of, same, union
+from .table import Replica, put, records_of
+
+_MOST_TARGETS = 256
 
 _FORGOTTEN_BROADCAST = (
     "Call lazyreduce.broadcast(model) on every rank after creating or loading parameters, or keep "
@@ -19,108 +31,268 @@ _FORGOTTEN_BROADCAST = (
     "at this point of a step, as under SAM, pass verify=False."
 )
 _OTHER_MODELS = "The ranks passed different models of one shape. Sync them in the same order."
+_MIXED = "the replicas have drifted apart between two steps, and a sharded step mixes them."
+_EDIT_ALIKE = (
+    "Make the same edit on every rank, or call lazyreduce.broadcast(model) after it, with the same "
+    "exclude=. A forward may write weights too, as an embedding with max_norm does."
+)
+
+# The checksums of the samples that have reached a rank's host, by the sample's number.
+Readings = dict[int, tuple[int, ...]]
 
 
-class Unverified(NamedTuple):
-    new: Annotated[int, union] = 0
-    edited: Annotated[int, union] = 0  # New, and not as a broadcast left them.
-    fingerprint: Annotated[int, same] = 0  # Of all parameters, if none is new.
+def _common_readings(of_ranks: Sequence[Readings | None]) -> Readings | None:
+    """Merges the readings of those samples that every rank has."""
+    if not all(of_ranks):
+        return None
+    everyone = list(filter(None, of_ranks))
+    return {
+        number: tuple(map(same, zip(*(readings[number] for readings in everyone))))
+        for number in everyone[0]
+        if all(number in readings for readings in everyone)
+    }
+
+
+def same_once_read(checksums: Sequence[int | None]) -> Any:
+    """Merges the checksums of a spot check. None says that some rank's is still on its device."""
+    return None if None in checksums else same(checksums)
+
+
+class ReplicaMessage(NamedTuple):
+    """What a rank says of its weights in a sync. The masks are of the manifest's parameters."""
+
+    new: Annotated[int, union] = 0  # The mask of those that the ranks have yet to compare.
+    edited: Annotated[int, union] = 0  # The mask of the new ones not as a broadcast left them.
+    fingerprint: Annotated[int, same] = 0  # Tells targets of one shape apart, if none is new.
+    readings: Annotated[Readings | None, _common_readings] = None
+
+
+_NOTHING_TO_VERIFY = empty(ReplicaMessage)
 
 
 @dataclass(slots=True)
-class Replica:
-    """A parameter that is meant to be equal on all ranks."""
+class _SpotCheck:
+    """A sample of one weight, taken before a sharded step."""
 
     name: str
-    shape: torch.Size
-    number: int | None = None  # The same on all ranks, once they have compared it.
-    copied_version: int | None = None
-    pinned: tuple[int, bytes, bytes | None] | None = None  # Version, spot check, full checksum.
+    sample: Sample
+    verify: Verify
 
-    def is_edited(self, parameter: Tensor) -> bool:
-        return self.copied_version != (self.pinned[0] if self.pinned else version(parameter))
+    def read(self) -> tuple[int] | None:
+        return None if (value := self.sample.read()) is None else (value,)
 
 
 class Replicas:
-    """The numbers tell apart two models of one architecture."""
+    """Compares one group's replicas. What it knows of each parameter is in the table."""
 
-    def __init__(self) -> None:
-        self.table: TensorTable[Replica] = TensorTable()
-        self._count = 0
-        self._last: tuple[object, Unverified] = None, Unverified()
+    def __init__(self, group: Group) -> None:
+        self._group, self._key = group, weakref.ref(group)
+        self._numbers = itertools.count()  # For replicas and samples. All ranks count alike.
+        # By the fingerprint of a target's parameters, the least recently synced first. None stands
+        # for a target that has changed, and has passed its watch on.
+        self._watches: dict[int, Watch | None] = {}
+        self._unread: dict[int, Round | _SpotCheck] = {}  # Samples for a later agreement.
+        self._spot_check: _SpotCheck | None = None  # For the agreement of this sharded step.
+        self._sharded_steps, self._has_warned_of_shards = 0, False
+        self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
 
-    def copied(self, inventory: Inventory) -> None:
-        """A broadcast has just made its parameters equal."""
-        found = self._find(inventory.parameters)
-        for spec, parameter, replica in zip(inventory.manifest.specs, inventory.parameters, found):
-            if replica is None or replica.number is None:
-                self.table.put(parameter, Replica(spec.name, spec.shape, None, version(parameter)))
+    # In every sync
 
-    @torch.no_grad()
-    def pin(self, inventory: Inventory) -> None:
-        """Has the parameters compared as they are now: by the sync they may differ on purpose."""
-        found = self._find(inventory.parameters)
-        for spec, parameter, replica in zip(inventory.manifest.specs, inventory.parameters, found):
-            if replica is None:
-                self.table.put(parameter, replica := Replica(spec.name, spec.shape))
-            if replica.number is None:
-                then, _, full = replica.pinned or (None, None, None)
-                if (now := version(parameter)) != replica.copied_version and now != then:
-                    full = checksum(parameter)
-                replica.pinned = now, checksum(parameter, SPOT_CHECK), full
-
-    def numbers(self, inventory: Inventory) -> list[int | None]:
-        """None for each parameter that the ranks have yet to compare."""
-        found = zip(map(self.table.get, inventory.keys), inventory.manifest.shapes)
-        return [r.number if r is not None and r.shape == shape else None for r, shape in found]
-
-    def message(self, inventory: Inventory) -> Unverified:
-        question = self.table.changes, inventory.manifest, inventory.keys
-        if question == self._last[0]:
-            return self._last[1]
-        numbers = self.numbers(inventory)
+    def message(self, inventory: Inventory, verify: Verify) -> ReplicaMessage:
+        """Returns this rank's part of the agreement, and changes nothing."""
+        if not verify or self._group.size == 1:
+            return _NOTHING_TO_VERIFY
+        replicas = self._find(inventory)
+        readings: Readings | None = None
+        if self._unread:
+            readings = {n: found for n, sample in self._unread.items() if (found := sample.read())}
+        numbers = [replica.number if replica else None for replica in replicas]
         if None not in numbers:
-            self._last = question, Unverified(0, 0, hash(tuple(numbers)))
-            return self._last[1]
-        new, parameters = mask_of(number is None for number in numbers), inventory.parameters
-        replicas = self._find(parameters)
-        edited = [
-            i for i in indices_in(new) if (r := replicas[i]) is None or r.is_edited(parameters[i])
-        ]
-        return Unverified(new, mask_at(edited), 0)
+            return ReplicaMessage(0, 0, hash(tuple(numbers)), readings)
+        new, edited = mask_of(number is None for number in numbers), []
+        for i in indices_in(new):
+            replica, now = replicas[i], version(inventory.parameters[i])
+            if not replica or replica.equal_version != (replica.pinned or [now])[0]:
+                edited.append(i)
+        return ReplicaMessage(new, mask_at(edited), 0, readings)
 
-    def verify(self, group: Group, inventory: Inventory, merged: Unverified, among: int) -> bool:
-        """Compares what any rank's message calls for. Returns whether there was anything."""
+    def compare(
+        self, inventory: Inventory, merged: ReplicaMessage, among: int, trained: int, verify: Verify
+    ) -> None:
+        """Compares new parameters, and moves the drift watch on. Every rank must call this.
+
+        `among` is the mask of the parameters that the sync covers, and `trained` of those with a
+        gradient. Raises MismatchError if the replicas differ.
+        """
+        if merged.readings:
+            self._take_readings(merged.readings)
+        if self.compare_new(inventory, merged, among):
+            merged = self.message(inventory, verify)
+        if not (verify and among and self._group.size > 1) or merged.new:
+            return
+        watch = self._watch_of(inventory, merged.fingerprint)
+        if message := watch.synced(self._group, inventory, trained, verify == "warn"):
+            self._report(message, verify)
+        if (round_ := watch.round) is not None and round_.number is None:
+            round_.number = self._read_later(round_)
+
+    def compare_new(self, inventory: Inventory, merged: ReplicaMessage, among: int) -> bool:
+        """Compares what is new on any rank, and returns whether there was anything."""
         new, edited, cure = merged.new & among, merged.edited, _FORGOTTEN_BROADCAST
         if not merged.new and merged.fingerprint is DIFFERENT:
             new, edited, cure = among, among, _OTHER_MODELS
         if not new:
             return False
-        indices, in_full = indices_in(new), set(indices_in(edited))
-        parameters = [inventory.parameters[i] for i in indices]
+        indices, replicas, mine = indices_in(new), self._find_or_add(inventory), []
         names = [inventory.manifest.specs[i].name for i in indices]
-        replicas = self._find(parameters)
-
-        def checksum_of(i: int, parameter: Tensor, replica: Replica | None) -> bytes:
-            _, spot, full = (replica and replica.pinned) or (None, None, None)
-            if i in in_full:
-                return full or checksum(parameter)
-            # Torch has seen no write since the broadcast, but one through `.data` leaves no trace.
-            return spot or checksum(parameter, SPOT_CHECK)
-
         with profiled("verify"):
-            mine = list(map(checksum_of, indices, parameters, replicas))
-            for replica in filter(None, replicas):
-                replica.pinned = None
+            for i in indices:
+                _, spot, full = replicas[i].pinned or (None, None, None)
+                replicas[i].pinned = None
+                if edited >> i & 1:
+                    mine.append(full or checksum(inventory.parameters[i]))
+                else:  # Only a write through `.data` can have changed it since the broadcast.
+                    mine.append(spot or checksum(inventory.parameters[i], SPOT_CHECK))
             # What differed when it was pinned may have been made equal since.
-            if differing := differences(group, names, mine)[0]:
-                now = [checksum(parameters[position]) for position in differing]
-                require_equal(group, [names[position] for position in differing], now, cure)
-        for name, parameter in zip(names, parameters):
-            self._count += 1
-            self.table.put(parameter, Replica(name, parameter.shape, self._count))
+            if differing := differences(self._group, names, mine)[0]:
+                now = [checksum(inventory.parameters[indices[at]]) for at in differing]
+                require_equal(self._group, [names[at] for at in differing], now, cure)
+        for i in indices:
+            replicas[i].number = next(self._numbers)
         return True
 
-    def _find(self, parameters: list[Tensor]) -> list[Replica | None]:
-        found = zip(map(self.table.get, keys_of(parameters)), parameters)
-        return [r if r is not None and r.shape == p.shape else None for r, p in found]
+    @torch.no_grad()
+    def pin(self, inventory: Inventory) -> None:
+        """Has new parameters compared as they are now: by the sync they may differ on purpose."""
+        for parameter, replica in zip(inventory.parameters, self._find_or_add(inventory)):
+            if replica.number is None:
+                then, _, full = replica.pinned or (None, None, None)
+                if (now := version(parameter)) != replica.equal_version and now != then:
+                    full = checksum(parameter)
+                replica.pinned = now, checksum(parameter, SPOT_CHECK), full
+
+    # When weights are overwritten
+
+    def note_broadcast(self, inventory: Inventory) -> None:
+        """Notes that a broadcast has made these parameters equal. Every rank must call this."""
+        replicas, self._has_warned_of_shards = self._find_or_add(inventory), False
+        for replica, now in zip(replicas, versions(inventory.parameters)):
+            replica.equal_version, replica.pinned = now, None
+        if watches := list(filter(None, self._watches.values())):
+            # One rank alone may have replaced a parameter, and so not know it for a watched one.
+            numbers = {replica.number for replica in replicas}
+            mine = mask_of([watch.covers_any(numbers) for watch in watches])
+            for position in indices_in(self._group.merge(mine, union)):
+                watches[position].restart()
+
+    def checks_sharded_step(self, verify: Verify) -> bool:
+        has_warned = verify == "warn" and self._has_warned_of_shards
+        return bool(verify) and self._group.size > 1 and not has_warned
+
+    def before_sharded_step(
+        self, inventory: Inventory, trained: list[int], verify: Verify
+    ) -> tuple[int, int | None]:
+        """Returns the mask of the weights written since they were last equal, and a spot check.
+
+        A write through `.data` moves no version. So each step also samples one of the `trained`
+        positions, which finds a model that was loaded in that way.
+        """
+        parameters, self._spot_check = inventory.parameters, None
+        then = [replica.equal_version if replica else None for replica in self._find(inventory)]
+        now = versions(parameters)
+        written = 0 if then == now else mask_of([a != b for a, b in zip(then, now)])
+        if not (trained and parameters):
+            return written, 0
+        i = trained[self._sharded_steps % len(trained)] % len(parameters)
+        sample = Sample(self._sharded_steps, SPOT_CHECK)
+        sample.take(parameters[i])
+        sample.send_to_host()
+        self._spot_check = _SpotCheck(inventory.manifest.specs[i].name, sample, verify)
+        return written, sample.read()
+
+    def compare_before_sharded_step(
+        self, inventory: Inventory, written: int, spot_check: Any, verify: Verify
+    ) -> None:
+        """Takes the merged results of `before_sharded_step`. Every rank must call this."""
+        self._sharded_steps += 1
+        if written and (table := compare_in_full(self._group, inventory, indices_in(written))[1]):
+            self.report_sharded_step(compose(_MIXED, table, _EDIT_ALIKE), verify)
+        elif self._spot_check and spot_check is None:
+            self._read_later(self._spot_check)
+        elif self._spot_check and spot_check is DIFFERENT:
+            self._report_spot_check(self._spot_check)
+
+    def note_sharded_step(self, inventory: Inventory, positions: Iterable[int]) -> None:
+        """Notes that the owners have sent the weights at these positions to all ranks."""
+        replicas, now = self._find(inventory), versions(inventory.parameters)
+        for i in positions:
+            if replica := replicas[i]:
+                replica.equal_version = now[i]
+
+    def report_sharded_step(self, message: str, verify: Verify) -> None:
+        """Raises, or warns once, that a sharded step mixes replicas which differ."""
+        if self.checks_sharded_step(verify):
+            self._report(message, verify)
+            self._has_warned_of_shards = True
+
+    def _report_spot_check(self, check: _SpotCheck) -> None:
+        table = [f"{check.name}  differs, and perhaps others"]
+        self.report_sharded_step(compose(_MIXED, table, _EDIT_ALIKE), check.verify)
+
+    def _report(self, message: str, verify: Verify) -> None:
+        if verify != "warn":
+            raise MismatchError(message)
+        self.warnings.append(message)
+
+    def _read_later(self, sample: Round | _SpotCheck) -> int:
+        """Has the first agreement at which all ranks can read the sample compare it."""
+        self._unread[number := next(self._numbers)] = sample
+        if len(self._unread) > _MOST_TARGETS:
+            del self._unread[next(iter(self._unread))]
+        return number
+
+    def _take_readings(self, readings: Readings) -> None:
+        failed = None
+        for number, checksums in readings.items():
+            sample = self._unread.pop(number, None)
+            if isinstance(sample, Round):
+                sample.differs = tuple([value is DIFFERENT for value in checksums])
+            elif DIFFERENT in checksums:
+                failed = failed or sample
+        if failed:
+            self._report_spot_check(failed)
+
+    def _find(self, inventory: Inventory) -> list[Replica | None]:
+        """Returns None for each parameter that is new to the group, or was resized."""
+        key = self._key
+        return [
+            replica if (replica := record.replicas.get(key)) and replica.shape == shape else None
+            for record, shape in zip(records_of(inventory.parameters), inventory.manifest.shapes)
+        ]
+
+    def _find_or_add(self, inventory: Inventory) -> list[Replica]:
+        found = zip(self._find(inventory), inventory.manifest.shapes)
+        replicas = [replica or Replica(shape) for replica, shape in found]
+        for record, replica in zip(records_of(inventory.parameters), replicas):
+            put(record.replicas, self._key, replica)
+        return replicas
+
+    def _watch_of(self, inventory: Inventory, fingerprint: int) -> Watch:
+        watches = self._watches
+        is_new_target = fingerprint not in watches
+        if (watch := watches.pop(fingerprint, None)) is None:
+            numbers = [replica.number if replica else None for replica in self._find(inventory)]
+            watch = (self._take_over(set(numbers)) if is_new_target else None) or Watch()
+            watch.follow(inventory.keys, numbers)
+            if len(watches) >= _MOST_TARGETS:
+                del watches[next(iter(watches))]
+        watches[fingerprint] = watch
+        return watch
+
+    def _take_over(self, numbers: set[int | None]) -> Watch | None:
+        """Takes the watch from the latest target with some of these, as from before a resize."""
+        for fingerprint, watch in reversed(self._watches.items()):
+            if watch is not None and watch.covers_any(numbers):
+                self._watches[fingerprint] = None
+                return watch
+        return None

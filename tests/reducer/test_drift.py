@@ -320,7 +320,7 @@ def test_what_was_just_broadcast_is_not_read_in_full_again():
     lazyreduce.broadcast(model)
     with mock.patch.object(verify, "checksum", wraps=verify.checksum) as spy:
         lazyreduce.sync(model)
-    assert [call.args[1] for call in spy.call_args_list] == [1024, 1024]
+    assert [call.args[1] for call in spy.call_args_list] == [8192, 8192]
 
 
 @pytest.mark.parametrize("how", ["load_state_dict", ".data", "last row", "one value"])

@@ -267,3 +267,5 @@ def test_a_sum_may_be_taken_in_stages():
     for group in (rows, columns):
         lazyreduce.sync(parameter, group=group, divisor=1)
     assert parameter.grad == 1 + 5 + 9 + 13
+    with pytest.raises(RuntimeError, match="counted again"):  # Each group remembers its own.
+        lazyreduce.sync(parameter, group=rows, divisor=1)

@@ -69,6 +69,44 @@ def test_no_other_write_passes_for_zeroing(options, edit):
 
 
 @on_ranks(2)
+def test_a_gradient_assigned_after_a_step_is_new_though_backward_has_added_to_the_old_one():
+    parameter, optimizer = wrapped(divisor=1)
+    for _ in range(2):
+        backward(parameter, (5, 7))
+        parameter.grad = torch.ones(1)
+        optimizer.step()
+    assert parameter == -4
+
+
+@on_ranks(2)
+def test_sync_refuses_to_sum_what_the_class_has_summed():
+    net = lazyreduce.DistributedDataParallel(nn.Linear(1, 1), divisor=1)
+    net(torch.ones(1)).backward()
+    with pytest.raises(RuntimeError, match="counted again"):
+        lazyreduce.sync(net, divisor=1)
+
+
+@on_ranks(2)
+def test_an_explicit_sum_is_still_known_after_a_wrapper_that_takes_means_has_stepped():
+    parameter, optimizer = wrapped()
+    backward(parameter, (1, 1))
+    lazyreduce.sync(parameter, divisor=1)
+    optimizer.step()
+    backward(parameter, (1, 1))
+    with pytest.raises(RuntimeError, match="counted again"):
+        lazyreduce.sync(parameter, divisor=1)
+
+
+@on_ranks(2)
+def test_a_wrapper_lets_go_of_a_parameter_that_its_optimizer_has_dropped():
+    parameter, optimizer = wrapped()
+    watcher = weakref.ref(parameter.untyped_storage())
+    optimizer.param_groups[0]["params"] = [parameter := with_grad(1.0)]
+    optimizer.step()
+    assert watcher() is None
+
+
+@on_ranks(2)
 def test_an_unrelated_backward_changes_nothing():
     parameter, optimizer = wrapped(divisor=1)
     backward(parameter, (1, 2))

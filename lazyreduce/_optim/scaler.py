@@ -1,4 +1,4 @@
-"""The overflow check and the clipping norm, each taken for all ranks together."""
+"""A gradient scaler's overflow check and the clipping norm, each taken for all ranks together."""
 
 from typing import cast
 
@@ -16,6 +16,7 @@ from .._reducer.values import add_across_ranks, device_of
 
 
 def calling_scaler(plain_optimizer: Optimizer) -> GradScaler:
+    """Returns the scaler whose `step` has called the wrapper's, or raises if it cannot be used."""
     if (scaler := _torch.calling_scaler()) is None:
         raise RuntimeError(
             "only torch's GradScaler can step a wrapped optimizer. With another scaler, call "
@@ -30,7 +31,7 @@ def calling_scaler(plain_optimizer: Optimizer) -> GradScaler:
 
 
 def refuse_float16(optimizer: Optimizer) -> None:
-    """The scaler would refuse them only after the sync, where the other ranks cannot be told."""
+    """Raises for float16 gradients before the sync, while the other ranks can still be told."""
     if any(p.grad is not None and p.grad.dtype is torch.float16 for p in parameters_of(optimizer)):
         raise ValueError(
             "a GradScaler cannot unscale float16 gradients. Keep the parameters in float32, and "
@@ -41,7 +42,7 @@ def refuse_float16(optimizer: Optimizer) -> None:
 def find_overflow(
     state: GroupState, scaler: GradScaler, optimizer: Optimizer, unscale: bool, transport: str
 ) -> Tensor:
-    """1 if any rank has an inf or a NaN, or else 0. `scaler.update` will go by this too."""
+    """Returns 1 if any rank has an inf or a NaN, or else 0. `scaler.update` goes by this too."""
     if unscale:
         scaler.unscale_(optimizer)
     elif not _torch.has_unscaled(scaler, optimizer):
@@ -63,7 +64,7 @@ def total_norm(
     transport: str,
     norm_type: float = 2.0,
 ) -> Tensor:
-    """The norm of the gradients of all ranks' `own` parameters, and of the `replicated` ones."""
+    """Returns one norm over the gradients of `replicated`, and of every rank's `own`."""
     # One rank speaks for the replicas: others' norms might round differently.
     counted = replicated + own if state.group.rank == 0 else own
     grads = [p.grad for p in counted if p.grad is not None]

@@ -1,0 +1,215 @@
+"""The table of what is synced: one `Record` for each parameter, for all groups and entry points.
+
+A record is stored on its parameter (see identity.py), so it is freed with it, and it refers to no
+parameter, gradient or group. Syncs write to it through books.py, and autograd and the optimizers
+through hooks.py. Zeroing, clipping and assigning a gradient fire no hook. So a record holds only
+snapshots of the gradient, and `state_of_gradient` works out what has happened when it is asked.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from .._comm.group import Group
+from .._options import Verify
+from .._torch import version
+from .gradients import has_values
+from .identity import Snapshot, attributes_of, is_same_tensor, is_unchanged, snapshot_of
+from .manifest import Spec
+from .report import Report
+
+Value = TypeVar("Value")
+GroupRef = weakref.ref[Group]
+
+# Orders this process's syncs and optimizer steps. Every "at" in the table is a time on it.
+clock = itertools.count(1)
+
+
+def nobody() -> None:
+    """Takes the place of a weak reference to an object that does not exist."""
+
+
+class Call(NamedTuple):
+    """A sync or a broadcast, which says that its parameters are replicas."""
+
+    group: Callable[[], Group | None]
+    verify: Verify
+    keys: list[int]
+    specs: Sequence[Spec]  # In the order of `keys`. They have the parameters' names.
+
+
+# The `call` of a parameter that was passed in `exclude`, and so is each rank's own.
+EXCLUDED = Call(nobody, False, [], ())
+
+
+class Sync(NamedTuple):
+    """How a result was made. All parameters of one sync share this."""
+
+    at: int
+    factor: float  # How many times this rank's gradient counted.
+    took_mean: bool  # False for a sum or a divisor, which must not be applied twice.
+    is_explicit_sum: bool = False  # Taken by `lazyreduce.sync`, and followed without a tracker.
+    stepped: bool = False  # A wrapped optimizer has stepped on the result.
+    sharded: bool = False  # Only the parameter's owner has kept the result.
+
+
+@dataclass(slots=True)
+class Result:
+    """What one group's latest sync has left in a `.grad`, and what has happened to that since."""
+
+    sync: Sync
+    tracked: Callable[[], Any]  # The record's `tracked` at the time of the sync.
+    grad: Snapshot | None
+    parameter_version: int
+    # The gradient's version at an adapter's step. Another optimizer may step on the same sync.
+    version_at_step: int | None = None
+    placeholder: Snapshot | None = None  # The zeros that a rank holds for another rank's shard.
+    has_new_gradient: bool = False  # Autograd has computed one, if only for `autograd.grad`.
+    was_added_to: bool = False  # Backward has written it too. This is known only for a sum.
+    may_be_rebuilt: bool = False  # Backward may have moved the values into a new tensor.
+    # These two are tensors on a device, where reading them must wait until a sync has to know.
+    remains: bool | Tensor = True  # The gradient was not zeroed before backward added to it.
+    cancelled: bool | Tensor = False  # Backward has added exactly the negative of the result.
+
+
+@dataclass(slots=True)
+class Replica:
+    """What one group knows of a parameter that is meant to be equal on its ranks."""
+
+    shape: torch.Size
+    number: int | None = None  # The same on all ranks, and given once they have compared it.
+    equal_version: int | None = None  # Its version after a broadcast or a sharded step wrote it.
+    pinned: tuple[int, bytes, bytes | None] | None = None  # Version, spot check, full checksum.
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """All that lazyreduce knows of one parameter."""
+
+    call: Call | None = None  # The latest that was given the parameter.
+    synced_at: int = 0
+    stepped_at: int = 0
+    report: tuple[int, Report] | None = None  # The latest, after its time.
+    results: dict[GroupRef, Result] = field(default_factory=dict)
+    replicas: dict[GroupRef, Replica] = field(default_factory=dict)
+    # The gradient as backward wrote it since the last sync, as the last step of any optimizer left
+    # it, and as it was at `Tracker.mark`.
+    after_backward: Snapshot | None = None
+    after_step: Snapshot | None = None
+    marked: Snapshot | None = None
+    # The hooks that see backward coming: a weak reference to the one that wrappers and adapters
+    # keep, and the one that an explicit sum leaves for good. See hooks.py.
+    tracked: Callable[[], Any] = nobody
+    sum_hook: Any = None
+
+
+def record_of(parameter: Tensor) -> Record:
+    if not hasattr(attributes := attributes_of(parameter), "record"):
+        attributes.record = Record()
+    return cast(Record, attributes.record)
+
+
+def records_of(parameters: Sequence[Tensor]) -> list[Record]:
+    try:
+        return [parameter.__dict__.record for parameter in parameters]  # type: ignore[attr-defined]
+    except AttributeError:
+        return list(map(record_of, parameters))
+
+
+def put(by_group: dict[GroupRef, Value], group: GroupRef, value: Value) -> None:
+    """Stores a group's entry in a record, and makes room by dropping those of freed groups."""
+    if by_group and group not in by_group:
+        for freed in [known for known in by_group if known() is None]:
+            del by_group[freed]
+    by_group[group] = value
+
+
+def new_result(parameter: Tensor, record: Record, sync: Sync) -> Result:
+    return Result(sync, record.tracked, snapshot_of(parameter.grad), version(parameter))
+
+
+class GradientState(Enum):
+    """What a `.grad` is, as far as one group's syncs go."""
+
+    LOCAL = auto()  # None, or a gradient in which no result of this group is known to be.
+    SYNCED = auto()  # The tensor, or the None, that the sync left. It may have been clipped since.
+    STEPPED = auto()  # That tensor, after a wrapped optimizer has stepped on it.
+    REPLACED = auto()  # Assigned between the sync and its step, so perhaps made from the result.
+    CHANGED = auto()  # Backward has added to it, or it was zeroed, or written after a step.
+    PLACEHOLDER = auto()  # Zeros that `zero_grad` has made in the place of another rank's shard.
+
+
+def state_of_gradient(parameter: Tensor, result: Result | None) -> GradientState:
+    """Derives the state from identities and versions alone, so it never waits for a device."""
+    if result is None or result.tracked() is None:
+        return GradientState.LOCAL
+    grad, sync = parameter.grad, result.sync
+    if grad is None:
+        is_as_left = result.grad is None and not sync.stepped and result.remains is not False
+        return GradientState.SYNCED if is_as_left else GradientState.LOCAL
+    if result.placeholder and is_unchanged(grad, result.placeholder):
+        return GradientState.PLACEHOLDER
+    is_same = is_same_tensor(grad, result.grad)
+    is_used = sync.stepped or result.version_at_step is not None
+    if result.grad is None or (is_used and not is_same and not result.may_be_rebuilt):
+        return GradientState.LOCAL
+    if result.has_new_gradient:
+        # What `autograd.grad` returns may have been added by hand, even through `.data`. A mean
+        # can safely be taken again. For a sum that would raise, so there the version must tell.
+        is_changed = sync.took_mean or not is_unchanged(grad, result.grad)
+    else:
+        is_changed = result.remains is False
+    if is_changed or result.version_at_step not in (None, version(grad)):
+        return GradientState.CHANGED
+    if not is_same:
+        return GradientState.REPLACED
+    return GradientState.STEPPED if sync.stepped else GradientState.SYNCED
+
+
+def holds_result(parameter: Tensor, result: Result | None) -> bool:
+    """Whether the gradient may still contain the result. Finding out may wait for the device."""
+    state = state_of_gradient(parameter, result)
+    if result is None or state in (GradientState.LOCAL, GradientState.PLACEHOLDER):
+        return False
+    return _is_left_in(parameter.grad, result)
+
+
+def surely_holds_sum(parameter: Tensor, record: Record, result: Result) -> bool:
+    """Whether the gradient contains the result of a sum. Finding out may wait for the device.
+
+    Unlike `holds_result`, this gives the program the benefit of the doubt, since a loop around
+    `lazyreduce.sync` has no `zero_grad` of ours by which to say that it has started anew.
+    """
+    grad, sync = parameter.grad, result.sync
+    if sync.took_mean or sync.sharded or not (sync.is_explicit_sum or result.tracked()):
+        return False
+    if grad is not None and not result.was_added_to:
+        # After an update, a CUDA graph or the program may have written new values in place.
+        is_updated = version(parameter) != result.parameter_version or record.stepped_at > sync.at
+        if is_updated or sync.stepped or not is_same_tensor(grad, result.grad):
+            return False
+    return holds_result(parameter, result) if result.tracked() else _is_left_in(grad, result)
+
+
+def _is_left_in(grad: Tensor | None, result: Result) -> bool:
+    if grad is None or result.remains is False:
+        return False
+    return bool(result.cancelled | (result.remains & has_values(grad)))
+
+
+def note_whether_zeroed(result: Result, grad: Tensor, gradient: Tensor) -> None:
+    """Looks at `grad` just before backward adds `gradient` to it. This never waits for a device."""
+    if result.remains is False:
+        return
+    result.remains = (has_values(grad) & result.remains) | result.cancelled
+    if grad.is_cpu and not result.remains:
+        result.remains = False
+        return
+    total = grad + gradient if grad.layout is torch.strided else gradient + grad
+    result.cancelled = (result.remains & ~has_values(total)) | result.cancelled
