@@ -6,8 +6,7 @@ from ._ddp.switch import patch, switched_class
 from ._errors import DriftWarning, MismatchError, PeerError
 from ._init import init
 from ._lockstep import lockstep
-from ._optim.wrap import wrap_optimizer
-from ._optim.wrapper import WrappedOptimizer
+from ._optim.wrapper import WrappedOptimizer, wrap_optimizer
 from ._reducer.report import Report
 from ._replicas import broadcast, check_replicas
 from ._sync import last_report, overlap, sync

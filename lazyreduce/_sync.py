@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from ._errors import PeerError
 from ._options import SyncOptions, parse
 from ._reducer.agreement import Proposal, agree, checking, tell_of_failure
+from ._reducer.books import Occasion, latest_report
 from ._reducer.inventory import Inventory, Target, collect, named_parameters, scope_of
-from ._reducer.ledger import Occasion
 from ._reducer.overlap import Overlap
 from ._reducer.overlap_end import ending
 from ._reducer.plan import Weights
 from ._reducer.report import Report
-from ._reducer.state import GroupState, all_states, call
+from ._reducer.state import GroupState, call
 from ._reducer.steps import agreed_scaling, synchronize
 from ._torch import never_compiled
 
@@ -55,7 +55,7 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
     with call("sync", options) as state:
         with checking(state.group, "sync"):
             scope, checked = scope_of(target), parse(options)
-        return synchronize(state, scope, checked, Occasion.TOLD)
+        return synchronize(state, scope, checked, Occasion.SYNC)
 
 
 # The others may be waiting for a rank that has failed in a collective of the user's, and not come.
@@ -117,7 +117,7 @@ class overlap:
         running, self._overlap, options = self._overlap, None, self._options
         if error is None:
             with call("sync", {}, options) as state, ending(running):
-                self._report = synchronize(state, self._scope, options, Occasion.TOLD, running)
+                self._report = synchronize(state, self._scope, options, Occasion.SYNC, running)
             return
         if running is not None:
             running.abandon()
@@ -140,6 +140,4 @@ def last_report(target: Target) -> Report | None:
     Args:
         target: A module, wrapped or not, or anything else that `sync` takes.
     """
-    parameters = named_parameters(scope_of(target))[1]
-    found = [entry for state in all_states() for entry in state.reports.about(parameters)]
-    return max(found)[1] if found else None
+    return latest_report(named_parameters(scope_of(target))[1])

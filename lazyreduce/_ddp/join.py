@@ -5,7 +5,6 @@ the same collectives after each forward. Ours depend on the step, so the active 
 event (a forward, buffers, a sync, an optimizer's step), and the joined ranks follow it.
 """
 
-import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,13 +23,12 @@ from .._errors import MismatchError
 from .._optim.wrapper import WrappedOptimizer
 from .._options import Options
 from .._reducer.agreement import Proposal, agree, agree_on
-from .._reducer.books import Carried
+from .._reducer.books import EarlierResults, Occasion, earlier_results, keeping_reports
+from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, parameters_in, parameters_of, scope_of
-from .._reducer.ledger import Occasion, Reader
 from .._reducer.optimizer_state import copy_optimizer, layout_of
 from .._reducer.overlap import Overlap
 from .._reducer.records import DIFFERENT, same_unless_empty
-from .._reducer.report import Reports
 from .._reducer.state import GroupState, call
 from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, finish_sync, propose_sync
 from .._reducer.unsynced import optimizers_by_last_step
@@ -204,7 +202,7 @@ class ModelJoinHook(JoinHook):
         self.announcer, self._follower = announcer, len(announcer.followers)
         announcer.followers.append(self._follow)
         # While a reader exists, the ledger knows which gradients hold an earlier sync's result.
-        reader, syncer = Reader.of_module(self.wrapper.module, may_sum=True), self.wrapper._syncer
+        reader, syncer = Tracker.of_module(self.wrapper.module, may_sum=True), self.wrapper._syncer
         outer, syncer.join = syncer.join, self
         try:
             yield
@@ -285,10 +283,10 @@ class ModelJoinHook(JoinHook):
         """
         scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
 
-        def propose(ignored: frozenset[str]) -> Proposal[Carried, Inventory]:
+        def propose(ignored: frozenset[str]) -> Proposal[EarlierResults, Inventory]:
             inventory = collect(state.manifests, scope, options, ignored)
             among = 0 if has_joined else inventory.manifest.all_parameters
-            kept = Carried(state.ledger.carried(inventory.parameters, among))
+            kept = earlier_results(state, inventory.parameters, among)
             return Proposal("sync inside join", {}, inventory, kept, inventory)
 
         agreement = agree(state.group, "sync inside join", propose)
@@ -365,10 +363,9 @@ def _share_gradients(zero: Any, given: Options, announcement: Announcement) -> l
         source = int(announcement.first_active_rank)
         weight = float(state.group.rank == source)
         options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
-        agreement = agree_on_sync(state, scope_of(zero), options, Occasion.TOLD)
-        unreported = copy.copy(state)
-        unreported.reports = Reports()  # `last_report` stays that of the model's sync.
-        finish_sync(unreported, agreement, record=False)
+        agreement = agree_on_sync(state, scope_of(zero), options, Occasion.SYNC)
+        with keeping_reports(agreement.local.inventory.parameters):
+            finish_sync(state, agreement, record=False)
         return list(state.group.exchange(_numeric_settings(zero) if weight else None)[source])
 
 
@@ -497,6 +494,6 @@ def _counting_depth(group: Any) -> Iterator[int]:
 def _refuse_wrapped_optimizers(wrappers: list[Any]) -> None:
     """Raises if a wrapped optimizer steps these models: torch's loop would not hear of it."""
     parameters = set(map(id, parameters_in(wrappers)))
-    for reader in set(Reader.everyone) - {wrapper._syncer.reader for wrapper in wrappers}:
+    for reader in set(Tracker.everyone) - {wrapper._syncer.reader for wrapper in wrappers}:
         if not parameters.isdisjoint(map(id, reader.parameters())):
             raise RuntimeError(_WRAPPED_OPTIMIZER)

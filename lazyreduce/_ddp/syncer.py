@@ -11,9 +11,10 @@ from .. import _torch
 from .._errors import abridge
 from .._options import Options
 from .._reducer.agreement import all_have_come
+from .._reducer.books import Occasion
 from .._reducer.forecast import Forecast
+from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
-from .._reducer.ledger import Occasion, Reader
 from .._reducer.overlap import Overlap, begin_overlap
 from .._reducer.overlap_end import ending
 from .._reducer.state import call, state_of
@@ -46,7 +47,7 @@ class Syncer:
     def __init__(self, overlaps: bool) -> None:
         self.overlaps = overlaps
         self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
-        self.reader: Reader | None = None  # Makes the ledger notice a sum that is synced twice.
+        self.reader: Tracker | None = None  # Makes the ledger notice a sum that is synced twice.
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
@@ -56,7 +57,7 @@ class Syncer:
     def note_forward(self, module: nn.Module, options: Options) -> None:
         self._module, self._options = weakref.ref(module), _without_modules(options)
         if self.reader is None and not options.takes_mean:
-            self.reader = Reader.of_module(module, may_sum=True)
+            self.reader = Tracker.of_module(module, may_sum=True)
 
     def begin(self, pending: PendingSync) -> None:
         """Starts to send gradients during the running pass, if the wrapper overlaps."""

@@ -23,12 +23,12 @@ from .._comm.nccl import current_stream
 from .._errors import abridge
 from .._options import Options
 from . import books
+from .books import Occasion
 from .early import EarlyTransfers, is_early_result, views_of
 from .forecast import EarlyBucket
 from .gradients import is_fit
 from .hooks import _hook_for, weakly
 from .inventory import Inventory, Scope, collect, parameters_of
-from .ledger import Occasion
 from .plan import Scaling
 from .records import indices_in, mask_at, mask_of
 from .state import GroupState, state_of

@@ -16,12 +16,11 @@ from .._errors import MismatchError
 from .._options import Options
 from . import books, explain
 from .agreement import Agreement, Proposal, agree
+from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
-from .drift import Readings, common_readings
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
 from .inventory import Inventory, Scope, collect
-from .ledger import Facts, Occasion
 from .manifest import Manifest
 from .overlap import Overlap
 from .overlap_end import (
@@ -32,14 +31,12 @@ from .overlap_end import (
     sent_early,
 )
 from .plan import Scaling, Weights, scaling_of
-from .records import Holders, empty, indices_in, joined, mask_of, union
+from .records import Holders, indices_in, joined, mask_of, union
 from .reduce import Reduction
 from .report import Report
 from .state import GroupState, refuse_to_train_alone
 from .values import sync_buffers
-from .verify import Unverified
-
-_NOTHING_TO_VERIFY = empty(Unverified)
+from .verify import ReplicaMessage
 
 
 class SyncMessage(NamedTuple):
@@ -52,9 +49,8 @@ class SyncMessage(NamedTuple):
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
     real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
     overlap: OverlapMessage
-    unverified: Unverified
-    drift: Annotated[Readings, common_readings]
-    ledger: Facts
+    replicas: ReplicaMessage
+    ledger: GradientMessage
     inline: Inline
     extra: Any  # The entry point's own record.
 
@@ -131,10 +127,6 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     facts, placeholders, factor = books.survey(state, inventory, options, occasion, held)
-    unverified, readings = _NOTHING_TO_VERIFY, {}
-    if options.verify and state.group.size > 1:
-        unverified = state.replicas.message(inventory)
-        readings = state.drift.readings()
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -143,8 +135,7 @@ def propose_sync(
         formats=[tuple(found) for found in gradients.formats] if held else [],
         real=gradients.present & ~placeholders if placeholders else gradients.present,
         overlap=early,
-        unverified=unverified,
-        drift=readings,
+        replicas=state.replicas.message(inventory, options.verify),
         ledger=facts,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
         extra=extra,
@@ -164,7 +155,7 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync
     held = merged.held.within(pending & merged.real)
     reduced = held.anywhere | early
     unused = merged.idle & pending & ~reduced
-    _compare_replicas(state, agreement, pending, reduced)
+    state.replicas.compare(inventory, merged.replicas, pending, reduced, options.verify)
     if unused and options.unused == "error" and merged.weights.total:
         raise MismatchError(explain.unused_parameters(manifest.names(indices_in(unused))))
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
@@ -200,7 +191,7 @@ class CheckedSync:
         if merged.ledger.synced and not self.pending:  # This call has found nothing to do.
             return Outcome(report, local.earlier_factor)
         factor = scaling.before(options.weight) * scaling.after
-        state.reports.note(inventory, report)
+        books.note_report(inventory, report)
         books.note_sync(state, inventory, options, local.occasion, merged.ledger, factor, record)
         return Outcome(report, factor)
 
@@ -252,15 +243,3 @@ def agreed_scaling(
         return scaling_of(weights, options, manifest.grad_dtypes)
     except ValueError as error:
         raise state.group.on_all_ranks(error) from None
-
-
-def _compare_replicas(
-    state: GroupState, agreement: Agreement[SyncMessage, PreparedSync], pending: int, trained: int
-) -> None:
-    """Compares new parameters in full, and moves the drift watch on."""
-    merged, inventory = agreement.merged, agreement.local.inventory
-    unverified, verify = merged.unverified, agreement.local.options.verify
-    if state.replicas.verify(state.group, inventory, unverified, pending):
-        unverified = state.replicas.message(inventory)
-    if verify and pending and state.group.size > 1 and not unverified.new:
-        state.drift.synced(inventory, unverified.fingerprint, merged.drift, trained, verify)

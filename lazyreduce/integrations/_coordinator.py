@@ -19,12 +19,13 @@ from torch.nn.utils import clip_grads_with_norm_
 from .._comm.group import Group
 from .._ddp.module import with_comm_hook
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
-from .._optim import joint
+from .._optim.scaler import find_overflow, total_norm
 from .._options import Options
+from .._reducer import books
 from .._reducer.agreement import Agreement, Envelope, Proposal, agree, check_globs
+from .._reducer.books import Occasion
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect, parameters_of, scope_of
-from .._reducer.ledger import Occasion
 from .._reducer.overlap import Overlap, begin_overlap
 from .._reducer.overlap_end import ending
 from .._reducer.plan import Weights, scaling_of
@@ -133,12 +134,12 @@ class Coordinator:
         """
         with call("sync", {}, self._options) as state:
             if optimizer is not None:
-                state.ledger.about_to_use(parameters_of(optimizer))
+                books.forget_used_means(state, parameters_of(optimizer))
             is_ready = self._has_just_clipped and action == "step" and loss is None
-            if not is_ready or state.ledger.with_local_gradients(self.models.shared_parameters()):
+            if not is_ready or books.with_local_gradients(state, self.models.shared_parameters()):
                 loss = self._wait_for_all(state, action, loss)
             if optimizer is not None:
-                state.ledger.used(parameters_of(optimizer))
+                books.note_adapter_step(state, parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
         if action == "step":
@@ -170,7 +171,7 @@ class Coordinator:
         parameters = parameters_of(optimizer)
         scaler.scale(torch.empty(0, device=device_of(parameters)))
         with call("sync", {}, self._options) as state:
-            found = joint.find_overflow(state, scaler, optimizer, False, self._options.transport)
+            found = find_overflow(state, scaler, optimizer, False, self._options.transport)
             # A scaler that has yet to unscale looks at the gradients again, and must find it there.
             for grad in islice((p.grad for p in parameters if p.grad is not None), 1):
                 values_of(grad).masked_fill_(found.bool().to(grad.device), math.nan)
@@ -193,7 +194,7 @@ class Coordinator:
         own = [parameter for parameter in parameters if id(parameter) in local]
         replicas = [parameter for parameter in parameters if id(parameter) not in local]
         with call("clip", {}, self._options) as state:
-            norm = joint.total_norm(state, replicas, own, self._options.transport, float(norm_type))
+            norm = total_norm(state, replicas, own, self._options.transport, float(norm_type))
         norm = norm.to(torch.promote_types(replicas[0].real.dtype, torch.float32))
         clip_grads_with_norm_(parameters, max_norm, norm)
         return norm
@@ -201,7 +202,7 @@ class Coordinator:
     @never_compiled
     def after_step(self, optimizer: Any) -> None:
         """The step itself may have changed the gradients. What is written from now on is new."""
-        state_of(self._options.group).ledger.used(parameters_of(optimizer))
+        books.note_adapter_step(state_of(self._options.group), parameters_of(optimizer))
 
     def averaging(
         self, closure: Callable[[], Any], optimizer: Any, scaler: Any = None
@@ -296,7 +297,7 @@ class Coordinator:
             buffers=None,
             comm_hook=None,
         )
-        synchronize(state, _scope_of(models), options, Occasion.TOLD)
+        synchronize(state, _scope_of(models), options, Occasion.SYNC)
 
 
 def _scope_of(models: list[nn.Module]) -> Scope:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 
 from .._options import Options
-from .._reducer.edits import BackwardWrites
+from .._reducer.hooks import Tracker
 from .._reducer.inventory import (
     globs_in,
     ids_in,
@@ -17,7 +17,6 @@ from .._reducer.inventory import (
     named_tensors,
     parameters_in,
 )
-from .._reducer.ledger import Reader
 from .._reducer.records import mask_at, mask_of
 
 
@@ -26,8 +25,7 @@ class Models:
 
     def __init__(self, options: Options) -> None:
         self.options, self.globs = options, globs_in(options.exclude)
-        self._models: list[tuple[weakref.ref[nn.Module], Reader]] = []
-        self._writes: list[BackwardWrites] = []  # One for each model.
+        self._models: list[tuple[weakref.ref[nn.Module], Tracker]] = []
         self._deferred: list[nn.Module] = []
 
     def __len__(self) -> int:
@@ -38,10 +36,9 @@ class Models:
 
     def add(self, model: nn.Module) -> None:
         if model not in self:
-            reader = Reader.of_module(model, may_sum=not self.options.takes_mean)
+            reader = Tracker.of_module(model, may_sum=not self.options.takes_mean)
             self._models.append((weakref.ref(model), reader))
-            self._writes.append(BackwardWrites())
-            self._writes[-1].follow(parameters_in([model]))
+            reader.follow_writes()
 
     def alive(self) -> int:
         return mask_at(self._living())
@@ -115,8 +112,8 @@ class Models:
 
     def follow_backward(self) -> None:
         """Parameters may have been added or replaced since the last time."""
-        for number, model in self._living().items():
-            self._writes[number].follow(parameters_in([model]))
+        for _, reader in self._models:
+            reader.follow_writes()
 
     def _matches(self, models: list[nn.Module]) -> dict[str, list[Tensor]]:
         named = [entry for model in models if self.globs for entry in named_tensors(model)]
