@@ -137,6 +137,8 @@ def _survey_results(
                 zeroed_shards.append(i)
         if not takes_mean and _is_summed(group, parameter, record, result if is_judged else None):
             twice.append(i)
+    if not (synced or twice or stale_shards or zeroed_shards or placeholders):
+        return _NOTHING_KNOWN
     mask = mask_at(synced)
     message = GradientMessage(
         synced=mask,
@@ -356,11 +358,14 @@ def note_wrapped_step(
 
 def note_zeroed(parameters: list[Tensor], placeholders: list[Tensor]) -> None:
     """Notes a wrapped optimizer's `zero_grad`, so that nothing has to look at the values."""
-    for record in records_of(parameters):
+    for parameter, record in zip(parameters, records_of(parameters)):
         record.after_backward = None
-        if record.results:
-            for result in record.results.values():
-                result.remains = result.cancelled = False
+        if not record.results:
+            continue
+        if parameter.grad is None:  # This lets the next survey end at once.
+            record.results.clear()
+        for result in record.results.values():
+            result.remains = result.cancelled = False
     for parameter in placeholders:
         for result in record_of(parameter).results.values():
             result.placeholder = snapshot_of(parameter.grad)

@@ -158,8 +158,10 @@ class _TrackedParameter(_Hook):
             self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
 
     def _gradient_comes(self, gradient: Tensor | None) -> None:
-        results, grad = self._record.results, self._parameter.grad
-        for group, result in list(results.items()) if gradient is not None else ():
+        if gradient is None or not (results := self._record.results):
+            return
+        grad = self._parameter.grad
+        for group, result in list(results.items()):
             if result.tracked() is not self:
                 continue
             state = state_of_gradient(self._parameter, result) if grad is not None else None
@@ -173,7 +175,7 @@ class _TrackedParameter(_Hook):
             is_in_place = grad.layout is torch.strided and not torch.is_grad_enabled()
             result.may_be_rebuilt |= not (is_in_place and is_same_tensor(grad, result.grad))
             if self.checks_zeroing:
-                note_whether_zeroed(result, grad, cast(Tensor, gradient))
+                note_whether_zeroed(result, grad, gradient)
 
 
 class SumHook(_Hook):
