@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from .. import _torch
 from .._errors import abridge
 from .._options import Options
-from .._reducer.agreement import all_have_come
 from .._reducer.early_begin import try_overlap
 from .._reducer.early_ending import restoring_on_error
 from .._reducer.early_overlap import Overlap
+from .._reducer.events import DONE, Event, meet
 from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
 from .._reducer.ledger import Occasion, Reader
 from .._reducer.state import call, state_of
@@ -21,6 +21,7 @@ from .._reducer.steps import agree_on_sync, finish_sync
 from .join import ModelJoinHook
 from .trigger import PendingSync
 
+_IN_DOUBT = Event("backward", is_in_doubt=True)
 _STEP_LATER = "Step after backward; to save memory, use wrap_optimizer(shard=True). It concerns"
 
 
@@ -76,13 +77,13 @@ class Syncer:
 
             some_have_joined = False
             if self.join:
-                if (announcement := self.join.announce("sync", is_in_doubt)) is None:
+                if (meeting := self.join.announce("backward", is_in_doubt)) is None:
                     return
-                some_have_joined = announcement.some_have_joined
-            elif is_in_doubt and not all_have_come(state.group, "backward in doubt"):
+                some_have_joined = DONE in meeting.later
+            elif is_in_doubt and not meet(state.group, "backward in doubt", {}, _IN_DOUBT):
                 return
             if self.join and some_have_joined:
-                self.join.sync(state, self._options, check)
+                self.join.sync(state, self._options, early, check)
             else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, early, check)

@@ -74,7 +74,7 @@ def try_overlap(scope: Scope, options: Options, kind: str) -> Overlap | None:
 
     def agree_and_start() -> Sender | None:
         with contextlib.suppress(ValueError):  # A bad option, likewise.
-            if agreement := try_to_agree(group, proposal):
+            if agreement := try_to_agree(group, "overlap", lambda _: proposal):
                 return _start_sending(state, agreement, options, stream)
         return None
 

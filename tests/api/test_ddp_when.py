@@ -402,7 +402,7 @@ def test_a_lone_pass_through_the_module_is_not_paired_with_the_others_stored_los
 @on_ranks(2)
 def test_the_other_ranks_are_asked_only_in_doubt():
     net = DDP(Model())
-    with mock.patch("lazyreduce._ddp.syncer.all_have_come", return_value=True) as asking:
+    with mock.patch("lazyreduce._ddp.syncer.meet", return_value=True) as asking:
         LOSSES["stored"](net, data(0)).backward()
         assert not asking.called
         net(data(0))
