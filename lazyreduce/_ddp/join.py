@@ -2,11 +2,10 @@
 
 Ranks that still have data are *active*, and the others have *joined*. torch's joined ranks expect
 the same collectives after each forward. Ours depend on the step, so the active ranks announce each
-event (a forward, buffers, a sync, an optimizer's step), and the joined ranks follow it.
+of its events (see `_reducer/events.py`), and the joined ranks wait at "done" and follow them.
 """
 
 import copy
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,21 +19,26 @@ from torch.distributed.algorithms.join import Join, JoinHook
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
-from .._errors import MismatchError
 from .._optim.wrapper import WrappedOptimizer
 from .._options import Options
 from .._reducer.agreement import Proposal, agree, agree_on
 from .._reducer.books import Carried
+from .._reducer.early_ending import Early
+from .._reducer.events import DONE, Event, Meeting, different_events, meet
 from .._reducer.inventory import Inventory, collect, parameters_in, parameters_of, scope_of
 from .._reducer.ledger import Occasion, Reader
 from .._reducer.optimizer_state import copy_optimizer, layout_of
-from .._reducer.records import DIFFERENT, same_unless_empty
 from .._reducer.report import Reports
 from .._reducer.state import GroupState, call
 from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, finish_sync, propose_sync
 from .._reducer.unsynced import optimizers_by_last_step
 from .._replicas import copy_replica, share_buffers
 
+_DIFFERENT_EVENTS = (
+    "inside join, the ranks that still have data are at different points; no gradient was changed.",
+    "Run the same passes and steps on each of them, through the same models.",
+)
+_EXHAUSTED = "a rank has exhausted its inputs, so throw_on_early_termination stops them all."
 _ONE_BACKWARD = (
     "beside joinables other than lazyreduce's class and ZeroRedundancyOptimizer, each forward that "
     "syncs needs exactly one backward pass. Validate under torch.no_grad(), add the losses up, or "
@@ -55,24 +59,12 @@ _entered_groups: list[Any] = []  # The process group of each Join that this rank
 # Announcing events.
 
 
-class Announcement(NamedTuple):
-    """What each rank says before an event. The annotations say how the ranks' values merge."""
-
-    # The event's kind, and the index of the follower that handles it. Empty on a joined rank.
-    event: Annotated[Any, same_unless_empty] = ()
-    first_active_rank: Annotated[float, min] = math.inf
-    some_have_joined: Annotated[bool, any] = False
-    # A backward pass is in doubt if it may be the work of one rank alone; see trigger.py.
-    some_are_in_doubt: Annotated[bool, any] = False
-    some_are_certain: Annotated[bool, any] = False
-
-
 class Announcer:
     """Passes events from the active ranks to the joined ones, during one `with Join(...)`."""
 
     def __init__(self, options: Options, throws: bool, depth: int) -> None:
         # On a joined rank, each follower handles the events of one model or optimizer.
-        self.followers: list[Callable[[str, Announcement], None]] = []
+        self.followers: list[Callable[[Meeting], None]] = []
         self.has_joined = False
         self._options, self._throws = options, throws
         self._terms = {"throw_on_early_termination": throws, "nested joins (use one Join)": depth}
@@ -94,48 +86,31 @@ class Announcer:
     def before_backward(self) -> None:
         """Does nothing, unless joined ranks wait in torch's loop."""
 
-    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Announcement | None:
-        """Returns the merged announcement, or None for a pass in doubt that others do not share."""
+    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Meeting | None:
+        """Returns None for a backward pass in doubt that the other active ranks do not share."""
         self._forwards_since_event = 0
-        return self._exchange(
-            Announcement(
-                (kind, follower), some_are_in_doubt=is_in_doubt, some_are_certain=not is_in_doubt
-            )
-        )
+        return self._meet(Event(kind, follower, is_in_doubt))
 
     def follow_next(self) -> str | None:
         """Follows one event on a joined rank. Returns its kind, or None once all have joined."""
         self.has_joined = True
-        merged = self._exchange(Announcement(some_have_joined=True))
-        if merged is None or not merged.event:
+        meeting = self._meet(DONE)
+        if meeting is None or meeting.event == DONE:
             return None
-        (kind, follower), self._has_followed = merged.event, True
-        self.followers[follower](kind, merged)
-        return str(kind)
+        self._has_followed = True
+        self.followers[meeting.event.target](meeting)
+        return meeting.event.kind
 
-    def _exchange(self, mine: Announcement) -> Announcement | None:
+    def _meet(self, event: Event) -> Meeting | None:
         with call("join", {}, self._options) as state:
-            group = state.group
-            mine = mine._replace(first_active_rank=group.rank) if mine.event else mine
-            merged = agree_on(group, "join", self._terms, mine)
-            # Ranks whose pass was theirs alone withdraw, and the others wait for their next event.
-            while merged.some_are_in_doubt and (
-                merged.some_are_certain or merged.event is DIFFERENT
-            ):
-                if mine.some_are_in_doubt:
-                    return None
-                merged = agree_on(group, "join", self._terms, mine)
-            if merged.event is DIFFERENT:
-                raise MismatchError(
-                    "inside join, the ranks that still have data are at different points; no "
-                    "gradient was changed. Run the same passes and steps on each of them."
-                )
-            if self._throws and merged.event and merged.some_have_joined:
-                error = RuntimeError(
-                    "a rank has exhausted its inputs, so throw_on_early_termination stops them all."
-                )
-                raise group.on_all_ranks(error)
-            return merged
+            meeting = meet(state.group, "join", self._terms, event)
+            if meeting is None or not meeting.later:
+                return meeting
+            if meeting.later != [DONE]:
+                raise different_events(state.group, event, *_DIFFERENT_EVENTS)
+            if self._throws:
+                raise state.group.on_all_ranks(RuntimeError(_EXHAUSTED))
+            return meeting
 
 
 class TorchLoopAnnouncer(Announcer):
@@ -162,11 +137,11 @@ class TorchLoopAnnouncer(Announcer):
         if not self._is_in_round:
             raise RuntimeError(_ONE_BACKWARD)
 
-    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Announcement | None:
+    def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Meeting | None:
         self.before_forward(follower)
-        merged = super().announce(kind, follower, is_in_doubt)
-        self._is_in_round = merged is None or kind == "buffers"
-        return merged
+        meeting = super().announce(kind, follower, is_in_doubt)
+        self._is_in_round = meeting is None or kind == "buffers"
+        return meeting
 
     def follow_round(self) -> None:
         while (kind := self.follow_next()) == "buffers":
@@ -176,7 +151,7 @@ class TorchLoopAnnouncer(Announcer):
 
     def before_exit(self) -> None:
         """Raises on all ranks if joined ones still wait for a backward pass that will not come."""
-        if self._is_in_round and (merged := self.announce("exit", 0)) and merged.some_have_joined:
+        if self._is_in_round and (meeting := self.announce("exit", 0)) and DONE in meeting.later:
             raise RuntimeError(_ONE_BACKWARD)
 
 
@@ -218,7 +193,7 @@ class ModelJoinHook(JoinHook):
     def after_forward(self, awaits_backward: bool) -> None:
         self.announcer.after_forward(self._follower, awaits_backward)
 
-    def announce(self, kind: str, is_in_doubt: bool = False) -> Announcement | None:
+    def announce(self, kind: str, is_in_doubt: bool = False) -> Meeting | None:
         return self.announcer.announce(kind, self._follower, is_in_doubt)
 
     def main_hook(self) -> None:
@@ -246,7 +221,11 @@ class ModelJoinHook(JoinHook):
         wrapper._syncer.await_buffer_futures()
 
     def sync(
-        self, state: GroupState, given: Options, check: Callable[[Inventory], None] | None = None
+        self,
+        state: GroupState,
+        given: Options,
+        early: Early | None = None,
+        check: Callable[[Inventory], None] | None = None,
     ) -> None:
         """Syncs once some ranks have joined. Every rank must call this.
 
@@ -263,7 +242,7 @@ class ModelJoinHook(JoinHook):
             inventory = collect(state.manifests, scope, options, ignored)
             if check:
                 check(inventory)
-            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD)
+            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD, early)
             if has_joined:  # This rank does not know what the others have frozen since.
                 proposal.message = proposal.message._replace(idle=0)
             return proposal
@@ -294,11 +273,11 @@ class ModelJoinHook(JoinHook):
                 # The sync writes in place, and this rank gets its own tensor back after the join.
                 parameter.grad = parameter.grad.clone()
 
-    def _follow(self, kind: str, _: Announcement) -> None:
-        wrapper = self.wrapper
+    def _follow(self, meeting: Meeting) -> None:
+        wrapper, kind = self.wrapper, meeting.event.kind
         if kind == "buffers":
             wrapper._share_buffers()
-        elif kind == "sync":
+        elif kind == "backward":
             options = wrapper._current_options()
             with call("sync", {}, options) as state:
                 self.sync(state, options)
@@ -335,14 +314,14 @@ def _follow_steps(zero: Any, announcer: Announcer, options: Options) -> Removabl
     @_torch.never_compiled
     def after_local_step(*_: Any) -> None:
         """Runs after a closure's backward, and before the shards are broadcast."""
-        merged = None if announcer.has_joined else announcer.announce("step", follower)
-        if merged and merged.some_have_joined:
-            _share_gradients(zero, options, merged)
+        meeting = None if announcer.has_joined else announcer.announce("step", follower)
+        if meeting and DONE in meeting.later:
+            _share_gradients(zero, options, meeting.first_rank)
 
-    def follow(_: str, announcement: Announcement) -> None:
+    def follow(meeting: Meeting) -> None:
         own_settings = [dict(group) for group in zero.param_groups]
         zero.zero_grad()
-        _apply_settings(zero, _share_gradients(zero, options, announcement))
+        _apply_settings(zero, _share_gradients(zero, options, meeting.first_rank))
         zero.step()
         _apply_settings(zero, own_settings)
 
@@ -351,13 +330,12 @@ def _follow_steps(zero: Any, announcer: Announcer, options: Options) -> Removabl
     return handle
 
 
-def _share_gradients(zero: Any, given: Options, announcement: Announcement) -> list[dict[str, Any]]:
-    """Gives all ranks the first active rank's gradients, and returns its optimizer's settings.
+def _share_gradients(zero: Any, given: Options, source: int) -> list[dict[str, Any]]:
+    """Gives all ranks the gradients of the active rank `source`, and returns its optimizer's settings.
 
     Only the active ranks have unscaled and clipped the gradients, and run a scheduler.
     """
     with call("join", {}, given) as state:
-        source = int(announcement.first_active_rank)
         weight = float(state.group.rank == source)
         options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
         agreement = agree_on_sync(state, scope_of(zero), options, Occasion.TOLD)

@@ -23,7 +23,7 @@ class Envelope(NamedTuple):
     strides_digest: Annotated[bytes, same] = b""
     matched_globs: Annotated[int, union] = 0
     message: Any = None
-    is_tentative: Annotated[bool, any] = False  # The rank goes on without it, if need be.
+    is_tentative: Annotated[bool, any] = False  # From a rank in `try_to_agree`.
 
     def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
         # Under another digest, the message may be of another kind.
@@ -95,17 +95,17 @@ def agree(
 
 
 def try_to_agree(
-    group: Group, proposal: Proposal[Message, Kept]
+    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Message, Kept]]
 ) -> Agreement[Message, Kept] | None:
-    """None unless all ranks try the same. Those that have come for an `agree` wait on for it."""
+    """Like `agree`, but returns None if the proposals differ.
+
+    A rank that is in `agree` then does not raise, but waits on for this rank's next agreement.
+    """
+    with checking(group, operation), profiled("collect"):
+        proposal = propose(frozenset())
+        envelope = proposal.envelope()._replace(is_tentative=True)
     with profiled("agree"):
-        merged = _merge(group, proposal.envelope()._replace(is_tentative=True))
-    return proposal.accepted(group, merged)
-
-
-def all_have_come(group: Group, operation: str) -> bool:
-    """False if some rank has come for an `agree` instead, which it goes on waiting for."""
-    return try_to_agree(group, Proposal(operation, {}, None, None, None)) is not None
+        return proposal.accepted(group, _merge(group, envelope))
 
 
 def agree_on(group: Group, operation: str, terms: dict[str, Any], message: Message) -> Message:
@@ -164,7 +164,8 @@ def _merge(group: Group, envelope: Envelope) -> Envelope:
     plain = on_the_wire(envelope)
     while True:
         merged = from_the_wire(envelope, group.merge(plain, envelope.merged))
-        if envelope.is_tentative or not merged.is_tentative:
+        some_withdraw = merged.is_tentative and merged.digest is DIFFERENT
+        if envelope.is_tentative or not some_withdraw:
             return merged
 
 

@@ -1,0 +1,107 @@
+"""The events of a training step, and how the ranks find out whether they are at the same one.
+
+A step passes through `KINDS` in order. A rank that has skipped a forward or a backward, or has left
+a `Join`, is waiting at a later event than the others. Each rank calls `meet` with its own event,
+and all learn the earliest. That one happens, with the waiting ranks taking part, and these then
+call `meet` again.
+
+`sync` and the wrapped optimizer need no events, since every rank calls them in every step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+from .._comm.group import Group
+from .._errors import MismatchError, compose, name_ranks, ranks_by_value
+from .agreement import Agreement, Envelope, Proposal, agree, try_to_agree
+
+# Each kind, with what an error says of a rank that is there.
+KINDS = {
+    "forward": "about to run a forward",
+    "buffers": "about to broadcast buffers",
+    "backward": "at the end of backward",
+    "clip": "about to clip",
+    "step": "about to step",
+    "exit": "about to leave join",
+    "done": "done",  # The rank has run out of data, and only follows the others.
+}
+_ORDER = {kind: position for position, kind in enumerate(KINDS)}
+
+
+class Event(NamedTuple):
+    kind: str
+    target: int = 0  # The number of the model or the optimizer, where there are several.
+    # True for a backward pass that may be the work of this rank alone. Such an event happens only
+    # if every rank that is not done is at it, and in doubt too.
+    is_in_doubt: bool = False
+
+
+DONE = Event("done")
+
+
+@dataclass(slots=True)
+class Meeting:
+    """What every rank knows after `meet`."""
+
+    event: Event  # The earliest that any rank is at, and so the one that happens now.
+    first_rank: int  # Of the ranks at that event.
+    later: list[Event]  # Where the other ranks are waiting.
+    details: Any  # The ranks' details, merged.
+    agreement: Agreement[Any, Any] | None  # Set if all ranks have brought the same proposal.
+
+
+def meet(
+    group: Group,
+    operation: str,
+    terms: dict[str, Any],
+    event: Event,
+    prepare: Callable[[], tuple[Any, Proposal[Any, Any] | None]] = lambda: (None, None),
+    *,
+    is_optional: bool = False,
+) -> Meeting | None:
+    """Waits until every rank is at some event. `operation` and `terms` must be equal on all.
+
+    `prepare` returns a record of details for the others, and the proposal that this rank would
+    make for its event. As a rule all ranks bring the same, which saves an agreement.
+
+    Returns None if this rank withdraws, and the others then wait on for its next call. An optional
+    event is withdrawn if a rank is in another call of lazyreduce; one in doubt also if a rank is at
+    another event. Any other event raises MismatchError in the first case.
+    """
+
+    def propose(_: object) -> Proposal[_Arrival, Proposal[Any, Any] | None]:
+        details, proposal = prepare()
+        envelope = proposal.envelope() if proposal else Envelope(b"")
+        arrival = _Arrival({tuple(event): group.rank}, details, envelope)
+        return Proposal(operation, terms, None, arrival, proposal)
+
+    agree_or_withdraw = try_to_agree if is_optional or event.is_in_doubt else agree
+    while agreed := agree_or_withdraw(group, operation, propose):
+        first_ranks, details, envelope = agreed.merged
+        events = sorted(map(Event._make, first_ranks), key=lambda e: (_ORDER[e.kind], e.target))
+        active = [other for other in events if other != DONE]
+        if len(active) < 2 or not any(other.is_in_doubt for other in active):
+            agreement = agreed.local.accepted(group, envelope) if agreed.local else None
+            return Meeting(events[0], first_ranks[events[0]], events[1:], details, agreement)
+        if event.is_in_doubt:
+            break
+    return None
+
+
+def different_events(group: Group, mine: Event, headline: str, cure: str) -> MismatchError:
+    """Returns an error that says where each rank is. Every rank must call this."""
+    events = ranks_by_value(group.ranks, group.exchange(tuple(mine)))
+    lines = [f"{name_ranks(ranks)} {KINDS[kind]}" for (kind, *_), ranks in events.items()]
+    return MismatchError(compose(headline, lines, cure))
+
+
+def _first_rank_of_each(messages: Sequence[dict[Any, int]]) -> dict[Any, int]:
+    """The messages come in the order of their ranks, so an earlier entry replaces a later one."""
+    return {event: rank for message in reversed(messages) for event, rank in message.items()}
+
+
+class _Arrival(NamedTuple):
+    first_ranks: Annotated[dict[Any, int], _first_rank_of_each]  # By event, as a plain tuple.
+    details: Any
+    proposal: Envelope
