@@ -256,13 +256,11 @@ class _CallWatcher:
         self._module, self.replaced = module, replaced
         self.notify: Callable[[], None] | None = notify
 
-    @_disable_dynamo(recursive=False)
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._note_call()(*args, **kwargs)
-
+    # As a property, this leaves no frame of ours around the forward, for the compiler to trace.
+    @property
     @_disable_dynamo
-    def _note_call(self) -> Any:
-        """Returns what would have been called without this watcher."""
+    def __call__(self) -> Any:
+        """Notes the call, and returns what would have been called without this watcher."""
         # A clone that has copied the module's `__dict__` comes here too, and must run itself.
         caller: Any = _caller(nn.Module, "_wrapped_call_impl")
         caller = self._module() if caller is None else caller
@@ -287,6 +285,11 @@ def _instances_of(kind: type, having: str) -> list[Any]:
 def torchs_wrappers() -> list[nn.Module]:
     """All wrappers that torch's own class has built."""
     return _instances_of(TorchDDP, "reducer")
+
+
+def calling_wrapper() -> nn.Module | None:
+    """The wrapper, of torch's class or ours, whose forward is running in this thread."""
+    return _caller(TorchDDP, "forward")
 
 
 def all_norm_layers() -> list[Any]:
