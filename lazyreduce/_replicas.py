@@ -1,6 +1,6 @@
 """Making the ranks' models equal, and checking that they are."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
@@ -85,31 +85,39 @@ def copy_replica(
     return inventory
 
 
-class _Sources(NamedTuple):
+class BufferSources(NamedTuple):
+    """The ranks whose buffers count, which are those with a `weight` above 0."""
+
     weights: Weights
-    last_rank: Annotated[int, max]  # Of those with a weight above 0.
+    last_rank: Annotated[int, max]
+
+
+def propose_buffers(
+    state: GroupState, module: nn.Module, options: Options, ignored: Collection[str] = ()
+) -> Proposal[BufferSources, Inventory]:
+    rank, weight = state.group.rank, options.weight
+    sources = BufferSources(Weights.of(rank, weight), rank if weight else -1)
+    terms = {name: getattr(options, name) for name in ("buffers", "transport", "bucket_mb")}
+    options = options if options.syncs_buffers else replace(options, buffers="broadcast")
+    inventory = collect(state.manifests, Scope((), module), options, ignored)
+    return Proposal(FORWARD, terms, inventory, sources, inventory)
 
 
 def share_buffers(
     state: GroupState, module: nn.Module, options: Options, from_last: bool = False
 ) -> None:
-    """What a sync does to the buffers, without the gradients. The mode "forward" broadcasts."""
-    rank, weight, mode = state.group.rank, options.weight, options.buffers
-    sources = _Sources(Weights.of(rank, weight), rank if weight else -1)
-    options = options if options.syncs_buffers else replace(options, buffers="broadcast")
-    scope = Scope((), module)
-    terms = {"buffers": mode, "transport": options.transport, "bucket_mb": options.bucket_mb}
-    terms["after a join"], operation = from_last, FORWARD
+    """Does to the buffers what a sync does, without the gradients. "forward" broadcasts them."""
 
-    def propose(ignored: frozenset[str]) -> Proposal[_Sources, Inventory]:
-        inventory = collect(state.manifests, scope, options, ignored)
-        return Proposal(operation, terms, inventory, sources, inventory)
+    def propose(ignored: frozenset[str]) -> Proposal[BufferSources, Inventory]:
+        proposal = propose_buffers(state, module, options, ignored)
+        proposal.terms["after a join"] = from_last
+        return proposal
 
-    agreement = agree(state.group, operation, propose)
+    agreement = agree(state.group, FORWARD, propose)
     inventory, (weights, last_rank) = agreement.local, agreement.merged
     runner = state.runner(inventory.manifest.device_types, options, agreement.same_strides)
     weights = weights._replace(first_rank=last_rank) if from_last else weights
-    sync_buffers(runner, inventory, mode, weights, weight)
+    sync_buffers(runner, inventory, options.buffers, weights, options.weight)
 
 
 @never_compiled

@@ -331,7 +331,7 @@ def _follow_steps(zero: Any, announcer: Announcer, options: Options) -> Removabl
 
 
 def _share_gradients(zero: Any, given: Options, source: int) -> list[dict[str, Any]]:
-    """Gives all ranks the gradients of the active rank `source`, and returns its optimizer's settings.
+    """Gives all ranks the active rank `source`'s gradients, and returns its optimizer's settings.
 
     Only the active ranks have unscaled and clipped the gradients, and run a scheduler.
     """

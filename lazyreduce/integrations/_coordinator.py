@@ -1,8 +1,8 @@
-"""Decides when to sync in a loop that a framework and its user own between them.
+"""Turns the calls of a framework's training loop into step events, and carries these out.
 
 Scripts written for DDP read and clip gradients as soon as backward returns, so that is when to
-sync. But a rank may skip backward. So the ranks also agree before they clip or step, and one that
-gets there early waits, and takes part in the syncs of those still in backward.
+sync. But a rank may skip forward or backward. So the ranks also meet before they clip or step, and
+one that gets there early takes part in the others' earlier events; see `_reducer/events.py`.
 """
 
 import contextlib
@@ -16,20 +16,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grads_with_norm_
 
-from .._comm.group import Group
 from .._ddp.module import with_comm_hook
-from .._errors import MismatchError, compose, name_ranks, ranks_by_value
+from .._errors import MismatchError, name_ranks
 from .._optim import joint
 from .._options import Options
-from .._reducer.agreement import Agreement, Envelope, Proposal, agree, check_globs
+from .._reducer.agreement import Agreement, Proposal, check_globs
 from .._reducer.early_begin import try_overlap
 from .._reducer.early_ending import Early, restoring_on_error
 from .._reducer.early_overlap import Overlap
+from .._reducer.events import Event, Meeting, different_events, meet
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect, parameters_of, scope_of
 from .._reducer.ledger import Occasion
 from .._reducer.plan import Weights, scaling_of
-from .._reducer.records import DIFFERENT, intersection, same_unless_empty, union
+from .._reducer.records import intersection, union
 from .._reducer.state import GroupState, call, state_of
 from .._reducer.steps import (
     PreparedSync,
@@ -41,36 +41,57 @@ from .._reducer.steps import (
 )
 from .._reducer.values import average_loss, device_of, is_number
 from .._replicas import copy_replica
-from .._torch import never_compiled
+from .._torch import never_compiled, without_transforms
+from ._buffers import Buffers, ForwardWatcher
 from ._models import Models
 
+_FORWARD_ALONE = (
+    "A training forward of a model with buffers waits until each other rank runs it too, or ends "
+    "backward, clips or steps. Run a forward of some ranks alone under torch.no_grad(). Or pass "
+    "buffers='broadcast', which broadcasts after backward, so that no forward waits."
+)
+_DIFFERENT_EVENTS = (
+    "the ranks are at different points of the training step.",
+    "A rank may skip backward, but it must clip and step whenever the others do.",
+)
 
-class Position(NamedTuple):
-    """Where a rank is in the step. The ints are masks of models, or of globs."""
 
-    in_backward: Annotated[bool, any]
-    waits_to: Annotated[str, same_unless_empty]  # "clip" or "step".
-    synced_while_waiting: Annotated[bool, any]
-    has_edited: Annotated[bool, any]  # The script has changed gradients since the last backward.
-    has_loss: Annotated[bool, any]
-    has_local_parameters: Annotated[bool, any]
-    alive: Annotated[int, intersection]
-    due: Annotated[int, union]
-    matched_globs: Annotated[int, union]
+class StepDetails(NamedTuple):
+    """What each rank tells the others at an event. The ints are masks of models, or of globs.
+
+    A rank that is before a forward leaves the defaults, since no gradient is synced then.
+    """
+
     weights: Weights
-    # The sync that this rank would propose. As a rule all agree on it, which saves a round trip.
-    sync: Envelope
+    alive: Annotated[int, intersection]
+    to_sync: Annotated[int, union] = 0
+    buffers_due: Annotated[int, union] = 0
+    forward_unseen: Annotated[int, intersection] = 0
+    matched_globs: Annotated[int, union] = 0
+    has_missed_backward: Annotated[bool, any] = False  # The rank has followed the others' sync.
+    has_edited: Annotated[bool, any] = False  # The script has changed gradients since backward.
+    has_loss: Annotated[bool, any] = False  # A closure has returned a number.
+    has_local_parameters: Annotated[bool, any] = False
 
 
 class Coordinator:
-    """One for each strategy or accelerator. It keeps no model alive."""
+    """Syncs the models of one strategy or accelerator. It keeps none of them alive."""
 
     def __init__(
-        self, options: Options, *, overlaps: bool = False, steps_after_clipping: bool = False
+        self,
+        options: Options,
+        *,
+        overlaps: bool = False,
+        watches_forward: bool = False,
+        steps_after_clipping: bool = False,
     ) -> None:
-        """`steps_after_clipping` says that the loop runs no backward between the two."""
+        """`watches_forward` is for an adapter that cannot call `before_forward` itself.
+
+        `steps_after_clipping` says that the loop runs no backward between the two.
+        """
         self.models = Models(options)
-        self._overlaps = overlaps
+        self._buffers = Buffers(self.models)
+        self._overlaps, self._watches_forward = overlaps, watches_forward
         self._steps_after_clipping = steps_after_clipping
         self._has_just_clipped = self._has_checked_globs = False
         self.has_local_parameters = False  # Trainable and excluded ones, on any rank.
@@ -82,10 +103,15 @@ class Coordinator:
             copy_replica(state, scope_of(model), self.models.options_for([model]))
             self.models.add(model)
             has_local = state.group.merge(self.models.has_local_parameters(), any)
-        self.has_local_parameters = has_local and state.group.size > 1
+        if state.group.size > 1:
+            self.has_local_parameters = has_local
+            if self._buffers.add(model) and self._watches_forward:
+                ForwardWatcher(
+                    model, self.before_forward, self._buffers, self.models.mask_of(model)
+                )
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """For all its models."""
+        """The hook serves all models."""
         self.models.options = with_comm_hook(self._options, state, hook)
 
     @property
@@ -96,9 +122,22 @@ class Coordinator:
         """Inside, the gradients of `model` accumulate without a sync."""
         return self.models.deferring(model)
 
+    @never_compiled
+    def before_forward(self, model: nn.Module, may_sync: bool = True) -> None:
+        """Broadcasts the buffers, if DDP would.
+
+        `may_sync=False` says that DDP would not count this as a forward whose backward syncs.
+        """
+        mask = self.models.mask_of(model)
+        if self._buffers.due & mask:
+            with without_transforms(), call("buffers", {}, self._options, _FORWARD_ALONE) as state:
+                self._arrive(state, Event("buffers", mask.bit_length() - 1))
+        will_sync = may_sync and torch.is_grad_enabled() and not self.models.deferred() & mask
+        self._buffers.note_forward(mask, will_sync)
+
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        """Around the framework's backward."""
+        """Put this around the framework's backward, to sync as that ends."""
         overlap = self._begin_overlap() if self._overlaps else None
         try:
             yield
@@ -121,15 +160,14 @@ class Coordinator:
         due = self.models.with_gradients(early.taken_ids if early else ()) & ~self.models.deferred()
         if due or (early and early.sender) or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, restoring_on_error(early):
-                position, agreement = self._compare_positions(state, "", due, early=early)
-                self._finish_backward(state, position, agreement)
+                self._arrive(state, Event("backward"), due, early)
         self.models.mark_gradients()
 
     @never_compiled
     def before(
         self, action: str, scaler: Any = None, loss: Any = None, optimizer: Any = None
     ) -> Any:
-        """Returns once all ranks are about to do `action`, and hold the same gradients.
+        """Returns once all ranks are about to "clip" or to "step", and hold the same gradients.
 
         `loss` comes back averaged as the gradients were.
         """
@@ -138,7 +176,7 @@ class Coordinator:
                 state.ledger.about_to_use(parameters_of(optimizer))
             is_ready = self._has_just_clipped and action == "step" and loss is None
             if not is_ready or state.ledger.with_local_gradients(self.models.shared_parameters()):
-                loss = self._wait_for_all(state, action, loss)
+                loss = self._settle_gradients(state, action, loss)
             if optimizer is not None:
                 state.ledger.used(parameters_of(optimizer))
         self._has_just_clipped = self._steps_after_clipping and action == "clip"
@@ -152,20 +190,6 @@ class Coordinator:
             if optimizer is not None and self.has_local_parameters and scaler.is_enabled():
                 self._share_overflow(scaler, optimizer)
         return loss
-
-    def _finish_backward(
-        self,
-        state: GroupState,
-        position: Position,
-        agreement: Agreement[SyncMessage, PreparedSync] | None,
-    ) -> None:
-        """Every rank calls this, also one that is waiting for the others' backward."""
-        if agreement:
-            finish_sync(state, agreement)
-        elif models := self.models.among(position.alive):
-            # Hooks may have used up all gradients, and stepped. The drift watch must still run.
-            options = replace(self.models.options_for(models), unused="skip", buffers=None)
-            synchronize(state, _scope_of(models), options, Occasion.BACKWARD)
 
     def _share_overflow(self, scaler: Any, optimizer: Any) -> None:
         """Has all scalers skip this step if one rank's excluded parameter has overflowed."""
@@ -204,94 +228,158 @@ class Coordinator:
     def after_step(self, optimizer: Any) -> None:
         """The step itself may have changed the gradients. What is written from now on is new."""
         state_of(self._options.group).ledger.used(parameters_of(optimizer))
+        if self._watches_forward:
+            self._buffers.expect_forward(optimizer)
 
     def averaging(
         self, closure: Callable[[], Any], optimizer: Any, scaler: Any = None
     ) -> Callable[[], Any]:
+        """Returns a closure that also syncs, and whose loss is the same on all ranks."""
         return lambda: self.before("step", scaler, closure(), optimizer)
 
-    def _wait_for_all(self, state: GroupState, action: str, loss: Any) -> Any:
-        synced_while_waiting = False
-        while True:
-            due = self.models.with_gradients()
-            position, agreement = self._compare_positions(
-                state, action, due, synced_while_waiting, is_number(loss)
-            )
-            if not position.in_backward:
+    # The events.
+
+    def _arrive(
+        self,
+        state: GroupState,
+        event: Event,
+        due: int | None = None,
+        early: Early | None = None,
+        has_loss: bool = False,
+    ) -> tuple[Meeting | None, bool]:
+        """Carries out the others' earlier events, and then this one unless it is a clip or a step.
+
+        `due` has the models to sync, by default all with gradients. Returns the last meeting, and
+        whether this rank has taken part in the sync of a backward that it did not run.
+        """
+        has_missed_backward = False
+        while meeting := self._meet(state, event, due, early, has_missed_backward, has_loss):
+            if meeting.event.kind == "backward":
+                self._finish_backward(state, meeting, event, early)
+            elif meeting.event.kind == "buffers":
+                if meeting.details.alive >> meeting.event.target & 1:
+                    self._buffers.broadcast(state, meeting, event)
+            elif meeting.later:
+                raise different_events(state.group, event, *_DIFFERENT_EVENTS)
+            if meeting.event == event:
                 break
-            self._finish_backward(state, position, agreement)
-            synced_while_waiting = True
-            self.models.forget_marks()
+            if meeting.event.kind == "backward":
+                has_missed_backward = True
+                self.models.forget_marks()
+        return meeting, has_missed_backward
+
+    def _meet(
+        self,
+        state: GroupState,
+        event: Event,
+        due: int | None,
+        early: Early | None,
+        has_missed_backward: bool,
+        has_loss: bool,
+    ) -> Meeting | None:
+        models, is_at_forward = self.models, event.kind == "buffers"
+
+        def prepare() -> tuple[StepDetails, Proposal[Any, Any] | None]:
+            weights = Weights.of(state.group.rank, self._options.weight)
+            if is_at_forward:
+                proposal = self._buffers.propose(state, event.target)
+                return StepDetails(weights, models.alive()), proposal
+            to_sync = models.with_gradients() if due is None else due
+            details = StepDetails(
+                weights,
+                models.alive(),
+                to_sync,
+                buffers_due=self._buffers.due,
+                forward_unseen=self._buffers.unseen,
+                matched_globs=0 if self._has_checked_globs else models.matched_globs(),
+                has_missed_backward=has_missed_backward,
+                has_edited=self._has_edited(event),
+                has_loss=has_loss,
+                has_local_parameters=models.has_local_parameters(),
+            )
+            if not (chosen := models.among(to_sync)):
+                return details, None
+            options = models.options_for(chosen)
+            inventory = collect(state.manifests, _scope_of(chosen), options)
+            sync = propose_sync(state, inventory, options, _occasion_of(event), early)
+            sync.terms["models"] = to_sync
+            return details, sync
+
+        # A forward goes ahead without a broadcast if a rank is elsewhere, as in `lockstep`.
+        terms = {"models set up": len(models), "exclude": models.globs}
+        return meet(state.group, "training step", terms, event, prepare, is_optional=is_at_forward)
+
+    def _has_edited(self, event: Event) -> bool:
+        return event.kind != "backward" and self.models.were_edited()
+
+    def _finish_backward(
+        self, state: GroupState, meeting: Meeting, mine: Event, early: Early | None
+    ) -> None:
+        """Every rank calls this, also one that is waiting for the others' backward."""
+        details: StepDetails = meeting.details
+        if details.has_edited:
+            raise _edited_too_early(state, self._has_edited(mine), meeting.event == mine)
+        if agreement := self._agree_on_sync(state, meeting, mine, early):
+            finish_sync(state, agreement)
+            self._after_sync(state, details)
+        elif models := self.models.among(details.alive):
+            # Hooks may have used up all gradients, and stepped. The drift watch must still run.
+            options = replace(self.models.options_for(models), unused="skip", buffers=None)
+            synchronize(state, _scope_of(models), options, Occasion.BACKWARD)
+
+    def _settle_gradients(self, state: GroupState, action: str, loss: Any) -> Any:
+        """Waits for all ranks, and syncs what is left to sync. Returns the averaged `loss`."""
+        event = Event(action)
+        meeting, has_missed_backward = self._arrive(state, event, has_loss=is_number(loss))
+        assert meeting is not None
+        details: StepDetails = meeting.details
+        agreement = self._agree_on_sync(state, meeting, event)
         if agreement and agreement.merged.held.anywhere & ~agreement.merged.ledger.synced:
             finish_sync(state, agreement)
-        elif agreement and position.synced_while_waiting:
-            self._copy_edits(state, position, synced_while_waiting)
-        if not position.has_loss:
+            self._buffers.note_forward(details.to_sync & ~details.forward_unseen, will_sync=True)
+            self._after_sync(state, details)
+        elif agreement and details.has_missed_backward:
+            self._copy_edits(state, details, has_missed_backward)
+        if action == "step" and self._watches_forward:
+            self._buffers.set_statistics_aside(state, details.weights)
+        if not details.has_loss:
             return loss
-        scaling = scaling_of(position.weights, self._options, [torch.float64])
+        scaling = scaling_of(details.weights, self._options, [torch.float64])
         factor = scaling.before(self._options.weight) * scaling.after
         device = device_of(self.models.parameters())
         return average_loss(state, loss, factor, device, self._options.transport)
 
-    def _compare_positions(
-        self,
-        state: GroupState,
-        action: str,
-        due: int,
-        synced_while_waiting: bool = False,
-        has_loss: bool = False,
-        early: Early | None = None,
-    ) -> tuple[Position, Agreement[SyncMessage, PreparedSync] | None]:
-        """No `action` stands for a backward that has just ended."""
-        group, occasion = state.group, Occasion.STEP if action else Occasion.BACKWARD
-
-        def propose(_: object) -> Proposal[Position, tuple[Position, Any]]:
-            sync = None
-            if models := self.models.among(due):
-                options = self.models.options_for(models)
-                inventory = collect(state.manifests, _scope_of(models), options)
-                sync = propose_sync(state, inventory, options, occasion, early)
-                sync.terms["models"] = due
-            mine = Position(
-                in_backward=not action,
-                waits_to=action,
-                synced_while_waiting=synced_while_waiting,
-                has_edited=bool(action) and self.models.were_edited(),
-                has_loss=has_loss,
-                has_local_parameters=self.models.has_local_parameters(),
-                alive=self.models.alive(),
-                due=due,
-                matched_globs=0 if self._has_checked_globs else self.models.matched_globs(),
-                weights=Weights.of(group.rank, self._options.weight),
-                sync=sync.envelope() if sync else Envelope(b""),
-            )
-            terms = {"models set up": len(self.models), "exclude": self.models.globs}
-            return Proposal("training step", terms, None, mine, (mine, sync))
-
-        agreed = agree(group, "training step", propose)
-        position, (mine, sync) = agreed.merged, agreed.local
-        _check_order(group, position, mine)
-        self.has_local_parameters = position.has_local_parameters and group.size > 1
+    def _agree_on_sync(
+        self, state: GroupState, meeting: Meeting, mine: Event, early: Early | None = None
+    ) -> Agreement[SyncMessage, PreparedSync] | None:
+        """Takes in the others' details. Returns None if no rank has a model to sync."""
+        details: StepDetails = meeting.details
+        self.has_local_parameters = details.has_local_parameters and state.group.size > 1
+        self._buffers.due = details.buffers_due  # This rank may have skipped the last forward.
         # Ranks collect a dropped model at different times, so it counts only while all have it.
-        if not (models := self.models.among(position.due & position.alive)):
-            return position, None
+        if not (models := self.models.among(details.to_sync & details.alive)):
+            return None
         if not self._has_checked_globs:  # Only by the first sync are all the models set up.
-            check_globs(group, self.models.globs, position.matched_globs)
+            check_globs(state.group, self.models.globs, details.matched_globs)
             self._has_checked_globs = True
-        agreement = sync and sync.accepted(group, position.sync)
-        options = agreement.local.options if agreement else self.models.options_for(models)
-        return position, agreement or agree_on_sync(
-            state, _scope_of(models), options, occasion, early
+        return meeting.agreement or agree_on_sync(
+            state, _scope_of(models), self.models.options_for(models), _occasion_of(mine), early
         )
 
+    def _after_sync(self, state: GroupState, details: StepDetails) -> None:
+        synced = details.to_sync & details.alive
+        for model in self.models.among(synced):
+            ForwardWatcher.note_sync(model)
+        self._buffers.broadcast_late(state, synced & details.forward_unseen)
+
     def _copy_edits(
-        self, state: GroupState, position: Position, synced_while_waiting: bool
+        self, state: GroupState, details: StepDetails, has_missed_backward: bool
     ) -> None:
         """The script may have clipped since the sync. A rank that was waiting has missed that."""
-        models = self.models.among(position.due & position.alive)
+        models = self.models.among(details.to_sync & details.alive)
         options = replace(
             self.models.options_for(models),
-            weight=float(not synced_while_waiting),
+            weight=float(not has_missed_backward),
             loss_reduction="mean",
             divisor=None,
             unused="skip",
@@ -305,21 +393,16 @@ def _scope_of(models: list[nn.Module]) -> Scope:
     return scope_of(models[0] if len(models) == 1 else models)
 
 
-def _check_order(group: Group, merged: Position, mine: Position) -> None:
-    if merged.in_backward and merged.has_edited:
-        everyone = dict(zip(group.ranks, group.exchange((mine.has_edited, mine.in_backward))))
-        early, late = ([rank for rank in everyone if everyone[rank][i]] for i in (0, 1))
-        raise MismatchError(
-            f"{name_ranks(early)} changed gradients, as by clipping, before the last backward on "
-            f"{name_ranks(late)}. Run backward equally often on all ranks, or clip through Fabric "
-            "or Accelerate, which wait for it."
-        )
-    if not merged.in_backward and merged.waits_to is DIFFERENT:
-        actions = ranks_by_value(group.ranks, group.exchange(mine.waits_to))
-        raise MismatchError(
-            compose(
-                "the ranks are at different points of the training step.",
-                [f"{name_ranks(ranks)} about to {action}" for action, ranks in actions.items()],
-                "A rank may skip backward, but it must clip and step whenever the others do.",
-            )
-        )
+def _occasion_of(event: Event) -> Occasion:
+    return Occasion.BACKWARD if event.kind == "backward" else Occasion.STEP
+
+
+def _edited_too_early(state: GroupState, has_edited: bool, is_in_backward: bool) -> MismatchError:
+    """Every rank must call this."""
+    everyone = dict(zip(state.group.ranks, state.group.exchange((has_edited, is_in_backward))))
+    early, late = ([rank for rank in everyone if everyone[rank][i]] for i in (0, 1))
+    return MismatchError(
+        f"{name_ranks(early)} changed gradients, as by clipping, before the last backward on "
+        f"{name_ranks(late)}. Run backward equally often on all ranks, or clip through Fabric "
+        "or Accelerate, which wait for it."
+    )

@@ -1,4 +1,4 @@
-"""The models that a framework has set up. Sets of them are masks, by their order of arrival."""
+"""The models that a framework has set up. A set of them is a mask, with a bit for each model."""
 
 import contextlib
 import weakref
@@ -22,7 +22,7 @@ from .._reducer.records import mask_at, mask_of
 
 
 class Models:
-    """It keeps none of them alive."""
+    """Numbers the models of one adapter, and finds their tensors. It keeps no model alive."""
 
     def __init__(self, options: Options) -> None:
         self.options, self.globs = options, globs_in(options.exclude)
@@ -46,6 +46,10 @@ class Models:
     def alive(self) -> int:
         return mask_at(self._living())
 
+    def mask_of(self, model: nn.Module) -> int:
+        """Returns 0 for a model that has not been set up."""
+        return mask_at(number for number, known in self._living().items() if known is model)
+
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
 
@@ -68,6 +72,7 @@ class Models:
         return (p.grad for p in self.parameters() if p.grad is not None)
 
     def mark_gradients(self) -> None:
+        """Notes the gradients as backward has left them, so that `were_edited` can tell."""
         for _, reader in self._models:
             reader.mark()
 
@@ -91,6 +96,7 @@ class Models:
         return bool(self._deferred)
 
     def deferred(self) -> int:
+        """The models that are inside the framework's no-sync context, or part of one that is."""
         parts = {id(part) for model in self._deferred for part in model.modules()}
         return mask_at(number for number, model in self._living().items() if id(model) in parts)
 
@@ -115,7 +121,7 @@ class Models:
         return bool(local) and any(id(p) in local and p.requires_grad for p in self.parameters())
 
     def follow_backward(self) -> None:
-        """Parameters may have been added or replaced since the last time."""
+        """Hooks the parameters that have been added or replaced since the last step."""
         for number, model in self._living().items():
             self._writes[number].follow(parameters_in([model]))
 

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .._options import Options, SyncOptions, check_choice, parse
+from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from ._coordinator import Coordinator
 
 # They work around limits of DDP's reducer, so a script may still pass them.
@@ -15,7 +16,7 @@ _UNNEEDED = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph"
 
 
 class StrategyOptions(SyncOptions, total=False):
-    """With DDP's keywords. LightningCLI accepts just those that it finds here."""
+    """The options of `sync`, and DDP's. LightningCLI accepts just those that it finds here."""
 
     find_unused_parameters: bool
     gradient_as_bucket_view: bool
@@ -26,7 +27,7 @@ class StrategyOptions(SyncOptions, total=False):
 
 @contextlib.contextmanager
 def needing(extra: str, *packages: str) -> Iterator[None]:
-    """Around the import of a framework. An import that fails inside the framework passes as is."""
+    """Says how to install a framework whose import fails inside. Other errors pass as they are."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -48,21 +49,25 @@ def conflict(rival: str, cure: str) -> ValueError:
 
 
 class Choices(NamedTuple):
+    """The keywords for lazyreduce that a script has given to Accelerate or to Transformers."""
+
     options: Options
     has_chosen_buffers: bool
     overlaps: bool
 
 
 def take_choices(keywords: dict[str, Any]) -> Choices:
-    """Moves ours out of a framework's keywords."""
+    """Removes lazyreduce's keywords from a framework's, and returns them checked."""
     given = {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
     overlaps = check_overlap(keywords.pop("overlap", False))
     return Choices(check_options(given), "buffers" in given, overlaps)
 
 
 def check_options(given: Mapping[str, Any], broadcast_buffers: bool | None = None) -> Options:
-    """As under DDP, buffers are broadcast unless the script says otherwise."""
-    return parse({"buffers": None if broadcast_buffers is False else "broadcast", **given})
+    """As under DDP, buffers are broadcast before a forward unless the script says otherwise."""
+    buffers = given.get("buffers", None if broadcast_buffers is False else "forward")
+    buffers = check_choice("buffers", buffers, ("forward", *BUFFER_MODES))
+    return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 
 def check_overlap(overlap: Any) -> bool:
@@ -70,7 +75,7 @@ def check_overlap(overlap: Any) -> bool:
 
 
 def check_strategy_options(given: Mapping[str, Any]) -> Options:
-    """For Lightning's strategies, whose spare keywords were DDP's."""
+    """Checks the spare keywords of a Lightning or Fabric strategy, which may include DDP's."""
     options = {name: value for name, value in given.items() if name not in _UNNEEDED}
     if "bucket_cap_mb" in options:
         options.setdefault("bucket_mb", options.pop("bucket_cap_mb"))
@@ -91,7 +96,7 @@ def check_precision(plugin: object) -> None:
 
 
 class HookChoice(NamedTuple):
-    """Lightning's arguments as they were given, since spawning ranks pickles them."""
+    """A strategy's communication hook, not yet wrapped, since spawning ranks pickles it."""
 
     state: object
     hook: Callable[..., Any] | None

@@ -26,7 +26,7 @@ class LazyReduceAccelerator(Accelerator):
     """Takes the place of `Accelerator`. `prepare` returns each model without a DDP wrapper.
 
     It takes `Accelerator`'s arguments, and as keywords `overlap` and the options of
-    `lazyreduce.sync`. `buffers` defaults to "broadcast".
+    `lazyreduce.sync`. `buffers` defaults to "forward".
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -48,7 +48,10 @@ class LazyReduceAccelerator(Accelerator):
         if handler and handler.broadcast_buffers is False and not choices.has_chosen_buffers:
             options = options.without_buffers()
         self._coordinator = Coordinator(
-            options, overlaps=choices.overlaps, steps_after_clipping=owns_loop
+            options,
+            overlaps=choices.overlaps,
+            watches_forward=not owns_loop,
+            steps_after_clipping=owns_loop,
         )
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -136,7 +139,7 @@ class _SettlingOptimizer(AcceleratedOptimizer):
 
 
 def _refuse_rivals(keywords: dict[str, Any]) -> None:
-    """Before Accelerate looks at them: it would ask for their packages, and keep their settings."""
+    """Refuses sharding before Accelerate can ask for its packages, or keep its settings."""
     for key, rival in _RIVALS.items():
         given = keywords.get(f"{key}_plugin") or keywords.get(f"{key}_plugins")
         if given or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true":

@@ -40,7 +40,7 @@ class LazyReduceStrategy(DDPStrategy):
         overlap: Whether to send gradients while backward goes on, as `lazyreduce.overlap` does.
         ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper: A communication hook for all models, as
             the Trainer's `DDPStrategy` takes it.
-        **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
+        **options: Those of `lazyreduce.sync`. `buffers` defaults to "forward", and `timeout`
             also becomes the process group's. The other arguments are `DDPStrategy`'s.
     """
 
@@ -71,7 +71,9 @@ class LazyReduceStrategy(DDPStrategy):
             timeout=group_timeout(checked),
             start_method=start_method,
         )
-        self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
+        self._coordinator = Coordinator(
+            checked, overlaps=check_overlap(overlap), watches_forward=True
+        )
         self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._backward_sync_control = _Deferral(self._coordinator)
 

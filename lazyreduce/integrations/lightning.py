@@ -22,7 +22,9 @@ from ._setup import (
 )
 
 with needing("lightning"):
+    from lightning.fabric.utilities.data import sized_len
     from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+    from lightning.pytorch.utilities import CombinedLoader
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -34,13 +36,15 @@ if TYPE_CHECKING:
 
 __all__ = ["LazyReduceStrategy"]
 
+_ALLOWS_NO_BATCHES = "allow_zero_length_dataloader_with_multiple_devices"
+
 
 class LazyReduceStrategy(DDPStrategy):
     """Takes the place of `DDPStrategy`: `Trainer(strategy=LazyReduceStrategy())`.
 
     Args:
         overlap: Whether to send gradients while backward goes on, as `lazyreduce.overlap` does.
-        **options: Those of `lazyreduce.sync`. `buffers` defaults to "broadcast", and `timeout`
+        **options: Those of `lazyreduce.sync`. `buffers` defaults to "forward", and `timeout`
             also becomes the process group's. The other arguments are `DDPStrategy`'s.
     """
 
@@ -115,12 +119,35 @@ class LazyReduceStrategy(DDPStrategy):
             yield
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        module = self.lightning_module
+        assert module is not None and self.model is not None
+        # Under manual optimization, Lightning ends each of DDP's forwards with syncing turned off.
+        self._coordinator.before_forward(self.model, may_sync=module.automatic_optimization)
         output = super().training_step(*args, **kwargs)
-        assert self.lightning_module is not None
-        if output is None and self.world_size > 1 and self.lightning_module.automatic_optimization:
+        if output is None and self.world_size > 1 and module.automatic_optimization:
             # Lightning refuses None on several ranks. This loss reaches no parameter.
             return torch.zeros((), device=self.root_device, requires_grad=True)
         return output
+
+    def on_validation_start(self) -> None:
+        assert self.lightning_module is not None
+        # A loader without a length may give a rank no batch, and so no `validation_step`.
+        loaders = CombinedLoader(self.lightning_module.trainer.val_dataloaders).flattened
+        if any(sized_len(loader) is None for loader in loaders):
+            self._before_validating()
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._before_validating()
+        return super().validation_step(*args, **kwargs)
+
+    def _before_validating(self) -> None:
+        """Broadcasts the buffers within `fit`, unless some ranks may skip the whole validation."""
+        module = self.lightning_module
+        assert module is not None and self.model is not None
+        owners = (module, getattr(module.trainer, "datamodule", None))
+        may_skip = any(getattr(owner, _ALLOWS_NO_BATCHES, False) for owner in owners)
+        if module.trainer.state.fn == "fit" and not may_skip:
+            self._coordinator.before_forward(self.model, may_sync=False)
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any

@@ -17,7 +17,7 @@ class LazyReduceTrainer(Trainer):
     """Takes the place of `Trainer`. To a subclass of that, add it as the first base.
 
     It takes `Trainer`'s arguments, and as keywords `overlap` and the options of `lazyreduce.sync`.
-    `buffers` defaults to "broadcast". Trainer weights the loss by token counts itself, and expects
+    `buffers` defaults to "forward". Trainer weights the loss by token counts itself, and expects
     a plain mean over the ranks: leave `weight`, `loss_reduction` and `divisor` alone for that.
     """
 
@@ -26,6 +26,22 @@ class LazyReduceTrainer(Trainer):
         super().__init__(*args, **kwargs)
         if getattr(self, "is_distributed_loading_by_transformers", False):
             raise conflict("a model that is sharded as it loads", "Load it whole on each rank.")
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        # Trainer calls DDP's wrapper only in `training_step`, which any subclass may override.
+        own, training_step = vars(self).get("training_step"), self.training_step
+
+        def broadcast_and_step(model: Any, *args: Any, **kwargs: Any) -> Any:
+            self.accelerator._coordinator.before_forward(model)
+            return training_step(model, *args, **kwargs)
+
+        vars(self)["training_step"] = broadcast_and_step
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            del self.training_step
+            if own is not None:
+                vars(self)["training_step"] = own
 
     def create_accelerator_and_postprocess(self) -> None:
         for argument, rival in (("fsdp", "FSDP"), ("deepspeed", "DeepSpeed")):

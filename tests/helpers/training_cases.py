@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from ranks import from_all_ranks, on_ranks
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 from training import counting_early_gradients, counting_reductions
 
@@ -119,9 +120,11 @@ def like_rank_0(make):
         return make()
 
 
-def in_one_process(short_group_counts_full=False, loss_of=lambda model, batch: model(batch)):
-    """`Dynamic`, trained without a framework on the batches of both ranks."""
-    model = like_rank_0(Dynamic)
+def in_one_process(
+    short_group_counts_full=False, loss_of=lambda model, batch: model(batch), model=None
+):
+    """Trains `model`, by default `Dynamic`, without a framework on the batches of both ranks."""
+    model = model or like_rank_0(Dynamic)
     optimizer = sgd(model)
     batches = list(loader(2 * BATCH))
     for _ in range(EPOCHS):
@@ -146,9 +149,8 @@ def check_matches_ddp(train, precision):
     scale = train(ours, precision=precision)
     assert scale == train(theirs, precision=precision, ddp=True)
     assert scale == (SCALE / 4 if precision == "fp16" else None)
-    lazyreduce.check_replicas(ours, include_buffers=True)
-    lazyreduce.broadcast(theirs)  # DDP leaves the buffers of rank 1 a forward out of step.
-    assert_same(ours, theirs)
+    lazyreduce.check_replicas(ours)
+    assert_same(ours, theirs)  # So the buffers of rank 1 are a forward out of step, as under DDP.
     assert not torch.equal(ours.net[0].weight, like_rank_0(Static).net[0].weight)
 
 
@@ -158,6 +160,53 @@ def check_matches_one_process(train, **reference):
         train(model)
     assert spy.call_count == STEPS
     assert_same(model, in_one_process(**reference))
+
+
+class Router(nn.Module):
+    """Balances two experts by a bias, which `balancing` moves by the counts of all ranks.
+
+    `trace` depends on the rank and on every broadcast, and each forward notes what it finds there.
+    """
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(rank())
+        self.experts, self.found = nn.Linear(4, 2), []
+        for name in ("bias", "counts", "trace"):
+            self.register_buffer(name, torch.zeros(2))
+
+    def forward(self, batch):
+        self.found.append(self.trace.tolist())
+        self.trace += batch[0, 0]
+        chosen = nn.functional.one_hot((batch[:, 2:4] + self.bias).argmax(1), 2)
+        self.counts += chosen.sum(0)
+        return ((self.experts(batch[:, 2:]) * chosen).sum(1) - batch[:, 1]).square().mean()
+
+
+def balancing(router, add_up=dist.all_reduce):
+    """Inside, the program sums the counts after each step, and writes a value of its rank's own."""
+
+    def balance(*_):
+        add_up(router.counts)
+        router.bias += 0.1 * (router.counts.mean() - router.counts)
+        router.counts.zero_()
+        router.trace.data += 100 * (1 + rank())
+
+    return register_optimizer_step_post_hook(balance)
+
+
+def check_broadcasts_buffers_when_ddp_does(train, **reference):
+    ours, theirs = Router(), Router()
+    for model in (ours, theirs):
+        with balancing(model):
+            train(model, ddp=model is theirs)
+    assert ours.found == theirs.found
+    with balancing(expected := like_rank_0(Router), add_up=lambda _: None):
+        in_one_process(model=expected, **reference)
+    assert expected.bias.any()
+    torch.testing.assert_close(
+        (ours.bias, *ours.parameters()), (expected.bias, *expected.parameters())
+    )
 
 
 def check_overlaps(train, **reference):

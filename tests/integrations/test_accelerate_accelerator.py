@@ -1,9 +1,11 @@
+import copy
 import functools
 import pickle
 
 import pytest
 import torch
 import training_cases as cases
+from torch.utils.checkpoint import checkpoint
 from training_cases import on_two_ranks
 
 import lazyreduce
@@ -71,6 +73,11 @@ def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
 
 
 @on_two_ranks
+def test_buffers_are_broadcast_when_ddp_does_it_so_summed_counts_are_right():
+    cases.check_broadcasts_buffers_when_ddp_does(train)
+
+
+@on_two_ranks
 def test_overlap_sends_early_and_trains_as_in_one_process():
     cases.check_overlaps(train)
 
@@ -115,13 +122,116 @@ def test_ddp_kwargs_can_turn_the_broadcast_of_buffers_off():
     assert not torch.equal(*cases.from_all_ranks(model.net[1].running_mean))
 
 
+def prepared(model, kind=LazyReduceAccelerator, **settings):
+    """Returns the model as prepared, and a function that takes a step on a loss, or on none."""
+    accelerator = fresh(kind, **settings)
+    net, optimizer = accelerator.prepare(model, cases.sgd(model))
+
+    def step(*losses):
+        for loss in losses:
+            accelerator.backward(loss())
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return net, step
+
+
+def my_rows():
+    return cases.rows()[cases.rank() :: 2]
+
+
+@pytest.mark.parametrize("how", ["two forwards", "evaluation mode", "compiled", "wrapped later"])
+@on_two_ranks
+def test_each_forward_finds_the_buffers_that_it_would_under_ddp(how):
+    ours, theirs = cases.Router(), cases.Router()
+    for model, kind in ((ours, LazyReduceAccelerator), (theirs, accelerate.Accelerator)):
+        net, step = prepared(model.train(how != "evaluation mode"), kind)
+        if how == "compiled" and model is ours:
+            net = torch.compile(net, backend="eager")
+        if how == "wrapped later":
+            net, step = prepared(model, accelerate.Accelerator)
+            with net.no_sync():
+                net(my_rows()).backward()
+        for _ in range(3):
+            step(lambda net=net: sum(net(my_rows()) for _ in range(1 + (how == "two forwards"))))
+    assert ours.found == theirs.found
+
+
+@pytest.mark.parametrize("how", ["explicit", "forward is not called", "checkpointed"])
+@on_two_ranks
+def test_buffers_are_broadcast_after_backward_if_asked_or_if_no_forward_is_seen(how):
+    options = {"buffers": "broadcast"} if how == "explicit" else {}
+    model, step = prepared(cases.Router(), **options)
+    step(lambda: model(my_rows()))
+    run = {
+        "explicit": model,
+        "forward is not called": model.forward,
+        "checkpointed": functools.partial(checkpoint, model, use_reentrant=True),
+    }[how]
+    step(lambda: run(my_rows().requires_grad_()))
+    lazyreduce.check_replicas(model, include_buffers=True)
+
+
+@pytest.mark.parametrize("passes", [(2, 0), (0, 2), (1, 2), (2, 1)], ids=str)
+@on_two_ranks
+def test_counts_stay_right_when_ranks_differ_in_how_often_they_run_forward(passes):
+    model, step = prepared(cases.Router())
+    for _ in range(2):
+        step(*[lambda: model(my_rows())] * passes[cases.rank()])
+        assert model.counts.sum() == len(my_rows()) * passes[cases.rank()]
+        model.counts.zero_()
+    model.bias += 1 + cases.rank()
+    step(lambda: model(my_rows()))
+    assert model.bias.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("lone_rank", [0, 1])
+@on_two_ranks
+def test_one_rank_may_validate_trace_or_train_a_copy_alone(lone_rank):
+    model, step = prepared(cases.Static(), timeout=5)
+    step(lambda: model(my_rows()))
+    expected = cases.from_all_ranks(model.net[1].running_mean)[0]
+    if cases.rank() == lone_rank:
+        assert b"lazyreduce" not in pickle.dumps(model)
+        copy.deepcopy(model)(my_rows()).backward()
+        model.eval()(my_rows())
+        assert torch.equal(model.net[1].running_mean, expected)
+        with torch.no_grad():
+            model.train()(my_rows())
+        torch.export.export(model, (my_rows(),), strict=False)
+    torch.distributed.barrier()
+    if cases.rank() == lone_rank:
+        model(my_rows())
+    lazyreduce.check_replicas(model)  # The forward goes ahead, since this is no event of a step.
+
+
+@on_two_ranks
+def test_validation_keeps_statistics_that_the_program_has_set_since_the_step():
+    model, step = prepared(cases.Static())
+    step(lambda: model(my_rows()))
+    model.net[1].running_mean.data.fill_(7)
+    model.eval()(my_rows())
+    assert model.net[1].running_mean.eq(7).all()
+
+
+@on_two_ranks
+def test_a_buffer_that_was_none_at_the_set_up_stays_local():
+    model = cases.Regression()
+    model.register_buffer("cache", None)
+    model, step = prepared(model)
+    model.cache = torch.ones(1 + cases.rank())
+    for _ in range(2):
+        step(lambda: model(my_rows()))
+    lazyreduce.check_replicas(model)
+
+
 @on_two_ranks
 def test_two_models_and_a_gradient_penalty_match_one_process():
     accelerator, game = fresh(), cases.Game()
     players = game.generator, game.critic
-    *prepared, batches = accelerator.prepare(*players, *map(cases.sgd, players), cases.loader())
+    *parts, batches = accelerator.prepare(*players, *map(cases.sgd, players), cases.loader())
     for batch in batches:
-        cases.play(batch, *prepared[:2], prepared[2:], accelerator.backward)
+        cases.play(batch, *parts[:2], parts[2:], accelerator.backward)
     cases.assert_same(game, cases.game_in_one_process())
 
 

@@ -79,6 +79,11 @@ def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
 
 
 @on_two_ranks
+def test_buffers_are_broadcast_when_ddp_does_it_so_summed_counts_are_right():
+    cases.check_broadcasts_buffers_when_ddp_does(train)
+
+
+@on_two_ranks
 def test_overlap_sends_early_and_trains_as_in_one_process():
     cases.check_overlaps(train)
 
@@ -144,15 +149,20 @@ def test_two_models_and_a_gradient_penalty_match_one_process():
 
 @on_two_ranks
 def test_syncing_buffers_spares_a_graph_that_is_still_needed():
-    game = cases.Game(norm=True)
-    play(game, launch())
-    lazyreduce.check_replicas(game, include_buffers=True)
+    fabric, model = launch(), cases.Static()
+    net = fabric.setup(model)
+    model.net[1].eval()  # Its graph then saves the statistics.
+    first = net(cases.rows())
+    model.net[1].num_batches_tracked += cases.rank()
+    fabric.backward(first + net(cases.rows()))
+    lazyreduce.check_replicas(model, include_buffers=True)
 
 
 @on_two_ranks
 def test_a_glob_must_match_in_some_model_but_not_in_each():
     game = cases.Game(norm=True)
     play(game, launch(LazyReduceStrategy(exclude="1.running_mean")))
+    game.generator.eval()(torch.ones(1, 1))  # As under DDP, this gets rank 0's statistics.
     lazyreduce.check_replicas(game, exclude="*.running_mean", include_buffers=True)
     assert not torch.equal(*cases.from_all_ranks(game.generator[1].running_mean))
     with pytest.raises(ValueError, match=r"3\.weight"):

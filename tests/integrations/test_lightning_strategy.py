@@ -83,6 +83,11 @@ def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
 
 
 @on_two_ranks
+def test_buffers_are_broadcast_when_ddp_does_it_so_summed_counts_are_right():
+    cases.check_broadcasts_buffers_when_ddp_does(train)
+
+
+@on_two_ranks
 def test_overlap_sends_early_and_trains_as_in_one_process():
     cases.check_overlaps(train)
 
@@ -150,7 +155,7 @@ def test_on_after_backward_sees_synced_gradients():
 
 @on_two_ranks
 def test_manual_optimization_with_two_optimizers_matches_one_process():
-    class Manual(Task):
+    class Playing(Task):
         def training_step(self, batch):
             game = self.model
             cases.play(batch, game.generator, game.critic, self.optimizers(), self.manual_backward)
@@ -158,7 +163,7 @@ def test_manual_optimization_with_two_optimizers_matches_one_process():
         def configure_optimizers(self):
             return cases.sgd(self.model.generator), cases.sgd(self.model.critic)
 
-    task = Manual(cases.Game())
+    task = Playing(cases.Game())
     task.automatic_optimization = False
     with cases.counting_reductions() as spy:
         make_trainer("lazyreduce").fit(task, shard())
@@ -228,6 +233,45 @@ class Evaluated(Task):
         self.model(batch)
 
     test_step = predict_step = validation_step
+
+
+class Unsized(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter([] if cases.rank() else cases.rows().split(4))
+
+
+class Manual(Evaluated):
+    def __init__(self, model):
+        super().__init__(model)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self.model(batch))
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("kind", [Evaluated, Manual])
+@on_two_ranks
+def test_validation_within_fit_finds_the_buffers_that_it_would_under_ddp(kind):
+    ours, theirs = cases.Router(), cases.Router()
+    for model, strategy in ((ours, "lazyreduce"), (theirs, "ddp")):
+        trainer = make_trainer(strategy, val_check_interval=2, limit_val_batches=2)
+        trainer.fit(kind(model), shard(), shard())
+    assert ours.found == theirs.found
+
+
+@pytest.mark.parametrize("has_length", [False, True])
+@on_two_ranks
+def test_a_rank_may_have_no_batch_to_validate(has_length):
+    class Barrier(Evaluated):
+        def on_train_epoch_end(self):
+            torch.distributed.barrier()
+
+    task, batches = Barrier(cases.Router()), list(Unsized()) if has_length else Unsized()
+    task.allow_zero_length_dataloader_with_multiple_devices = has_length
+    trainer = make_trainer(LazyReduceStrategy(timeout=5), num_sanity_val_steps=0)
+    trainer.fit(task, shard(), torch.utils.data.DataLoader(batches, batch_size=None))
+    assert len(task.model.found) == (10, 5)[cases.rank()]
 
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])

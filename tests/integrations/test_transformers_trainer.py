@@ -87,6 +87,11 @@ def test_a_dynamic_model_trains_as_in_one_process_with_one_sync_per_step():
 
 
 @on_two_ranks
+def test_buffers_are_broadcast_when_ddp_does_it_so_summed_counts_are_right():
+    cases.check_broadcasts_buffers_when_ddp_does(train, short_group_counts_full=True)
+
+
+@on_two_ranks
 def test_overlap_sends_early_and_trains_as_in_one_process():
     cases.check_overlaps(train, short_group_counts_full=True)
 

@@ -11,10 +11,10 @@ from training import data, mlp, with_grad
 
 import lazyreduce
 from lazyreduce._comm.channel import _Hop
-from lazyreduce._options import parse
 from lazyreduce._reducer import buckets as staging
 from lazyreduce._reducer.state import state_of
 from lazyreduce.integrations._coordinator import Coordinator
+from lazyreduce.integrations._setup import check_options
 
 ROUND_TRIPS = {
     "sync": 1,
@@ -25,6 +25,7 @@ ROUND_TRIPS = {
     "sharded": 2,
     "adapter": 2,
     "Trainer": 2,
+    "adapter, buffers before forward": 3,
 }
 
 
@@ -33,11 +34,19 @@ ROUND_TRIPS = {
 def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_point):
     model = net = nn.Sequential(mlp(4, 64, 64), nn.BatchNorm1d(64))
     optimizer, options = torch.optim.SGD(model.parameters(), 0.1), {"buffers": "mean"}
-    coordinator = Coordinator(parse(options), steps_after_clipping=entry_point == "Trainer")
+    is_adapter, at_forward = (
+        entry_point.startswith(("adapter", "Trainer")),
+        "forward" in entry_point,
+    )
+    coordinator = Coordinator(
+        check_options({} if at_forward else options),
+        watches_forward=at_forward,
+        steps_after_clipping=entry_point == "Trainer",
+    )
     coordinator.adopt(model)
     if entry_point == "class":
         net = lazyreduce.DistributedDataParallel(model)
-    elif entry_point not in ("sync", "adapter", "Trainer"):
+    elif entry_point != "sync" and not is_adapter:
         shard = entry_point == "sharded"
         optimizer = lazyreduce.wrap_optimizer(
             optimizer, model, max_grad_norm=1, shard=shard, **options
@@ -54,7 +63,7 @@ def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_po
         backward()
         if entry_point.endswith("sync"):
             lazyreduce.sync(model, **options) if entry_point == "sync" else optimizer.sync()
-        elif entry_point in ("adapter", "Trainer"):
+        elif is_adapter:
             coordinator.after_backward()
             for action in ("clip", "step") if entry_point == "Trainer" else ("step",):
                 coordinator.before(action)
