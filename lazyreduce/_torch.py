@@ -251,6 +251,12 @@ def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], N
     return stop
 
 
+def hide_watchers_from_script(module: nn.Module) -> None:
+    """`torch.jit.script` fails on the slot that `watch_calls` takes, unless told to skip it."""
+    ignored = getattr(module, "__jit_ignored_attributes__", [])
+    vars(module)["__jit_ignored_attributes__"] = list(dict.fromkeys([*ignored, _CALL_OVERRIDE]))
+
+
 class _CallWatcher:
     def __init__(self, module: Callable[[], Any], notify: Callable[[], None], replaced: Any):
         self._module, self.replaced = module, replaced

@@ -91,6 +91,18 @@ def test_calls_of_a_module_can_be_watched_by_several_that_stop_in_any_order():
     assert calls == [1, 0, 1] and module._compiled_call_impl is compiled
 
 
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_watched_module_can_be_scripted():
+    _torch.watch_calls(module := Doubling(), lambda: None)
+    _torch.hide_watchers_from_script(module)
+    assert torch.jit.script(module)(torch.ones(())) == 2
+
+
 def test_a_hook_can_be_put_first_taken_out_and_put_back():
     parameter, calls = with_grad(None), []
     handle = _torch.hook_leaf(parameter, ours := lambda _: calls.append("ours"), after=True)
