@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from .. import _torch
 from .._errors import abridge
 from .._options import Options
-from .._reducer.agreement import all_have_come
 from .._reducer.books import Occasion
+from .._reducer.events import DONE, Event, meet
 from .._reducer.forecast import Forecast
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
@@ -21,6 +21,7 @@ from .._reducer.state import call, state_of
 from .._reducer.steps import agree_on_sync, finish_sync
 from .join import ModelJoinHook
 
+_IN_DOUBT = Event("backward", is_in_doubt=True)
 _STEP_LATER = "Step after backward; to save memory, use wrap_optimizer(shard=True). It concerns"
 
 
@@ -47,7 +48,7 @@ class Syncer:
     def __init__(self, overlaps: bool) -> None:
         self.overlaps = overlaps
         self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
-        self.reader: Tracker | None = None  # Makes the ledger notice a sum that is synced twice.
+        self.tracker: Tracker | None = None  # Makes the table notice a sum that is synced twice.
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
@@ -56,8 +57,8 @@ class Syncer:
 
     def note_forward(self, module: nn.Module, options: Options) -> None:
         self._module, self._options = weakref.ref(module), _without_modules(options)
-        if self.reader is None and not options.takes_mean:
-            self.reader = Tracker.of_module(module, may_sum=True)
+        if self.tracker is None and not options.takes_mean:
+            self.tracker = Tracker.of_module(module, may_sum=True)
 
     def begin(self, pending: PendingSync) -> None:
         """Starts to send gradients during the running pass, if the wrapper overlaps."""
@@ -94,10 +95,10 @@ class Syncer:
 
             some_have_joined = False
             if self.join:
-                if (announcement := self.join.announce("sync", is_in_doubt)) is None:
+                if (meeting := self.join.announce("backward", is_in_doubt)) is None:
                     return
-                some_have_joined = announcement.some_have_joined
-            elif is_in_doubt and not all_have_come(state.group, "backward in doubt"):
+                some_have_joined = DONE in meeting.later
+            elif is_in_doubt and not meet(state.group, "backward in doubt", {}, _IN_DOUBT):
                 return
             if self.join and some_have_joined:
                 self.join.sync(state, self._options, check, overlap)

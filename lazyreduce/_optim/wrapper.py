@@ -258,7 +258,7 @@ class WrappedOptimizer(Optimizer):
         factor = finish_sync(state, agreement, owners, record=False).factor
         if shards and owners is not None:
             shards.keep_own(state.group.rank, inventory, owners, agreement.same_strides)
-        synced, keep = merged.ledger.synced, self._tracker.may_sum or self._has_own_methods
+        synced, keep = merged.past.synced, self._tracker.may_sum or self._has_own_methods
         books.note_wrapped_step(state, inventory, options, synced, factor, bool(shards), keep)
         if merged.extra.has_loss:
             device = device_of(inventory.parameters)

@@ -50,7 +50,7 @@ class SyncMessage(NamedTuple):
     real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
     overlap: OverlapMessage
     replicas: ReplicaMessage
-    ledger: GradientMessage
+    past: GradientMessage
     inline: Inline
     extra: Any  # The entry point's own record.
 
@@ -126,7 +126,7 @@ def propose_sync(
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
-    facts, placeholders, factor = books.survey(state, inventory, options, occasion, held)
+    past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -136,8 +136,8 @@ def propose_sync(
         real=gradients.present & ~placeholders if placeholders else gradients.present,
         overlap=early,
         replicas=state.replicas.message(inventory, options.verify),
-        ledger=facts,
-        inline=state.inline.propose(manifest, gradients, options, held, wanted=not facts.synced),
+        past=past,
+        inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
         extra=extra,
     )
     local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
@@ -149,8 +149,8 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync
     merged, local = agreement.merged, agreement.local
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
     early = sent_early(state, merged.overlap)
-    pending = manifest.all_parameters & ~merged.ledger.synced
-    books.refuse_misuse(state, inventory, options, merged.ledger)
+    pending = manifest.all_parameters & ~merged.past.synced
+    books.refuse_misuse(state, inventory, options, merged.past)
     scaling = agreed_scaling(state, merged.weights, options, manifest)
     held = merged.held.within(pending & merged.real)
     reduced = held.anywhere | early
@@ -188,11 +188,11 @@ class CheckedSync:
         plan_next_step(state, merged.overlap, options, scaling, local.overlap)
 
         report = Report(inventory.manifest, self.reduced, self.unused, nbytes, merged.weights.total)
-        if merged.ledger.synced and not self.pending:  # This call has found nothing to do.
+        if merged.past.synced and not self.pending:  # This call has found nothing to do.
             return Outcome(report, local.earlier_factor)
         factor = scaling.before(options.weight) * scaling.after
         books.note_report(inventory, report)
-        books.note_sync(state, inventory, options, local.occasion, merged.ledger, factor, record)
+        books.note_sync(state, inventory, options, local.occasion, merged.past, factor, record)
         return Outcome(report, factor)
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
@@ -211,7 +211,7 @@ class CheckedSync:
         )
 
     def _fill_in_zeros(self) -> None:
-        zeros = self.merged.ledger.zeroed_shards & self.pending & ~self.reduced
+        zeros = self.merged.past.zeroed_shards & self.pending & ~self.reduced
         if self.local.options.unused == "zeros":
             zeros |= self.unused
         if zeros and self.merged.weights.total:
@@ -221,8 +221,8 @@ class CheckedSync:
         merged, local = self.merged, self.local
         weights, weight = merged.weights, local.options.weight
         # An earlier sync for this step may have left a rank out, and its buffers with it.
-        if merged.ledger.synced:
-            weights, weight = merged.ledger.earlier_weights, local.earlier_factor
+        if merged.past.synced:
+            weights, weight = merged.past.earlier_weights, local.earlier_factor
         sync_buffers(self.runner, local.inventory, local.options.buffers, weights, weight)
 
 

@@ -1,4 +1,4 @@
-"""The models that a framework has set up. Sets of them are masks, by their order of arrival."""
+"""The models that a framework has set up. A set of them is a mask, with a bit for each model."""
 
 import contextlib
 import weakref
@@ -21,7 +21,7 @@ from .._reducer.records import mask_at, mask_of
 
 
 class Models:
-    """It keeps none of them alive."""
+    """Numbers the models of one adapter, and finds their tensors. It keeps no model alive."""
 
     def __init__(self, options: Options) -> None:
         self.options, self.globs = options, globs_in(options.exclude)
@@ -36,12 +36,16 @@ class Models:
 
     def add(self, model: nn.Module) -> None:
         if model not in self:
-            reader = Tracker.of_module(model, may_sum=not self.options.takes_mean)
-            self._models.append((weakref.ref(model), reader))
-            reader.follow_writes()
+            tracker = Tracker.of_module(model, may_sum=not self.options.takes_mean)
+            self._models.append((weakref.ref(model), tracker))
+            tracker.follow_writes()
 
     def alive(self) -> int:
         return mask_at(self._living())
+
+    def mask_of(self, model: nn.Module) -> int:
+        """Returns 0 for a model that has not been set up."""
+        return mask_at(number for number, known in self._living().items() if known is model)
 
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
@@ -64,15 +68,16 @@ class Models:
         return (p.grad for p in self.parameters() if p.grad is not None)
 
     def mark_gradients(self) -> None:
-        for _, reader in self._models:
-            reader.mark()
+        """Notes the gradients as backward has left them, so that `were_edited` can tell."""
+        for _, tracker in self._models:
+            tracker.mark()
 
     def forget_marks(self) -> None:
-        for _, reader in self._models:
-            reader.forget_mark()
+        for _, tracker in self._models:
+            tracker.forget_mark()
 
     def were_edited(self) -> bool:
-        return any(reader.was_edited() for _, reader in self._models)
+        return any(tracker.was_edited() for _, tracker in self._models)
 
     @contextlib.contextmanager
     def deferring(self, model: nn.Module) -> Iterator[None]:
@@ -87,6 +92,7 @@ class Models:
         return bool(self._deferred)
 
     def deferred(self) -> int:
+        """The models that are inside the framework's no-sync context, or part of one that is."""
         parts = {id(part) for model in self._deferred for part in model.modules()}
         return mask_at(number for number, model in self._living().items() if id(model) in parts)
 
@@ -111,9 +117,9 @@ class Models:
         return bool(local) and any(id(p) in local and p.requires_grad for p in self.parameters())
 
     def follow_backward(self) -> None:
-        """Parameters may have been added or replaced since the last time."""
-        for _, reader in self._models:
-            reader.follow_writes()
+        """Hooks the parameters that have been added or replaced since the last step."""
+        for _, tracker in self._models:
+            tracker.follow_writes()
 
     def _matches(self, models: list[nn.Module]) -> dict[str, list[Tensor]]:
         named = [entry for model in models if self.globs for entry in named_tensors(model)]
