@@ -1,6 +1,7 @@
 """Data-parallel training for PyTorch that reduces gradients after backward is over."""
 
 from . import _stored
+from ._clip import clip_grad_norm_
 from ._ddp.module import DistributedDataParallel
 from ._ddp.switch import patch, switched_class
 from ._errors import DriftWarning, MismatchError, PeerError
@@ -22,6 +23,7 @@ __all__ = [
     "WrappedOptimizer",
     "broadcast",
     "check_replicas",
+    "clip_grad_norm_",
     "init",
     "last_report",
     "lockstep",

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
-import torch.distributed as dist
-
-from ._options import check_choice
+from ._options import GroupArgument, check_choice
 from ._reducer.agreement import agree_on, checking
 from ._reducer.state import call
 
@@ -19,7 +17,7 @@ def lockstep(
     iterable: Iterable[Item],
     *,
     until: Literal["longest", "shortest"] = "longest",
-    group: "dist.ProcessGroup | None" = None,
+    group: GroupArgument = None,
 ) -> Iterable[tuple[Item | None, bool]]:
     """Yields `(item, True)`, then `(None, False)` until the other ranks have run out too.
 

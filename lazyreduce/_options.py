@@ -14,15 +14,17 @@ from typing import Any, Literal, TypedDict, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from ._errors import shorten
 
 Verify = bool | Literal["warn"]
+GroupArgument = dist.ProcessGroup | DeviceMesh | None
 Excluded = str | Tensor | nn.Module | Iterable[str | Tensor | nn.Module]
 
 
 class SyncOptions(TypedDict, total=False):
-    group: "dist.ProcessGroup | None"
+    group: GroupArgument
     weight: float | Tensor
     loss_reduction: Literal["mean", "sum"]
     divisor: float | Tensor | None
@@ -58,6 +60,10 @@ class Options:
     def takes_mean(self) -> bool:
         """Whether averaging the result again would leave it as it is."""
         return self.loss_reduction == "mean" and self.divisor is None
+
+    @property
+    def is_on_mesh(self) -> bool:
+        return self.group is not None and isinstance(self.group, DeviceMesh)
 
     @property
     def syncs_buffers(self) -> bool:

@@ -4,17 +4,24 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from ._errors import MismatchError, compose, name_ranks
-from ._options import Excluded, Options, Verify, check_choice, parse
+from ._options import Excluded, GroupArgument, Options, Verify, check_choice, parse
+from ._reducer import mesh
 from ._reducer.agreement import Agreement, Proposal, agree, checking
 from ._reducer.books import note_replicas
 from ._reducer.checksums import checksum, differences_by_name, require_equal
 from ._reducer.explain import FORWARD
-from ._reducer.inventory import Inventory, Scope, Target, collect, scope_of
+from ._reducer.inventory import (
+    Inventory,
+    Scope,
+    Target,
+    collect,
+    keep_listing_local_shards,
+    scope_of,
+)
 from ._reducer.optimizer_state import checksums_of, copy_optimizer, layout_of
 from ._reducer.plan import Weights
 from ._reducer.state import GroupState, call, refuse_to_train_alone
@@ -27,7 +34,7 @@ def broadcast(
     target: Target,
     *,
     src: int | None = None,
-    group: "dist.ProcessGroup | None" = None,
+    group: GroupArgument = None,
     exclude: Excluded = (),
     verify: Verify = True,
 ) -> None:
@@ -43,15 +50,16 @@ def broadcast(
     with call("broadcast", {"group": group}) as state:
         ranks = state.group.ranks
         with checking(state.group, "broadcast"):
-            scope, options = scope_of(target), parse({"exclude": exclude, "verify": verify})
+            scope, options = (
+                scope_of(target),
+                parse({"group": group, "exclude": exclude, "verify": verify}),
+            )
             if src is not None and (not isinstance(src, int) or src not in ranks):
                 raise ValueError(
                     f"src must be a global rank in the group ({name_ranks(ranks)}), not {src!r}."
                 )
         source, optimizers = 0 if src is None else ranks.index(src), _optimizers_in(scope)
-        inventory = copy_replica(state, scope, options, source, optimizers=optimizers)
-        for optimizer in optimizers if state.group.size > 1 else ():
-            copy_optimizer(state, optimizer, inventory, options, source)
+        copy_replica(state, scope, options, source, optimizers=optimizers)
 
 
 def _optimizers_in(scope: Scope) -> list[Optimizer]:
@@ -66,13 +74,34 @@ def copy_replica(
     with_buffers: bool = True,
     optimizers: Sequence[Optimizer] = (),
 ) -> Inventory:
-    """Copies the weights. The ranks also agree that they have the same kinds of `optimizers`."""
+    """Copies the weights from the group rank `source`, and the state of the `optimizers`."""
     refuse_to_train_alone()
+    for _, module in scope.modules:
+        keep_listing_local_shards(module)
     terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
     del terms["tag"]
     agreement = _agree_on_tensors(
         state, "broadcast", scope, options, with_buffers, terms, optimizers
     )
+
+    def copy_part(part: mesh.Part) -> None:
+        agreed = _agree_on_part(part, "broadcast", optimizers)
+        _copy(part.state, agreed, part.options, part.source_for[source], optimizers)
+
+    parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+    with mesh.calling(parts):
+        _copy(state, agreement, options, source, optimizers)
+    mesh.in_each_part(state, parts, copy_part)
+    return agreement.local
+
+
+def _copy(
+    state: GroupState,
+    agreement: Agreement[None, Inventory],
+    options: Options,
+    source: int,
+    optimizers: Sequence[Optimizer],
+) -> None:
     inventory, manifest = agreement.local, agreement.local.manifest
     options = replace(options, bucket_mb=None)
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
@@ -82,7 +111,8 @@ def copy_replica(
     if options.verify and state.group.size > 1:
         state.replicas.note_broadcast(inventory)
     note_replicas(state, inventory, options, is_sync=False)
-    return inventory
+    for optimizer in optimizers if state.group.size > 1 else ():
+        copy_optimizer(state, optimizer, inventory, options, source)
 
 
 class BufferSources(NamedTuple):
@@ -92,11 +122,14 @@ class BufferSources(NamedTuple):
     last_rank: Annotated[int, max]
 
 
+def _sources(rank: int, weight: float) -> BufferSources:
+    return BufferSources(Weights.of(rank, weight), rank if weight else -1)
+
+
 def propose_buffers(
     state: GroupState, module: nn.Module, options: Options, ignored: Collection[str] = ()
 ) -> Proposal[BufferSources, Inventory]:
-    rank, weight = state.group.rank, options.weight
-    sources = BufferSources(Weights.of(rank, weight), rank if weight else -1)
+    sources = _sources(state.group.rank, options.weight)
     terms = {name: getattr(options, name) for name in ("buffers", "transport", "bucket_mb")}
     options = options if options.syncs_buffers else replace(options, buffers="broadcast")
     inventory = collect(state.manifests, Scope((), module), options, ignored)
@@ -113,18 +146,33 @@ def share_buffers(
         proposal.terms["after a join"] = from_last
         return proposal
 
+    def share(
+        state: GroupState, agreement: Agreement[BufferSources, Inventory], own: float
+    ) -> None:
+        inventory, (weights, last_rank) = agreement.local, agreement.merged
+        runner = state.runner(inventory.manifest.device_types, options, agreement.same_strides)
+        weights = weights._replace(first_rank=last_rank) if from_last else weights
+        sync_buffers(runner, inventory, options.buffers, weights, own)
+
+    def share_part(part: mesh.Part) -> None:
+        group, weight = part.state.group, part.options.weight
+        proposal = Proposal(
+            FORWARD, {}, part.inventory, _sources(group.rank, weight), part.inventory
+        )
+        share(part.state, agree(group, FORWARD, lambda _: proposal), weight)
+
     agreement = agree(state.group, FORWARD, propose)
-    inventory, (weights, last_rank) = agreement.local, agreement.merged
-    runner = state.runner(inventory.manifest.device_types, options, agreement.same_strides)
-    weights = weights._replace(first_rank=last_rank) if from_last else weights
-    sync_buffers(runner, inventory, options.buffers, weights, options.weight)
+    share(state, agreement, options.weight)
+    if agreement.local.dtensors:
+        parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+        mesh.in_each_part(state, parts, share_part)
 
 
 @never_compiled
 def check_replicas(
     target: Target,
     *,
-    group: "dist.ProcessGroup | None" = None,
+    group: GroupArgument = None,
     exclude: Excluded = (),
     include_buffers: bool = False,
 ) -> None:
@@ -135,25 +183,35 @@ def check_replicas(
     """
     with call("check_replicas", {"group": group}) as state:
         with checking(state.group, "check_replicas"):
-            scope, options = scope_of(target), parse({"exclude": exclude})
+            scope, options = scope_of(target), parse({"group": group, "exclude": exclude})
             with_buffers = check_choice("include_buffers", include_buffers, (True, False))
         optimizers = _optimizers_in(scope)
         terms = {"include_buffers": with_buffers, "optimizers": len(optimizers)}
         agreement = _agree_on_tensors(state, "check_replicas", scope, options, with_buffers, terms)
-        inventory = agreement.local
-        if state.group.size > 1:
-            require_equal(
-                state.group,
-                [spec.name for spec in inventory.manifest.specs],
-                list(map(checksum, inventory.parameters + inventory.buffers)),
-                "Look for a step without a sync, or an update that depends on the rank. "
-                "lazyreduce.broadcast makes the ranks equal again.",
-            )
-        for optimizer in optimizers if state.group.size > 1 else ():
-            mine = checksums_of(optimizer, inventory)
-            if table := differences_by_name(state.group, mine):
-                cure = "lazyreduce.broadcast(optimizer) makes the ranks equal again."
-                raise MismatchError(compose("the ranks hold different values.", table, cure))
+
+        def compare_part(part: mesh.Part) -> None:
+            _agree_on_part(part, "check_replicas")
+            _compare(part.state, part.inventory, optimizers)
+
+        _compare(state, agreement.local, optimizers)
+        parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+        mesh.in_each_part(state, parts, compare_part)
+
+
+def _compare(state: GroupState, inventory: Inventory, optimizers: Sequence[Optimizer]) -> None:
+    if state.group.size == 1:
+        return
+    require_equal(
+        state.group,
+        [spec.name for spec in inventory.manifest.specs],
+        list(map(checksum, inventory.parameters + inventory.buffers)),
+        "Look for a step without a sync, or an update that depends on the rank. "
+        "lazyreduce.broadcast makes the ranks equal again.",
+    )
+    for optimizer in optimizers:
+        if table := differences_by_name(state.group, checksums_of(optimizer, inventory)):
+            cure = "lazyreduce.broadcast(optimizer) makes the ranks equal again."
+            raise MismatchError(compose("the ranks hold different values.", table, cure))
 
 
 def _agree_on_tensors(
@@ -169,8 +227,21 @@ def _agree_on_tensors(
 
     def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
         inventory = collect(state.manifests, scope, options, ignored)
-        layouts = [layout_of(optimizer, inventory) for optimizer in optimizers]
-        all_terms = {**terms, "optimizers and their groups": layouts}
-        return Proposal(operation, all_terms, inventory, None, inventory)
+        return _proposal(operation, terms, inventory, optimizers)
 
     return agree(state.group, operation, propose)
+
+
+def _agree_on_part(
+    part: mesh.Part, operation: str, optimizers: Sequence[Optimizer] = ()
+) -> Agreement[None, Inventory]:
+    proposal = _proposal(operation, {}, part.inventory, optimizers)
+    return agree(part.state.group, operation, lambda _: proposal)
+
+
+def _proposal(
+    operation: str, terms: dict[str, Any], inventory: Inventory, optimizers: Sequence[Optimizer]
+) -> Proposal[None, Inventory]:
+    layouts = [layout_of(optimizer, inventory) for optimizer in optimizers]
+    all_terms = {**terms, "optimizers and their groups": layouts}
+    return Proposal(operation, all_terms, inventory, None, inventory)

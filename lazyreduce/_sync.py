@@ -30,7 +30,8 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
 
     Args:
         target: A module, an optimizer, a tensor, or an iterable of these.
-        group: The process group; by default the world.
+        group: The process group; by default the world. For a model with DTensors, the
+            `DeviceMesh` of the ranks that see different data.
         weight: How many items this rank's loss covers. 0 leaves this rank out.
         loss_reduction: How the local loss combined those items: "mean" or "sum".
         divisor: Replaces the sum of the weights as the denominator.

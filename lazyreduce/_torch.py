@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from datetime import timedelta
 from functools import reduce
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.autograd.graph import Node
 from torch.distributed.algorithms.join import Join
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
@@ -165,18 +166,102 @@ def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold the data of a wrapper subclass, such as a quantized weight."""
-    if not hasattr(tensor, "__tensor_flatten__"):
+    if not hasattr(tensor := local(tensor), "__tensor_flatten__"):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
     return [inner for name in names for inner in inner_tensors(getattr(tensor, name))]
 
 
 def is_shard(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, or a parameter that FSDP or DeepSpeed has partitioned."""
-    if type(tensor) is not nn.Parameter and hasattr(tensor, "device_mesh"):
-        return True
+    """Whether this is a parameter that the older FSDP or DeepSpeed has partitioned."""
     marks = tensor.__dict__
     return "_fsdp_flattened" in marks or "_is_flat_param" in marks or "ds_id" in marks
+
+
+# DTensors and meshes
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Asking for the class itself would import torch.distributed.tensor, which is slow."""
+    kind = type(tensor)
+    return kind is not Tensor and kind is not nn.Parameter and hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Returns the very tensor in which a DTensor has this rank's shard, and any other as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    shard = tensor._local_tensor  # type: ignore[attr-defined]
+    # A collective that is still running has a wait, which returns the plain tensor.
+    return cast(Tensor, shard.wait() if hasattr(shard, "wait") else shard)
+
+
+def is_made_local(parameter: Tensor) -> bool:
+    """Whether `_pre_dp_module_transform` has put this parameter in the place of a DTensor."""
+    return "_st_info" in parameter.__dict__
+
+
+def flattened(mesh: DeviceMesh) -> DeviceMesh:
+    """Returns the mesh's ranks in one dimension. torch makes its group once, and keeps it."""
+    return mesh._flatten()
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """Returns the mesh that this one was sliced from, or else itself."""
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return dist.device_mesh._mesh_resources.get_root_mesh(mesh)  # Before torch 2.10.
+
+
+class FullySharded(NamedTuple):
+    """What `fully_shard` knows of one parameter, and the DTensor does not tell."""
+
+    mesh: DeviceMesh  # The ranks over which it reduces the gradient.
+    divisor: float  # What it divides their sum by.
+    has_unreduced_gradient: bool
+    reshard: Callable[[], None]
+
+
+def _fully_sharded_groups() -> list[Any]:
+    """Returns every group of parameters that `fully_shard` manages in this process."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    groups = []
+    for known in list(registry._module_state_mapping.values()) if registry else ():
+        if (several := getattr(state := known(), "_fsdp_param_groups", None)) is not None:
+            groups += several
+        elif group := getattr(state, "_fsdp_param_group", None):  # Older versions have one.
+            groups.append(group)
+    return groups
+
+
+def fully_sharded_parameters() -> dict[int, FullySharded]:
+    """Returns what is known of each parameter of `fully_shard`, by the id of its DTensor."""
+    found = {}
+    for group in _fully_sharded_groups():
+        mesh = group.mesh_info.mesh
+        divisor = getattr(group, "gradient_divide_factor", None) or mesh.size()
+        if getattr(group, "reduce_scatter_reduce_op", None) is not None:
+            divisor = 0  # Before torch 2.8, a factor that the program has set cannot be read.
+        for parameter in group.fsdp_params:
+            whole_grad = getattr(getattr(parameter, "_unsharded_param", None), "grad", None)
+            waiting = whole_grad, parameter.unsharded_accumulated_grad, group._partial_reduce_output
+            is_unreduced = any(grad is not None for grad in waiting)
+            entry = FullySharded(mesh, divisor, is_unreduced, group.reshard)
+            found[id(parameter.sharded_param)] = entry
+    return found
+
+
+def shards_behind_whole_tensors() -> dict[int, Tensor]:
+    """From a forward to its backward, `fully_shard` may put whole tensors in its module.
+
+    Returns the DTensor that each of those stands for, by the whole tensor's id.
+    """
+    return {
+        id(getattr(p._module_info.module, p._module_info.param_name)): p.sharded_param
+        for group in _fully_sharded_groups()
+        if not group.is_sharded
+        for p in group.fsdp_params
+    }
 
 
 # Modules

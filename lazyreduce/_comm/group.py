@@ -30,9 +30,8 @@ class Group:
         self.ranks = link.ranks if link else [own_rank]  # The global rank of each group rank.
         self.channel = Channel(link) if link else None
         self._raised_by_all: int | None = None  # The id of the error from `on_all_ranks`.
-        self.early: Any = (
-            None  # The `EarlyTransfers` of overlap, which each agreement catches up on.
-        )
+        # The `EarlyTransfers` of overlap, which each agreement catches up on.
+        self.early: Any = None
 
     # Messages
 
@@ -83,7 +82,7 @@ class Group:
         Unless every rank raises this error, the others are still in the call, and are released
         from it with a PeerError.
         """
-        if not self.link or isinstance(error, MismatchError) or id(error) == self._raised_by_all:
+        if not self.link or self.is_raised_by_all(error):
             self.note_heard(error)
             return False
         self.link.watchdog.leave(error)
@@ -93,6 +92,9 @@ class Group:
         """Marks an error that every rank raises at the same point, so the group stays usable."""
         self._raised_by_all = id(error)
         return error
+
+    def is_raised_by_all(self, error: BaseException) -> bool:
+        return isinstance(error, MismatchError) or id(error) == self._raised_by_all
 
     def note_heard(self, error: BaseException) -> None:
         """Marks an error that all ranks know of. Reporting it again would be an extra message."""

@@ -10,13 +10,21 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .. import _torch
+from .._comm.meshes import group_of
 from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from .._reducer.agreement import checking
 from .._reducer.books import note_replicas
 from .._reducer.comm_hook import CommHook
 from .._reducer.explain import FORWARD_ALONE
-from .._reducer.inventory import collect, excluded_ids, ignored_by_ddp, scope_of
-from .._reducer.state import call
+from .._reducer.inventory import (
+    collect,
+    excluded_ids,
+    ignored_by_ddp,
+    keep_listing_local_shards,
+    local_shards_of,
+    scope_of,
+)
+from .._reducer.state import call, state_of
 from .._replicas import copy_replica, share_buffers
 from .join import ModelJoinHook, adopt_calling_join
 from .syncer import Syncer, check_before_first_backward
@@ -120,11 +128,12 @@ class DistributedDataParallel(TorchMembers):
 
     def _attach(self, overlaps: bool) -> None:
         """Makes the parts that watch the module and sync it, for a new or a loaded wrapper."""
+        keep_listing_local_shards(self.module)
         # As in torch, a module that was wrapped without buffers never waits for others in forward.
         self._has_buffers = bool(self._shared_buffers())
         self._syncer = Syncer(overlaps)
         self._trigger = Trigger(self, self._syncer)
-        self._trigger.follow(self.module, _torch.parameters_of_module(self.module))
+        self._trigger.follow(self.module, _parameters_of(self.module))
 
     def __del__(self) -> None:
         if trigger := vars(self).get("_trigger"):
@@ -134,7 +143,8 @@ class DistributedDataParallel(TorchMembers):
 
     @property
     def process_group(self) -> Any:
-        return self._options.group or dist.group.WORLD
+        group = self._options.group
+        return group_of(group) if self._options.is_on_mesh else group or dist.group.WORLD
 
     @process_group.setter
     def process_group(self, group: Any) -> None:
@@ -204,7 +214,7 @@ class DistributedDataParallel(TorchMembers):
             trigger.note_recomputed_forward()
         elif not trigger.is_in_backward:
             self._syncer.abandon_overlap()
-        parameters = _torch.parameters_of_module(module)
+        parameters = _parameters_of(module)
         if not any(parameter.requires_grad for parameter in parameters):
             return  # A frozen model does not sync, though gradients may pass through it.
         options = self._current_options()
@@ -269,6 +279,12 @@ class DistributedDataParallel(TorchMembers):
         return super().join(*args, **kwargs) if dist.is_initialized() else nullcontext()
 
     def join_hook(self, **kwargs: Any) -> ModelJoinHook:
+        options = self._current_options()
+        if collect(state_of(options.group).manifests, scope_of(self.module), options).dtensors:
+            raise NotImplementedError(
+                "join does not work with DTensors, since a rank that has joined would not run the "
+                "model's own collectives. Iterate with lazyreduce.lockstep, and call sync."
+            )
         adopt_calling_join()
         return ModelJoinHook(self, kwargs.get("divide_by_initial_world_size", True))
 
@@ -276,7 +292,7 @@ class DistributedDataParallel(TorchMembers):
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns no object of lazyreduce's, so that a file does not depend on our layout."""
-        if self._options.group not in (None, dist.group.WORLD):
+        if self.process_group is not dist.group.WORLD:
             raise RuntimeError("a wrapper on a subgroup cannot be copied. Copy its .module.")
         state = {name: value for name, value in vars(self).items() if name not in _NOT_STORED}
         del state[_torch.JOIN_CONFIG]
@@ -315,6 +331,10 @@ def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) ->
     return replace(options, comm_hook=comm_hook, verify=verify)
 
 
+def _parameters_of(module: nn.Module) -> list[Tensor]:
+    return _torch.parameters_of_module(module) + [shard for _, shard in local_shards_of(module)]
+
+
 def _parse(given: dict[str, Any]) -> Options:
     """Checks the options of `sync`, and `buffers="forward"`, which only the class takes."""
     buffers = check_choice("buffers", given.get("buffers", "forward"), ("forward", *BUFFER_MODES))
@@ -325,11 +345,7 @@ def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:
     given = [value for value in (process_group, group, device_mesh) if value is not None]
     if len(given) > 1:
         raise ValueError("pass only one of process_group, group and device_mesh.")
-    if device_mesh is None:
-        return next(iter(given), None)
-    if device_mesh.ndim != 1:
-        raise ValueError("device_mesh must have one dimension. Pass mesh['dp'], or process_group=.")
-    return device_mesh.get_group()
+    return next(iter(given), None)
 
 
 def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import logger, shorten
-from .._options import BUFFER_MODES, SyncOptions, check_choice, parse
+from .._options import BUFFER_MODES, GroupArgument, SyncOptions, check_choice, parse
 from .._torch import DDP_BUILDS_REDUCER, TorchDDP, torchs_wrappers
 from . import module
 from .startup.sitecustomize import FOLDER, VARIABLE, UnusedWarning
@@ -107,8 +107,10 @@ def _check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     }
     others = {name: value for name, value in given.items() if name not in own}
     parsed = parse(others)
-    if parsed.group is not None and not isinstance(parsed.group, dist.ProcessGroup):
-        raise TypeError(f"group must be a process group of this rank, not {parsed.group!r}.")
+    if not isinstance(parsed.group, GroupArgument):
+        raise TypeError(
+            f"group must be a process group or a mesh of this rank, not {parsed.group!r}."
+        )
     return {**own, **{name: getattr(parsed, name) for name in others}}
 
 

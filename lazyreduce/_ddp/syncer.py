@@ -18,7 +18,7 @@ from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
 from .._reducer.overlap import Overlap, begin_overlap
 from .._reducer.overlap_end import ending
 from .._reducer.state import call, state_of
-from .._reducer.steps import agree_on_sync, finish_sync
+from .._reducer.steps import agree_on_sync, check_sync
 from .join import ModelJoinHook
 
 _IN_DOUBT = Event("backward", is_in_doubt=True)
@@ -54,6 +54,10 @@ class Syncer:
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self._forecast: Forecast | None = None
         self._buffer_futures: list[Any] = []
+
+    @property
+    def is_on_mesh(self) -> bool:
+        return self._options.is_on_mesh
 
     def note_forward(self, module: nn.Module, options: Options) -> None:
         self._module, self._options = weakref.ref(module), _without_modules(options)
@@ -105,7 +109,9 @@ class Syncer:
             else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, overlap, check)
-                finish_sync(state, agreement)
+                if self.tracker is None and agreement.local.inventory.dtensors:
+                    self.tracker = Tracker.of_module(module, may_sum=False)
+                check_sync(state, agreement).finish()
         if overlap is not None and overlap.forecast.number:
             self._forecast = overlap.forecast
         self.await_buffer_futures()

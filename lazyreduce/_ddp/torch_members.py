@@ -196,7 +196,7 @@ class TorchMembers(_torch.TorchDDP):
         }
         if comm_hook_type not in hooks:
             raise TypeError(f"expected a dist.BuiltinCommHookType, not {comm_hook_type!r}.")
-        self.register_comm_hook(self._options.group, hooks[comm_hook_type])
+        self.register_comm_hook(self.process_group, hooks[comm_hook_type])
 
     def _register_fused_optim(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError(f"_register_fused_optim is not supported. {_STEP_AFTER_BACKWARD}")

@@ -15,6 +15,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
+from .._reducer.inventory import local_shards_of
 from .syncer import PendingSync, Syncer
 
 _MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
@@ -183,8 +185,10 @@ class Trigger:
         return is_in_no_sync and self._has_run_in_no_sync
 
     def _trainable_parameters(self) -> Iterator[Tensor]:
-        module = self._module()
-        return filter(is_trainable, () if module is None else module.parameters())
+        if (module := self._module()) is None:
+            return iter(())
+        shards = (shard for _, shard in local_shards_of(module))
+        return filter(is_trainable, itertools.chain(module.parameters(), shards))
 
     def _has_trainable_parameter(self) -> bool:
         return next(self._trainable_parameters(), None) is not None
@@ -224,6 +228,10 @@ class Trigger:
         that it shares. The rest go in the order in which they were wrapped.
         """
         return not self._syncer.may_be_sending(), self._number
+
+    @property
+    def is_on_mesh(self) -> bool:
+        return self._syncer.is_on_mesh
 
     def leave_pass(self) -> None:
         self._pass = self._pending = _nothing
@@ -265,7 +273,11 @@ class _BackwardPass:
         return running
 
     @_torch.never_compiled
-    def _end(self) -> None:
+    def _end(self, is_last: bool = False) -> None:
+        if not is_last and any(trigger.is_on_mesh for trigger, _ in self._syncs):
+            # `fully_shard` finishes its gradients in callbacks too, which may be behind this one.
+            _torch.queue_callback(partial(self._end, is_last=True))
+            return
         # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
         outer_node = _torch.current_node()
         next_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._comm.group import gather_bytes
 from .._errors import abridge
 from .._options import Options
-from .._reducer.agreement import agree_on, checking, raise_if_any_failed
+from .._reducer.agreement import agree_on, raise_if_any_failed
 from .._reducer.inventory import Scope, collect, parameters_of
 from .._reducer.plan import assign_owners
 from .._reducer.records import Holders, mask_of
@@ -23,15 +23,11 @@ class _OwnState(NamedTuple):
     is_beyond_first_rank: Annotated[bool, any]
 
 
-def refuse_to_drop_state(
-    state: GroupState, optimizer: Optimizer, scope: Scope, options: Options
-) -> None:
+def refuse_to_drop_state(state: GroupState, optimizer: Optimizer, excluded: list[Tensor]) -> None:
     """Raises if a rank but the first has state for an excluded parameter. Every rank must call it.
 
     A `state_dict` has room for only one rank's state for each parameter.
     """
-    with checking(state.group, "full_state_dict"):
-        excluded = collect(state.manifests, scope, options.without_buffers()).excluded
     mine = _OwnState(state.group.rank > 0 and any(map(optimizer.state.get, excluded)))
     if agree_on(state.group, "full_state_dict", {}, mine).is_beyond_first_rank:
         error = RuntimeError(

@@ -1,18 +1,14 @@
-"""A gradient scaler's overflow check and the clipping norm, each taken for all ranks together."""
-
-from typing import cast
+"""A gradient scaler's check for overflow, made for all ranks together."""
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
-from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from .. import _torch
-from .._reducer.gradients import as_coo
-from .._reducer.inventory import Inventory, parameters_of
+from .._reducer.inventory import parameters_of
 from .._reducer.state import GroupState
-from .._reducer.values import add_across_ranks, device_of
+from .._reducer.values import add_across_ranks
 
 
 def calling_scaler(plain_optimizer: Optimizer) -> GradScaler:
@@ -55,41 +51,3 @@ def find_overflow(
     flags.clear()
     flags[found.device] = found.clone()
     return found
-
-
-def total_norm(
-    state: GroupState,
-    replicated: list[Tensor],
-    own: list[Tensor],
-    transport: str,
-    norm_type: float = 2.0,
-) -> Tensor:
-    """Returns one norm over the gradients of `replicated`, and of every rank's `own`."""
-    # One rank speaks for the replicas: others' norms might round differently.
-    counted = replicated + own if state.group.rank == 0 else own
-    grads = [p.grad for p in counted if p.grad is not None]
-    dense = [grad if grad.layout is torch.strided else as_coo(grad).values() for grad in grads]
-    norm = get_total_norm(dense, norm_type)
-    if state.group.size == 1:
-        return norm
-    device = device_of(replicated + own)
-    norms = torch.zeros(state.group.size, dtype=torch.float64, device=device)
-    if grads:
-        norms[state.group.rank] = norm
-    return cast(
-        Tensor, torch.linalg.vector_norm(add_across_ranks(state, norms, transport), norm_type)
-    )
-
-
-def clip(
-    state: GroupState, inventory: Inventory, sharded: bool, max_norm: float, transport: str
-) -> None:
-    """Clips by the norm over all ranks, in which each rank's excluded parameters count too."""
-    everything = inventory.parameters + inventory.excluded
-    replicated, own = ([], everything) if sharded else (inventory.parameters, inventory.excluded)
-    norm = total_norm(state, replicated, own, transport)
-    if state.group.size > 1 and {torch.float64, torch.complex128}.isdisjoint(
-        inventory.manifest.grad_dtypes
-    ):
-        norm = norm.float()
-    clip_grads_with_norm_(everything, max_norm, norm)

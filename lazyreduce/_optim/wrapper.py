@@ -15,17 +15,18 @@ from .._options import Options, SyncOptions, check_choice, check_number, parse
 from .._reducer import books
 from .._reducer.agreement import Proposal, agree, checking
 from .._reducer.books import Occasion
+from .._reducer.clipping import clip_by_norm
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, Scope, collect, parameters_of
 from .._reducer.report import Report
-from .._reducer.state import GroupState, SavedGroup, call, ranks_of, state_of
-from .._reducer.steps import PreparedSync, SyncMessage, finish_sync, propose_sync, synchronize
+from .._reducer.state import GroupState, SavedGroup, as_saved, call, state_of
+from .._reducer.steps import PreparedSync, SyncMessage, check_sync, propose_sync, synchronize
 from .._reducer.values import average_loss, device_of, is_number
 from .._replicas import copy_replica
 from .._torch import all_norm_layers, never_compiled
 from .checkpoints import gather_state, load_share, on_cpu, refuse_to_drop_state
 from .own_methods import guarded, has_own_methods
-from .scaler import calling_scaler, clip, find_overflow, refuse_float16
+from .scaler import calling_scaler, find_overflow, refuse_float16
 from .shards import LOST_WITH_A_RANK, PARTIAL_STATE, Shards, StateMessage, check_shardable
 
 if TYPE_CHECKING:
@@ -38,6 +39,14 @@ _UNSCALED_TOO_EARLY = (
     "scaler.unscale_ ran before the gradients were synced, so it checked, and you may have "
     "clipped, this rank's gradients alone. Call optimizer.sync() before it, or leave both to "
     "wrap_optimizer(max_grad_norm=...)."
+)
+_ALREADY_SHARDED = (
+    "which shard=True cannot give to one owner. Use shard=False. To shard the optimizer's state, "
+    "apply torch's fully_shard to the model."
+)
+_ONLY_ONE_SHARD = (
+    "of which the first rank holds only its own shard. Save the model and the optimizer with "
+    "torch.distributed.checkpoint."
 )
 
 
@@ -84,6 +93,8 @@ def wrap_optimizer(
 
         def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
             inventory = collect(state.manifests, scope, checked.without_buffers(), ignored)
+            if shard:
+                _refuse_dtensors(inventory, _ALREADY_SHARDED)
             terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
             # Ranks with different state would step differently.
             if not shard and (earlier is None or earlier.state_is_whole):
@@ -104,6 +115,11 @@ def wrap_optimizer(
                 optimizer.state.pop(inventory.parameters[i], None)
             shards.state_is_whole = False
     return WrappedOptimizer(optimizer, scope, checked, max_grad_norm, shards)
+
+
+def _refuse_dtensors(inventory: Inventory, reason: str) -> None:
+    if inventory.dtensors and inventory.dtensors.parameter_count:
+        raise TypeError(f"{inventory.dtensors.names[0]} is a DTensor, {reason}")
 
 
 def _norms_of(optimizer: Optimizer) -> tuple[tuple[str, nn.Module], ...]:
@@ -130,11 +146,19 @@ class _StepMessage(NamedTuple):
 
 
 class WrappedOptimizer(Optimizer):
-    """Made by `wrap_optimizer`. Attributes, hooks and state are the wrapped optimizer's."""
+    """Made by `wrap_optimizer`. Other attributes, hooks and state are the wrapped optimizer's.
+
+    Attributes:
+        optimizer: The plain optimizer.
+        grad_norm: The gradients' norm before the last step clipped them, as a 0-d tensor that is
+            the same on all ranks. It is inf or NaN if a scaler has skipped that step, and None
+            before the first step and without `max_grad_norm`.
+    """
 
     __module__ = "lazyreduce"
 
     optimizer: Optimizer
+    grad_norm: torch.Tensor | None
     _scope: Scope
     _options: Options
     _max_grad_norm: float | None
@@ -152,6 +176,7 @@ class WrappedOptimizer(Optimizer):
         may_sum = shards is not None or not options.takes_mean
         vars(self).update(  # Any other attribute is set on the plain optimizer.
             optimizer=optimizer,
+            grad_norm=None,
             _scope=scope,
             _options=options,
             _max_grad_norm=max_grad_norm,
@@ -230,6 +255,8 @@ class WrappedOptimizer(Optimizer):
 
         def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
             inventory = collect(state.manifests, self._scope, options, ignored)
+            if shards:
+                _refuse_dtensors(inventory, _ALREADY_SHARDED)
             extra = _StepMessage(
                 loss is not None and is_number(loss),
                 unscaled and bool(books.with_local_gradients(state, inventory.parameters)),
@@ -255,11 +282,16 @@ class WrappedOptimizer(Optimizer):
             wanted = merged.real | merged.idle if options.unused == "zeros" else merged.real
             shards.compare_replicas(state, inventory, merged.extra.shards, wanted, options.verify)
             owners = shards.assign(state, inventory, merged.extra.shards, wanted)
-        factor = finish_sync(state, agreement, owners, record=False).factor
+        checked = check_sync(state, agreement)
+        factor = checked.finish(owners, record=False).factor
         if shards and owners is not None:
             shards.keep_own(state.group.rank, inventory, owners, agreement.same_strides)
-        synced, keep = merged.past.synced, self._tracker.may_sum or self._has_own_methods
-        books.note_wrapped_step(state, inventory, options, synced, factor, bool(shards), keep)
+        for sync in (checked, *checked.checked_parts):
+            own, synced = sync.local, sync.merged.past.synced
+            keep = bool(shards) or self._has_own_methods or not own.options.takes_mean
+            books.note_wrapped_step(
+                sync.state, own.inventory, own.options, synced, factor, bool(shards), keep
+            )
         if merged.extra.has_loss:
             device = device_of(inventory.parameters)
             loss = average_loss(state, loss, factor, device, options.transport)
@@ -281,6 +313,8 @@ class WrappedOptimizer(Optimizer):
         is_scaled = not _torch.has_unscaled(scaler, self)
         overflow = find_overflow(state, scaler, self, unscale, self._options.transport)
         if not fused and overflow.item():
+            if self._max_grad_norm is not None:
+                self.grad_norm = torch.full_like(overflow, torch.inf)
             return None
         self._clip(state, inventory)
         if not fused:
@@ -307,9 +341,13 @@ class WrappedOptimizer(Optimizer):
         return is_needed and not _torch.has_unscaled(scaler, self)
 
     def _clip(self, state: GroupState, inventory: Inventory) -> None:
-        if self._max_grad_norm is not None:
-            sharded, transport = self._shards is not None, self._options.transport
-            clip(state, inventory, sharded, self._max_grad_norm, transport)
+        """Clips by the norm over all ranks, in which each rank's excluded parameters count too."""
+        if self._max_grad_norm is None:
+            return
+        synced, others = inventory.parameters, inventory.excluded + inventory.dtensor_parameters()
+        self.grad_norm = clip_by_norm(
+            state, synced, others, self._max_grad_norm, self._options.transport, bool(self._shards)
+        )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if set_to_none:
@@ -335,7 +373,10 @@ class WrappedOptimizer(Optimizer):
         another rank's state for excluded parameters.
         """
         with self._call("full_state_dict", {}) as state:
-            refuse_to_drop_state(state, self.optimizer, self._scope, self._options)
+            with checking(state.group, "full_state_dict"):
+                inventory = collect(state.manifests, self._scope, self._options.without_buffers())
+                _refuse_dtensors(inventory, _ONLY_ONE_SHARD)
+            refuse_to_drop_state(state, self.optimizer, inventory.excluded)
             if self._shards is not None:
                 return gather_state(state, self._shards, self._scope, self._options)
         return on_cpu(self.optimizer.state_dict()) if state.group.rank == 0 else None
@@ -382,7 +423,7 @@ class WrappedOptimizer(Optimizer):
             "optimizer": self.optimizer,
             "model": self._scope.model,
             "norms": self._scope.norms,
-            "options": {**options, "group": ranks_of(self._options.group)},
+            "options": {**options, "group": as_saved(self._options.group)},
             "max_grad_norm": self._max_grad_norm,
         }
 
@@ -395,8 +436,9 @@ class WrappedOptimizer(Optimizer):
                 Scope((("", optimizer),), state["model"], state["norms"]),
                 state["max_grad_norm"],
             )
-            ranks = state["options"]["group"]
-            options = Options(**{**state["options"], "group": ranks and SavedGroup(ranks)})
+            saved = state["options"]["group"]
+            group = SavedGroup(saved) if isinstance(saved, tuple) else saved
+            options = Options(**{**state["options"], "group": group})
         WrappedOptimizer.__init__(self, optimizer, scope, options, norm, None)
 
     def __repr__(self) -> str:

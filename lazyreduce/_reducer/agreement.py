@@ -55,7 +55,8 @@ class Proposal(Generic[Message, Kept]):
         if self.inventory is None:
             return Envelope(digest_of(self.all_terms()), message=self.message)
         manifest, globs = self.inventory.manifest, self.inventory.globs
-        digest = digest_of((self.all_terms(), manifest.digest))
+        dtensors = self.inventory.dtensors and sorted(self.inventory.descriptions().items())
+        digest = digest_of((self.all_terms(), manifest.digest, dtensors))
         matched = mask_of(globs.values()) if globs else 0
         return Envelope(digest, manifest.strides_digest, matched, self.message)
 
@@ -187,7 +188,7 @@ def _exchange_views(
     digests, inventory, packed = group.exchange(envelope.digest), proposal.inventory, b""
     if digests.index(envelope.digest) == group.rank:
         shown = {name: shorten(repr(value), 80) for name, value in proposal.all_terms().items()}
-        tensors = inventory.manifest.descriptions() if inventory else {}
+        tensors = inventory.descriptions() if inventory else {}
         computed = inventory.computed if inventory else []
         packed = zlib.compress(json.dumps([shown, tensors, computed]).encode())
     ranks = ranks_by_value(group.ranks, digests)

@@ -197,13 +197,15 @@ def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
 
 
 def _memory_of(grad: Tensor) -> int:
-    return _torch.storage_address(grad) if grad.layout is torch.strided else id(grad)
+    is_plain = grad.layout is torch.strided and not _torch.is_dtensor(grad)
+    return _torch.storage_address(grad) if is_plain else id(grad)
 
 
 def holding_results(state: GroupState, inventory: Inventory, options: Options) -> int:
     """Returns the mask of the gradients whose earlier result a sync must find in `.grad`."""
     found = survey(state, inventory, options, Occasion.BACKWARD, 0).message
-    return found.counted_twice | found.stale_shards | found.synced
+    zeros = 0 if options.weight else found.zeroed_shards  # Those count without a weight too.
+    return found.counted_twice | found.stale_shards | found.synced | zeros
 
 
 def earlier_results(state: GroupState, parameters: list[Tensor], among: int) -> EarlierResults:
@@ -293,10 +295,13 @@ def _note_results(state: GroupState, parameters: list[Tensor], sync: Sync) -> No
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
     """From now on, an optimizer's steps on these parameters are checked as `options` say."""
     call = Call(weakref.ref(state.group), options.verify, inventory.keys, inventory.manifest.specs)
-    now = next(clock)
+    now, this_group = next(clock), state.only_this_group
     for record in records_of(inventory.parameters):
         record.call = call
         if is_sync:
+            if record.equal_on is not this_group:  # A step may sync in stages, group by group.
+                adds = record.equal_on and record.synced_at > record.stepped_at
+                record.equal_on = record.equal_on | this_group if adds else this_group
             record.synced_at, record.after_backward = now, None
     if inventory.excluded or options.exclude:
         for record in records_of(inventory.excluded + tensors_in(options.exclude)):
@@ -305,10 +310,10 @@ def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_
         follow_optimizers()
 
 
-def note_report(inventory: Inventory, report: Report) -> None:
+def note_report(parameters: list[Tensor], report: Report) -> None:
     """Makes `report` the one that `last_report` gives for these parameters."""
     entry = next(clock), report
-    for record in records_of(inventory.parameters):
+    for record in records_of(parameters):
         record.report = entry
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._comm.channel import to_bytes
 from .._comm.group import Group
 from .._errors import MismatchError, compose
-from .._torch import inner_tensors
+from .._torch import inner_tensors, local
 from . import explain
 from .gradients import as_coo
 from .manifest import digest_of
@@ -44,7 +44,7 @@ def checksum(tensor: Tensor, most: int | None = None) -> bytes:
 
 def dense_parts(tensor: Tensor) -> list[Tensor]:
     if tensor.layout is torch.strided:
-        return inner_tensors(tensor.detach())
+        return inner_tensors(local(tensor).detach())
     sparse = as_coo(tensor)
     return [sparse.indices(), sparse.values()]
 

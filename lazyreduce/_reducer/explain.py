@@ -95,7 +95,8 @@ def counted_twice(names: Sequence[str]) -> str:
     return compose(
         f"gradients are left from the last step or sync, and would be counted again; {_UNCHANGED}.",
         _listed(names),
-        "With shard=True, loss_reduction='sum' or a divisor, a gradient can be reduced only once. "
+        "With shard=True, loss_reduction='sum', a divisor or experts on a mesh, a gradient can be "
+        "reduced only once. "
         "Call optimizer.zero_grad() after each step, sync only after the last backward pass "
         "(accumulate inside no_sync), and give each parameter to one optimizer only.",
     )

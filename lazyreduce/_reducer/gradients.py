@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import metadata_guard, sparse_values, storage_address
+from .._torch import local, metadata_guard, sparse_values, storage_address
 from .inventory import Inventory, parameters_of
 from .manifest import Manifests
 from .records import indices_in, mask_at, mask_of
@@ -85,8 +85,8 @@ def _is_read_only(grad: Tensor) -> bool:
 
 
 def values_of(grad: Any) -> Tensor:
-    """A dense gradient itself, or the stored values of a sparse one."""
-    return grad.detach() if grad.layout is torch.strided else sparse_values(grad)
+    """Returns a dense gradient, or this rank's shard of it, or a sparse one's stored values."""
+    return local(grad).detach() if grad.layout is torch.strided else sparse_values(grad)
 
 
 def has_values(grad: Any) -> Tensor:

@@ -136,10 +136,11 @@ class _Hook:
     """A hook on a parameter, which is removed with this object."""
 
     _handle: Any = None
+    _second_handle: Any = None
 
     def __del__(self) -> None:
-        if self._handle is not None:
-            self._handle.remove()
+        for handle in filter(None, (self._handle, self._second_handle)):
+            handle.remove()
 
 
 class _TrackedParameter(_Hook):
@@ -156,6 +157,21 @@ class _TrackedParameter(_Hook):
         if self._handle is None:
             hook = _hook_for(self._gradient_comes)
             self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
+            if _torch.is_dtensor(self._parameter):
+                hook = _hook_for(self._shard_was_written)
+                self._second_handle = _torch.hook_leaf(self._parameter, hook, after=True)
+
+    def _shard_was_written(self, parameter: Tensor) -> None:
+        """`fully_shard` writes `.grad` itself, with no hook before that and no new version."""
+        results, grad = self._record.results, parameter.grad
+        for group, result in list(results.items()):
+            if result.has_new_gradient:
+                continue
+            if grad is None or result.grad is None or not _is_kept(grad, self._record, result):
+                del results[group]
+            else:
+                result.has_new_gradient = result.was_added_to = True
+                result.grad = result.grad[0], -1
 
     def _gradient_comes(self, gradient: Tensor | None) -> None:
         if gradient is None or not (results := self._record.results):

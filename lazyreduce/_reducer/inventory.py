@@ -1,6 +1,7 @@
 """Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
 
 import operator
+import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -17,6 +18,11 @@ from .identity import keys_of
 from .manifest import Entries, Manifest, Manifests
 
 Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
+
+# See `keep_listing_local_shards`.
+_local_shards: "weakref.WeakKeyDictionary[nn.Module, list[tuple[str, Tensor]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,22 @@ class Inventory(NamedTuple):
     excluded: list[Tensor]  # Parameters only.
     globs: dict[str, bool]  # Whether each matched here.
     computed: list[str]  # Names under which a computed tensor is registered, as by weight drop.
+    dtensors: Entries | None = None  # Set aside for mesh.py, and so in none of the above.
+    # In the inventory of a `mesh.Part`, the parameters are DTensors. The manifest then describes
+    # these plain parameters, which hold their shards and the shards of their gradients.
+    shards: list[Tensor] | None = None
+
+    def with_plain_parameters(self) -> "Inventory":
+        """Returns the inventory by which gradients are read and written."""
+        return self if self.shards is None else self._replace(parameters=self.shards)
+
+    def dtensor_parameters(self) -> list[Tensor]:
+        return self.dtensors.tensors[: self.dtensors.parameter_count] if self.dtensors else []
+
+    def descriptions(self) -> dict[str, tuple[str, ...]]:
+        """Returns what must be equal on all ranks, by each tensor's key."""
+        dtensors = self.dtensors.dtensor_descriptions() if self.dtensors else {}
+        return {**self.manifest.descriptions(), **dtensors}
 
 
 def scope_of(target: Any) -> Scope:
@@ -90,6 +112,9 @@ def collect(
         exclude += marked_as_ignored(module)
     patterns = globs_in(exclude)
     names, tensors = named_parameters(scope)
+    if shards := _torch.shards_behind_whole_tensors() if options.is_on_mesh else None:
+        tensors = [shards.get(id(tensor), tensor) for tensor in tensors]
+        exclude += tuple(shards[key] for key in ids_in(exclude) & shards.keys())
     norms = []
     if only_statistics := options.buffers == "statistics":
         norms = [norm for _, module in modules for norm in _torch.norm_layers(module)]
@@ -116,7 +141,18 @@ def collect(
 
     entries = _entries(names, tensors, buffer_names, buffers)
     computed: list[str] = []
-    if ignored or (manifest := manifests.recognise(entries)) is None:
+    manifest, dtensors = None if ignored else manifests.recognise(entries), None
+    if manifest is None and options.is_on_mesh and any(map(_is_distributed, entries.tensors)):
+        dtensors = _entries(
+            *_where(list(map(_is_distributed, tensors)), names, tensors),
+            *_where(list(map(_is_distributed, buffers)), buffer_names, buffers),
+        )
+        names, tensors = _where([not _is_distributed(t) for t in tensors], names, tensors)
+        are_plain = [not _is_distributed(buffer) for buffer in buffers]
+        buffer_names, buffers = _where(are_plain, buffer_names, buffers)
+        entries = _entries(names, tensors, buffer_names, buffers)
+        manifest = None if ignored else manifests.recognise(entries)
+    if manifest is None:
         found = len(entries.tensors)
         names, tensors, computed = _drop_computed(scope, names, tensors, ignored)
         with_data = list(map(_has_data, buffer_names, buffers))
@@ -128,8 +164,34 @@ def collect(
     ordered = [tensors[position] for position in manifest.positions]
     parameters, buffers = ordered[:count], ordered[count:]
     return Inventory(
-        scope, manifest, parameters, keys_of(parameters), buffers, excluded, globs, computed
+        scope,
+        manifest,
+        parameters,
+        keys_of(parameters),
+        buffers,
+        excluded,
+        globs,
+        computed,
+        dtensors,
     )
+
+
+def _is_distributed(tensor: Tensor) -> bool:
+    return _torch.is_dtensor(tensor) and tensor.is_leaf and not tensor.is_meta
+
+
+def keep_listing_local_shards(module: nn.Module) -> None:
+    """Remembers the parameters that torch's `_pre_dp_module_transform` has made of DTensors.
+
+    From its first forward on, the module no longer lists them, though they still get gradients.
+    """
+    named = zip(*walk([("", module)], False))
+    if found := [(name, tensor) for name, tensor in named if _torch.is_made_local(tensor)]:
+        _local_shards[module] = found
+
+
+def local_shards_of(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return _local_shards.get(module, []) if _local_shards else []
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -142,6 +204,9 @@ def named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
     for prefix, part in scope.parts:
         if isinstance(part, nn.Module):
             _torch.walk_module(part, prefix, names, tensors, False)
+            for name, shard in local_shards_of(part):
+                names.append(prefix + name)
+                tensors.append(shard)
         elif isinstance(part, Tensor):
             names.append(prefix[:-1] or "0")
             tensors.append(part)
@@ -186,10 +251,16 @@ def _where(
 
 
 def _has_data(name: str, tensor: Tensor) -> bool:
+    if _is_distributed(tensor):
+        raise TypeError(
+            f"{name} is a DTensor, as from tensor parallelism or a shard of FSDP's fully_shard. "
+            "Pass as group= the DeviceMesh of the ranks that see different data, such as "
+            "mesh['dp']; or pass the tensor in exclude=."
+        )
     if _torch.is_shard(tensor):
         raise TypeError(
-            f"{name} is a DTensor or a shard of FSDP or DeepSpeed, which reduce its gradient "
-            "themselves. Use lazyreduce without them, or pass it in exclude=."
+            f"{name} is a shard of FullyShardedDataParallel or DeepSpeed, which reduce its "
+            "gradient themselves. Shard with fully_shard in their place, or pass it in exclude=."
         )
     return not nn.parameter.is_lazy(tensor) and not tensor.is_meta
 

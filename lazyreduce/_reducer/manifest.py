@@ -108,6 +108,18 @@ class Entries(NamedTuple):
     tensors: list[Tensor]
     parameter_count: int
 
+    def dtensor_descriptions(self) -> dict[str, tuple[str, ...]]:
+        """Returns what `Spec.description` does, for DTensors, whose shards differ between ranks."""
+
+        def describe(position: int, tensor: Any) -> tuple[str, ...]:
+            mesh, role = tensor.device_mesh, "parameter" if position < count else "buffer"
+            dims = zip(tensor.placements, mesh.mesh_dim_names or range(mesh.ndim), mesh.shape)
+            layout = ", ".join(f"{how!r} along {name!r} of {size}" for how, name, size in dims)
+            return str(tuple(tensor.shape)), str(tensor.dtype), tensor.device.type, layout, role
+
+        count = self.parameter_count
+        return {key: describe(i, t) for i, (key, t) in enumerate(zip(self.keys, self.tensors))}
+
     def grad_dtypes(self) -> list[torch.dtype | None]:
         parameters = self.tensors[: self.parameter_count]
         if hasattr(Tensor, "grad_dtype"):

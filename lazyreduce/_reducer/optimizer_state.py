@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._options import Options
+from .._torch import is_dtensor
 from .agreement import raise_if_any_failed
 from .checksums import checksum
 from .gradients import blank_gradient, empty_coo
@@ -177,6 +178,11 @@ def _describe_all(
     """Appends the tensors that have to travel to `entries`."""
 
     def of_tensor(member: _Member, tensor: Tensor) -> tuple[Any, ...]:
+        if is_dtensor(tensor) and not _is_like(tensor, member.parameter):
+            raise TypeError(
+                f"{type(optimizer).__name__} keeps state for {member.spec.name} that is sharded in "
+                "another way than that. Load it on every rank, with torch.distributed.checkpoint."
+            )
         is_inline = tensor.is_cpu and not tensor.ndim  # Such as the count of steps.
         if not is_inline:
             entries.append((_spec_for(member, tensor), tensor))
@@ -199,6 +205,11 @@ def _describe_all(
     return settings, states
 
 
+def _is_like(dtensor: Any, parameter: Any) -> bool:
+    placements = getattr(parameter, "placements", None)
+    return (dtensor.shape, dtensor.placements) == (parameter.shape, placements)
+
+
 def _spec_for(member: _Member, tensor: Tensor) -> Spec:
     place = "cpu" if tensor.is_cpu else member.spec.place
     return member.spec._replace(
@@ -219,6 +230,8 @@ def _blank(
     elif fits and own.layout is torch.strided and id(own) not in reused:
         tensor = own
         reused.add(id(own))
+    elif shape == parameter.shape and is_dtensor(parameter):
+        tensor = torch.empty_like(parameter, dtype=dtype)
     elif shape == parameter.shape:  # Fused optimizers need the parameter's strides.
         tensor = blank_gradient(parameter, dtype).to(device)
     else:

@@ -27,6 +27,17 @@ class Report:
         self.payload_bytes = payload_bytes
         self.total_weight = total_weight
 
+    @staticmethod
+    def _joined(reports: "list[Report]", order: list[str]) -> "Report":
+        """Returns one report of a whole group's sync and its parts', with the names in `order`."""
+        joined, position = Report.__new__(Report), {name: i for i, name in enumerate(order)}
+        for kind in ("reduced", "unused"):
+            names = [name for report in reports for name in getattr(report, kind)]
+            setattr(joined, kind, tuple(sorted(names, key=position.__getitem__)))
+        joined.payload_bytes = sum(report.payload_bytes for report in reports)
+        joined.total_weight = reports[0].total_weight
+        return joined
+
     @cached_property
     def reduced(self) -> tuple[str, ...]:
         return self._manifest.names(indices_in(self._reduced))

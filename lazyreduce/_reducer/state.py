@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _torch
 from .._comm.background import comes_true
 from .._comm.gloo import keep_forever
 from .._comm.group import Group
 from .._comm.link import Link
+from .._comm.meshes import group_of, name_dimensions
 from .._comm.transports import Transports
-from .._errors import DriftWarning, PeerError, name_ranks, warn_and_log
+from .._errors import DriftWarning, MismatchError, PeerError, name_ranks, warn_and_log
 from .._launch.launchers import is_one_of_several
 from .._options import DEFAULTS, Options, check_timeout
 from .._torch import profiled, set_grad_enabled, without_autocast
@@ -29,12 +31,17 @@ from .verify import Replicas
 
 _SECONDS_FOR_EARLY_TRANSFERS = 3.0
 
+NO_OTHER_RANK = object()  # The `group` of a shard that has no replica.
+REPLICAS_ALONG = "These ranks are replicas along"
+
 
 class GroupState:
     """One group's transports, comparison of replicas and caches, which all end with the group."""
 
     def __init__(self, group: Group) -> None:
         self.group = group
+        # What `Record.equal_on` is for a gradient that was synced in this group alone.
+        self.only_this_group = frozenset([tuple(group.ranks)] if group.size > 1 else [])
         self.transports = Transports(group)
         self.replicas = Replicas(group)
         self.manifests = Manifests()
@@ -91,25 +98,33 @@ class SavedGroup(tuple[int, ...]):
         )
 
 
-def ranks_of(group: Any) -> tuple[int, ...] | None:
+def as_saved(group: Any) -> tuple[int, ...] | DeviceMesh | None:
     """Returns what a file holds in place of a group. None stands for the world, of any size."""
     if group is None or group is dist.group.WORLD:
         return None
+    if isinstance(group, DeviceMesh):  # torch saves a mesh, as it does with each DTensor.
+        return group
     return tuple(group if isinstance(group, SavedGroup) else dist.get_process_group_ranks(group))
 
 
 def state_of(group: Any) -> GroupState:
-    """Returns the state of a process group, or of the world for None. It does not communicate."""
+    """Returns the state of a process group or a mesh, or of the world for None."""
     if group is None:
         if not dist.is_initialized():
             return _ALONE
         group = dist.group.WORLD
     elif isinstance(group, SavedGroup):
         group = group.find()
+    elif isinstance(group, DeviceMesh):
+        group = group_of(group)
+    elif group is NO_OTHER_RANK:
+        return _ALONE
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this rank is not in group=. Call lazyreduce only on the group's ranks.")
     if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"group must be a ProcessGroup or None, not {type(group).__name__}.")
+        raise TypeError(
+            f"group must be a ProcessGroup, a DeviceMesh or None, not {type(group).__name__}."
+        )
     store = _torch.group_store(group)
     if store is None:
         raise ValueError("group was destroyed, or never registered. Get one from dist.new_group.")
@@ -189,7 +204,8 @@ class call:
             # A bad value is raised in the agreement, where the other ranks hear of it.
             with contextlib.suppress(TypeError, ValueError):
                 timeout = check_timeout("timeout", given["timeout"])
-        self._state = state_of(given.get("group", base.group))
+        self._group = given.get("group", base.group)
+        self._state = state_of(self._group)
         self._name, self._if_lost = name, if_lost
         try:
             self._state.group.begin(timeout)
@@ -220,3 +236,6 @@ class call:
     def _amend(self, error: BaseException) -> None:
         if self._if_lost and isinstance(error, PeerError):
             error.args = (f"{error.args[0]}\n{self._if_lost}", *error.args[1:])
+        is_on_mesh = isinstance(error, MismatchError) and isinstance(self._group, DeviceMesh)
+        if is_on_mesh and REPLICAS_ALONG not in str(error):
+            error.args = (f"{error}\nThese ranks lie along {name_dimensions(self._group)}.",)

@@ -4,23 +4,26 @@
 2. `agree` merges all ranks' messages.
 3. `check_sync` raises, on all ranks, if that shows a mistake. Up to here no gradient has changed.
 4. `CheckedSync.finish` moves the gradients, writes the results, and notes what is synced.
+
+On a mesh, steps 3 and 4 also take each set of DTensors through all four; see mesh.py.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import torch
 
 from .._errors import MismatchError
 from .._options import Options
-from . import books, explain
+from . import books, explain, mesh
 from .agreement import Agreement, Proposal, agree
 from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
-from .inventory import Inventory, Scope, collect
+from .inventory import Inventory, Scope, collect, named_parameters
 from .manifest import Manifest
 from .overlap import Overlap
 from .overlap_end import (
@@ -122,7 +125,7 @@ def propose_sync(
     if state.group.size == 1:
         refuse_to_train_alone()
     early = overlap_message(state, inventory, options, overlap)
-    gradients = find_gradients(state.manifests, inventory, rank)
+    gradients = find_gradients(state.manifests, inventory.with_plain_parameters(), rank)
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
@@ -159,7 +162,19 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync
     if unused and options.unused == "error" and merged.weights.total:
         raise MismatchError(explain.unused_parameters(manifest.names(indices_in(unused))))
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
-    return CheckedSync(state, merged, local, runner, scaling, held, pending, reduced, unused)
+    checked = CheckedSync(state, merged, local, runner, scaling, held, pending, reduced, unused)
+    if inventory.dtensors:
+        checked.parts = mesh.parts_of(state, inventory, options, syncs=True)
+        check = partial(_check_part, local.occasion)
+        checked.checked_parts = mesh.in_each_part(state, checked.parts, check)
+    return checked
+
+
+def _check_part(occasion: Occasion, part: mesh.Part) -> "CheckedSync":
+    def propose(_: object) -> Proposal[SyncMessage, PreparedSync]:
+        return propose_sync(part.state, part.inventory, part.options, occasion)
+
+    return check_sync(part.state, agree(part.state.group, "sync", propose))
 
 
 @dataclass(slots=True)
@@ -175,35 +190,54 @@ class CheckedSync:
     pending: int  # Not synced by an earlier call.
     reduced: int  # With a gradient on some rank.
     unused: int  # Trainable, and without one on any rank.
+    parts: Sequence[mesh.Part] = ()  # The target's DTensors.
+    checked_parts: Sequence["CheckedSync"] = ()
 
     def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> Outcome:
         """With `owners`, only they get the dense results. Every rank must call this."""
+        if not self.parts:
+            return self._finish(owners, record)
+        with mesh.calling(self.parts):
+            outcomes = [sync._finish(owners, record) for sync in (self, *self.checked_parts)]
+        inventory = self.local.inventory
+        mesh.note_shared_batches(self.state, inventory, self.parts)
+        order = named_parameters(inventory.scope)[0]
+        report = Report._joined([outcome.report for outcome in outcomes], order)
+        if any(sync.pending for sync in (self, *self.checked_parts)):
+            books.note_report(inventory.parameters + inventory.dtensor_parameters(), report)
+        return Outcome(report, outcomes[0].factor)
+
+    def _finish(self, owners: tuple[int, ...] | None, record: bool) -> Outcome:
         state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
         inventory, options = local.inventory, local.options
         nbytes = self._reduce(owners) if self.pending else 0
         nbytes += add_early_results(state, inventory, merged.overlap, scaling, local.overlap)
         self._fill_in_zeros()
+        if inventory.shards:
+            mesh.take_back_gradients(inventory)
         if inventory.buffers:
-            self._sync_buffers()
+            self._move_buffers()
         plan_next_step(state, merged.overlap, options, scaling, local.overlap)
 
         report = Report(inventory.manifest, self.reduced, self.unused, nbytes, merged.weights.total)
         if merged.past.synced and not self.pending:  # This call has found nothing to do.
             return Outcome(report, local.earlier_factor)
         factor = scaling.before(options.weight) * scaling.after
-        books.note_report(inventory, report)
+        books.note_report(inventory.parameters, report)
         books.note_sync(state, inventory, options, local.occasion, merged.past, factor, record)
         return Outcome(report, factor)
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local
+        # What a sharded step has left must not be dropped, or the next step could not refuse it.
+        kept = merged.past.stale_shards & ~self.held.anywhere
         reduction = Reduction(
             self.state,
-            local.inventory,
+            local.inventory.with_plain_parameters(),
             local.gradients,
             local.options,
             self.held,
-            self.pending,
+            self.pending & ~kept,
             self.scaling,
         )
         return reduction.run(
@@ -215,9 +249,9 @@ class CheckedSync:
         if self.local.options.unused == "zeros":
             zeros |= self.unused
         if zeros and self.merged.weights.total:
-            zero_gradients(self.local.inventory, zeros)
+            zero_gradients(self.local.inventory.with_plain_parameters(), zeros)
 
-    def _sync_buffers(self) -> None:
+    def _move_buffers(self) -> None:
         merged, local = self.merged, self.local
         weights, weight = merged.weights, local.options.weight
         # An earlier sync for this step may have left a rank out, and its buffers with it.

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from .._comm.group import Group
 from .._options import Verify
-from .._torch import version
+from .._torch import is_dtensor, version
 from .gradients import has_values
 from .identity import Snapshot, attributes_of, is_same_tensor, is_unchanged, snapshot_of
 from .manifest import Spec
@@ -95,6 +95,8 @@ class Record:
     call: Call | None = None  # The latest that was given the parameter.
     synced_at: int = 0
     stepped_at: int = 0
+    # The global ranks of each group that the last step's syncs have given the same gradient.
+    equal_on: frozenset[tuple[int, ...]] = frozenset()
     report: tuple[int, Report] | None = None  # The latest, after its time.
     results: dict[GroupRef, Result] = field(default_factory=dict)
     replicas: dict[GroupRef, Replica] = field(default_factory=dict)
@@ -210,6 +212,8 @@ def note_whether_zeroed(result: Result, grad: Tensor, gradient: Tensor) -> None:
     result.remains = (has_values(grad) & result.remains) | result.cancelled
     if grad.is_cpu and not result.remains:
         result.remains = False
+        return
+    if is_dtensor(grad):  # With other placements, adding the two would communicate.
         return
     total = grad + gradient if grad.layout is torch.strided else gradient + grad
     result.cancelled = (result.remains & ~has_values(total)) | result.cancelled

@@ -58,11 +58,14 @@ def never_given(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
     return [
         (position, parameter)
         for position, (parameter, record) in enumerate(zip(parameters, records_of(parameters)))
-        if record.call is None and parameter.requires_grad and _is_whole(parameter)
+        if record.call is None
+        and parameter.requires_grad
+        and _has_data(parameter)
+        and not _torch.is_dtensor(parameter)  # Only a call can tell which ranks are its replicas.
     ]
 
 
-def _is_whole(parameter: Tensor) -> bool:
+def _has_data(parameter: Tensor) -> bool:
     return not (_torch.is_shard(parameter) or parameter.is_meta or nn.parameter.is_lazy(parameter))
 
 
@@ -131,7 +134,7 @@ def _unsynced(parameters: list[Tensor], records: list[Record], steps: _Steps) ->
         and (grad := parameter.grad) is not None
         and _awaits_sync(record, steps)
         and not is_unchanged(grad, record.after_step)
-        and _is_whole(parameter)
+        and _has_data(parameter)
     ]
     if not found or steps.has_warned:
         return []

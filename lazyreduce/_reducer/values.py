@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._comm.communicator import Route
-from .._torch import inner_tensors
+from .._torch import inner_tensors, local
 from . import sparse
 from .buckets import BucketRunner
 from .gradients import as_coo, in_layout_of
@@ -55,7 +55,7 @@ def _move(
     items, stand_ins = [], []
     for spec, tensor, route in entries:
         # Through .data, so that a graph which has saved a buffer stays valid.
-        for part in inner_tensors(tensor.data):
+        for part in inner_tensors(local(tensor).data):
             if 0 in part.stride() or part.is_conj() or part.is_neg():
                 stand_ins.append((part, torch.empty_like(part).copy_(part).contiguous()))
                 part = stand_ins[-1][1]

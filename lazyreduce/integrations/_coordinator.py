@@ -14,15 +14,15 @@ from typing import Annotated, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import clip_grads_with_norm_
 
 from .._ddp.module import with_comm_hook
 from .._errors import MismatchError, name_ranks
-from .._optim.scaler import find_overflow, total_norm
+from .._optim.scaler import find_overflow
 from .._options import Options
 from .._reducer import books
 from .._reducer.agreement import Agreement, Proposal, check_globs
 from .._reducer.books import Occasion
+from .._reducer.clipping import clip_by_norm
 from .._reducer.events import Event, Meeting, different_events, meet
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect, parameters_of, scope_of
@@ -41,7 +41,7 @@ from .._reducer.steps import (
 )
 from .._reducer.values import average_loss, device_of, is_number
 from .._replicas import copy_replica
-from .._torch import never_compiled, without_transforms
+from .._torch import is_dtensor, never_compiled, without_transforms
 from ._buffers import Buffers, ForwardWatcher
 from ._models import Models
 
@@ -49,6 +49,10 @@ _FORWARD_ALONE = (
     "A training forward of a model with buffers waits until each other rank runs it too, or ends "
     "backward, clips or steps. Run a forward of some ranks alone under torch.no_grad(). Or pass "
     "buffers='broadcast', which broadcasts after backward, so that no forward waits."
+)
+_NO_DTENSORS = (
+    "the adapters take no model with DTensors. Use lazyreduce.sync, wrap_optimizer or "
+    "DistributedDataParallel, with group=mesh."
 )
 _DIFFERENT_EVENTS = (
     "the ranks are at different points of the training step.",
@@ -100,6 +104,8 @@ class Coordinator:
     def adopt(self, model: nn.Module) -> None:
         """Broadcasts the model, and syncs it from now on."""
         with call("broadcast", {}, self._options) as state:
+            if any(map(is_dtensor, model.parameters())) and self._options.is_on_mesh:
+                raise state.group.on_all_ranks(TypeError(_NO_DTENSORS))
             copy_replica(state, scope_of(model), self.models.options_for([model]))
             self.models.add(model)
             has_local = state.group.merge(self.models.has_local_parameters(), any)
@@ -218,10 +224,8 @@ class Coordinator:
         own = [parameter for parameter in parameters if id(parameter) in local]
         replicas = [parameter for parameter in parameters if id(parameter) not in local]
         with call("clip", {}, self._options) as state:
-            norm = total_norm(state, replicas, own, self._options.transport, float(norm_type))
-        norm = norm.to(torch.promote_types(replicas[0].real.dtype, torch.float32))
-        clip_grads_with_norm_(parameters, max_norm, norm)
-        return norm
+            transport, order = self._options.transport, float(norm_type)
+            return clip_by_norm(state, replicas, own, max_norm, transport, norm_type=order)
 
     @never_compiled
     def after_step(self, optimizer: Any) -> None:

@@ -450,7 +450,7 @@ def test_a_forward_in_another_thread_leaves_the_running_pass_its_one_sync(overla
 def test_a_pass_syncs_after_one_whose_traceback_holds_our_frames():
     net = DDP(Model())
     with (
-        mock.patch.object(net._trigger, "_begin", side_effect=ZeroDivisionError),
+        mock.patch.object(net._syncer, "begin", side_effect=ZeroDivisionError),
         pytest.raises(ZeroDivisionError) as kept,
     ):
         net(data(0)).backward()

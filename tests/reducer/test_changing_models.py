@@ -49,7 +49,7 @@ def attempt(operation, options, odd_rank, odd_call):
 
 def overlapped_backward(skipped, ranks):
     try:
-        with lazyreduce.overlap(model, transport="collective", bucket_mb=1e-5):
+        with lazyreduce.overlap(model, transport="collective", bucket_mb=0.01):
             for name, parameter in model.items():
                 if name != skipped or dist.get_rank() not in ranks:
                     parameter.sum().backward()

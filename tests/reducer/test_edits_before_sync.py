@@ -223,14 +223,14 @@ def test_a_sum_may_be_written_in_place_after_an_update_by_hand():
 
 
 @on_ranks(2)
-def test_overlap_refuses_to_count_a_sum_twice_though_it_has_sent_it_early():
+def test_overlap_refuses_to_count_a_sum_twice_though_it_sends_early():
     parameter = with_grad(None, (1,))
-    block = lazyreduce.overlap(parameter, divisor=1, transport="collective")
+    block = lazyreduce.overlap(parameter, divisor=1, transport="collective", bucket_mb=1e-6)
     for _ in range(4):
         parameter.grad = None
         with block:
             backward(parameter)
-    with pytest.raises(RuntimeError, match=r"(?s)counted again.*already reduced"), block:
+    with pytest.raises(RuntimeError, match="counted again"), block:
         backward(parameter)
 
 

@@ -1,0 +1,138 @@
+"""The norm of a model's gradients over all ranks, in which each value counts once.
+
+A gradient that several ranks have is counted by the first of them. For a DTensor the placements say
+which ranks those are, and otherwise the table says in which groups it was last synced.
+"""
+
+import functools
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from .. import _torch
+from .._comm.meshes import Ranks, ranks_along
+from .gradients import as_coo
+from .identity import is_unchanged
+from .mesh import placed_gradient
+from .state import GroupState, call
+from .table import Record, record_of
+from .values import add_across_ranks, device_of
+
+
+def has_been_synced(parameter: Tensor, record: Record) -> bool:
+    """Whether a sync has come since the last step, or the gradient is as that step has left it."""
+    if record.synced_at > record.stepped_at:
+        return True
+    grad = parameter.grad
+    return record.synced_at > 0 and grad is not None and is_unchanged(grad, record.after_step)
+
+
+def _equal_on(parameter: Tensor) -> frozenset[Ranks]:
+    """Returns the groups whose ranks have this gradient too. Without any, it is this rank's own."""
+    record = record_of(parameter)
+    if has_been_synced(parameter, record):
+        return record.equal_on
+    # A program may reduce the gradient of a broadcast parameter itself.
+    group = record.call and record.call.group()
+    return frozenset([tuple(group.ranks)] if group and group.size > 1 else [])
+
+
+class _Tally:
+    """The gradients that this rank counts, by the groups beyond `state`'s that split them."""
+
+    def __init__(self, state: GroupState, norm_type: float) -> None:
+        self.norm_type = norm_type
+        self._ranks, self._own_rank = {*state.group.ranks}, state.group.ranks[state.group.rank]
+        self.counted: dict[tuple[Ranks, ...], list[Tensor]] = {(): []}
+        self.outer_groups: dict[Ranks, dist.ProcessGroup] = {}  # Their ranks share our batch.
+        self._lines = functools.cache(ranks_along)
+        self._is_first = functools.cache(self._is_first_of)
+
+    def _is_first_of(self, ranks: Ranks) -> bool:
+        return min(self._ranks.intersection(ranks)) == self._own_rank
+
+    def add(self, parameter: Any) -> None:
+        copies, split_over = [*_equal_on(parameter)], []
+        if _torch.is_dtensor(parameter):
+            parameter.grad, mesh = placed_gradient(parameter), parameter.device_mesh
+            for dim, (line, placement) in enumerate(zip(self._lines(mesh), parameter.placements)):
+                is_outer = not self._ranks.issuperset(line)
+                if is_outer and line not in self.outer_groups:
+                    self.outer_groups[line] = mesh.get_group(dim)
+                if placement.is_replicate():
+                    copies.append(line)
+                elif is_outer:
+                    split_over.append(line)
+        counted = self.counted.setdefault(tuple(split_over), [])
+        if parameter.grad is not None and all(map(self._is_first, copies)):
+            counted.append(_torch.local(parameter.grad))
+
+
+def _total_norm(state: GroupState, tally: _Tally, device: torch.device, transport: str) -> Tensor:
+    norm_type = tally.norm_type
+    norms = [_norm_of(grads, norm_type, device) for grads in tally.counted.values()]
+    if state.group.size == 1 and not tally.outer_groups:
+        return norms[0]
+    own = torch.stack([norm.to(device, torch.float64) for norm in norms])
+    # Of two groups, one inside the other, the larger must see what the smaller has added up.
+    for line, outer_group in sorted(tally.outer_groups.items(), key=lambda item: len(item[0])):
+        with call("clip", {"group": outer_group}) as outer:
+            for i, split_over in enumerate(tally.counted):
+                if outer.group.rank and line not in split_over:
+                    own[i].zero_()
+            own = _norms_over_ranks(outer, own, transport, norm_type)
+    return _norms_over_ranks(state, own, transport, norm_type, together=True)
+
+
+def _norm_of(grads: list[Tensor], norm_type: float, device: torch.device) -> Tensor:
+    dense = [grad if grad.layout is torch.strided else as_coo(grad).values() for grad in grads]
+    return get_total_norm(dense, norm_type) if dense else torch.zeros((), device=device)
+
+
+def _norms_over_ranks(
+    state: GroupState, own: Tensor, transport: str, norm_type: float, together: bool = False
+) -> Tensor:
+    """Combines each of the norms in `own` with the other ranks', or `together` all into one."""
+    everyones = own.new_zeros(state.group.size, len(own))  # Adding zeros changes no bit.
+    everyones[state.group.rank] = own
+    add_across_ranks(state, everyones, transport)
+    return cast(Tensor, torch.linalg.vector_norm(everyones, norm_type, None if together else 0))
+
+
+def clip_by_norm(
+    state: GroupState,
+    synced: list[Tensor],
+    others: list[Tensor],
+    max_norm: float,
+    transport: str,
+    on_owners_only: bool = False,
+    norm_type: float = 2.0,
+) -> Tensor:
+    """Clips these parameters' gradients, and returns their norm. Every rank must call this.
+
+    The gradients of `synced` have just been synced in this group. So all its ranks have them, or
+    with `on_owners_only` one rank has each.
+    """
+    tally = _Tally(state, norm_type)
+    # One rank speaks for the replicas, since the others' norms might round differently.
+    if on_owners_only or state.group.rank == 0:
+        tally.counted[()] += [grad for p in synced if (grad := p.grad) is not None]
+    for parameter in others:
+        tally.add(parameter)
+    parameters, doubles = synced + others, (torch.float64, torch.complex128)
+    norm = _total_norm(state, tally, device_of(parameters), transport)
+    if norm.dtype is torch.float64 and not any(p.dtype in doubles for p in parameters):
+        norm = norm.float()
+    # torch's clipping refuses a mix of DTensors and plain tensors.
+    if dtensors := [parameter for parameter in others if _torch.is_dtensor(parameter)]:
+        parameters = [parameter for parameter in parameters if not _torch.is_dtensor(parameter)]
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for grad in filter(lambda grad: grad is not None, [p.grad for p in dtensors]):
+            (shard := _torch.local(cast(Tensor, grad))).mul_(factor.to(shard.device))
+            increment_version(cast(Tensor, grad))  # So that an edit before a sync is noticed.
+    clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm
