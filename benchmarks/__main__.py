@@ -27,12 +27,14 @@ _CASES = {
     "reducers": [name for name in WORKLOADS if name not in ("even", "mixed")],
     "hosts": ["gpt", "even", "mixed", "experts"],
     "host": [],
+    "mesh": ["wide", "gpt"],
     "optimizers": ["wide", "gpt", "experts"],
     "watch": ["tiny", "rl", "gpt"],
     "caches": [],
     "growth": [],
     "memory": [
         "512/DDP",
+        "512/overlap",
         *(f"{mib}/{name}" for mib in (512, 5120) for name in ("lazyreduce", "collective", "bf16")),
     ],
 }
@@ -92,7 +94,8 @@ def launch(suite: str, cases: list[str], arguments: argparse.Namespace) -> dict[
                 launchers = hosts.torchrun(command, env={**environment, "CUDA_VISIBLE_DEVICES": ""})
                 failed = any(launcher.wait() for launcher in launchers)
         else:
-            local = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {arguments.ranks}"
+            ranks = max(4, arguments.ranks // 2 * 2) if suite == "mesh" else arguments.ranks
+            local = f"--standalone --local-addr 127.0.0.1 --nproc-per-node {ranks}"
             torchrun = [sys.executable, "-m", "torch.distributed.run", *local.split()]
             failed = subprocess.run(torchrun + command, env=environment).returncode != 0
         if failed:

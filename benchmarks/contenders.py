@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import lazyreduce
@@ -163,6 +164,31 @@ def on_the_host(workload: Workload) -> dict[str, Contender]:
         "overlap": _block,
         "overlap class": _class,
     }
+
+
+def on_a_mesh(device: torch.device) -> dict[str, Contender]:
+    """Replicas that are each sharded over two ranks, by HSDP or by `fully_shard` and a sync."""
+    from torch.distributed.fsdp import fully_shard
+
+    shape, names = (dist.get_world_size() // 2, 2), ("replicas", "shards")
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
+
+    def sharded(model: Any, over: Any, reshard: bool, **options: Any) -> Step:
+        for layer in model.net:
+            if not isinstance(layer, nn.Embedding):  # Its weight is also used outside its forward.
+                fully_shard(layer, mesh=over, reshard_after_forward=reshard)
+        fully_shard(model, mesh=over, reshard_after_forward=reshard)
+        return _Loop(model, partial(lazyreduce.sync, model, **options)) if options else _Loop(model)
+
+    contenders: dict[str, Contender] = {}
+    for label, reshard in (("resharding", True), ("keeping whole tensors", False)):
+        make = partial(sharded, reshard=reshard)
+        contenders[f"HSDP: {label}"] = partial(make, over=mesh)
+        contenders[f"lazyreduce: {label}"] = partial(make, over=mesh["shards"], group=mesh)
+        contenders[f"collective: {label}"] = partial(
+            make, over=mesh["shards"], group=mesh, transport="collective"
+        )
+    return contenders
 
 
 def optimizers(workload: Workload, fused: bool) -> dict[str, Contender]:

@@ -7,6 +7,7 @@ TITLES = {
     "reducers": "Forward + backward + sync, as a share of DDP's best",
     "hosts": "The same between two hosts on a 1 Gbit/s link",
     "host": "The host's own time for a step of 1,000 tensors, as a share of DDP's best",
+    "mesh": "Forward + backward + sync with shards over two ranks, as a share of HSDP's best",
     "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",
     "watch": "Six whole steps with SGD, with and without the drift watch",
     "caches": "Sync alone, with and without each cache or fast path",
@@ -29,7 +30,8 @@ def best_of_families(row: dict[str, Any]) -> dict[str, Any]:
 def shares(row: dict[str, Any]) -> tuple[float | None, dict[str, float]]:
     """The best time of DDP, and each family's time as a share of it."""
     times = {family: result["ms"] for family, result in best_of_families(row).items()}
-    baseline = min((times[name] for name in ("DDP", "DDP+ZeRO") if name in times), default=None)
+    peers = [times[name] for name in ("DDP", "DDP+ZeRO", "HSDP") if name in times]
+    baseline = min(peers, default=None)
     return baseline, {family: ms / (baseline or 1) for family, ms in times.items()}
 
 
@@ -48,13 +50,14 @@ def _cells(suite: str, row: dict[str, Any]) -> dict[str, str]:
     baseline, relative = shares(row)
     if baseline is None:
         return {family: f"{ms:.1f} ms" for family, ms in relative.items()}
-    cells = {"best DDP, ms": f"{baseline:.4g}"}
+    peer = "HSDP" if suite == "mesh" else "DDP"
+    cells = {f"best {peer}, ms": f"{baseline:.4g}"}
     cells.update({family: f"{share:.2f}" for family, share in relative.items()})
     if suite == "optimizers":
         states = [best_of_families(row)[name]["state_mib"] for name in ("DDP", "sharded")]
         cells["state, MiB"] = " → ".join(f"{mib:.0f}" for mib in states)
     else:
-        del cells["DDP"]
+        del cells[peer]
     return cells
 
 

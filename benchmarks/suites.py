@@ -45,11 +45,12 @@ def _check_gradients(models: dict[str, Task], steps: dict[str, Any], step: int) 
         torch.manual_seed(step)
         steps[name](step)
         grads = [(p, p.grad) for p in models[name].parameters() if p.requires_grad]
+        grads = [(p, g.to_local() if hasattr(g, "to_local") else g) for p, g in grads]
         return torch.stack(
             [p.new_zeros(()) if g is None else g.to_dense().norm() for p, g in grads]
         )
 
-    wanted = sample("lazyreduce")
+    wanted = sample(next(name for name in steps if name.startswith("lazyreduce")))
     for name in [name for name in steps if not name.startswith("no sync")]:
         error = (sample(name) - wanted).norm() / wanted.norm()
         if not error < (1e-2 if "bf16" in name else 1e-4):
@@ -85,6 +86,19 @@ def host(_: list[str], device: torch.device, seconds: float) -> Rows:
     # On a GPU, backward runs in another thread, and the step does not wait for the transfers.
     clock = time.thread_time if device.type == "cpu" else time.perf_counter
     return {"tiny": time_in_turns(steps, device, seconds, host_clock=clock)}
+
+
+def mesh(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    if dist.get_world_size() % 2:
+        raise SystemExit("The mesh suite needs an even number of ranks.")
+    rows, makers = {}, contenders.on_a_mesh(device)
+    for name in workloads:
+        task = _build(name, device)
+        models = {label: copy.deepcopy(task) for label in makers}
+        steps = {label: make(models[label]) for label, make in makers.items()}
+        rows[name] = time_in_turns(steps, device, seconds)
+        _check_gradients(models, steps, step=0)
+    return rows
 
 
 def optimizers(workloads: list[str], device: torch.device, seconds: float) -> Rows:
@@ -210,14 +224,18 @@ def memory(cases: list[str], device: torch.device, seconds: float) -> Rows:
             [2**23] * (int(total) * 7 // 256) + [2**14] * 2 * int(total), device
         )
         lazyreduce.sync([])  # Loads what any optimizer would have loaded.
-        if name == "DDP":
+        if name in ("DDP", "overlap"):
             for parameter in model:
                 parameter.data.zero_()
         rise = _watch_peak(device)
         if name == "DDP":
             wrapped = nn.parallel.DistributedDataParallel(_Sum(model), gradient_as_bucket_view=True)
-        for _ in range(3):
-            if name == "DDP":
+        if name == "overlap":
+            wrapped = lazyreduce.DistributedDataParallel(
+                _Sum(model), overlap=True, transport="collective"
+            )
+        for _ in range(5):  # Overlap sends early from the third on.
+            if name in ("DDP", "overlap"):
                 model.zero_grad()
                 wrapped().backward()
             else:

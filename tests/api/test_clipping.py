@@ -91,7 +91,7 @@ def test_clipping_before_the_sync_raises_on_all_ranks(was_broadcast):
     model = model_with(a=5 * (dist.get_rank() == 3))
     if was_broadcast:
         lazyreduce.broadcast(model)
-    with pytest.raises(RuntimeError, match="no sync has seen.*Call lazyreduce.sync"):
+    with pytest.raises(RuntimeError, match=r"no sync has seen.*Call lazyreduce.sync"):
         lazyreduce.clip_grad_norm_(model, 1.0)
     lazyreduce.sync(model)
     assert lazyreduce.clip_grad_norm_(model, 1.0) == 1.25

@@ -133,9 +133,7 @@ def test_a_replica_that_has_run_only_a_forward_gets_the_new_weights():
     torch.testing.assert_close(model(batch(1, rank)), twin(batch(1, rank)))
 
 
-@pytest.mark.skipif(
-    not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"), reason="old torch"
-)
+@pytest.mark.skipif(not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"), reason="too old")
 @on_ranks(4)
 def test_what_fully_shard_has_divided_by_is_undone():
     model, group, rank = set_up("fully_shard")
@@ -369,7 +367,7 @@ def test_what_does_not_work_with_dtensors_names_what_does():
     assert_refused(model, optimizer.full_state_dict, TypeError, "torch.distributed.checkpoint")
     assert_refused(model, net.join, NotImplementedError, "lockstep")
     net.register_comm_hook(None, allreduce_hook)
-    with pytest.raises(TypeError, match="communication hook.*comm_dtype"):
+    with pytest.raises(TypeError, match=r"communication hook.*comm_dtype"):
         net(batch(0, rank)).mean().backward()
     assert len({grad.sum().item() for grad in from_all_ranks(model.head.weight.grad)}) == 4
 
