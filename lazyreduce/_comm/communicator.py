@@ -90,11 +90,6 @@ class Communicator:
     def start(self, flat: Tensor, route: Route, scale: float) -> Work:
         """See `Transport.start`."""
         source, destination = route
-        if self.size == 2 and source is None and destination is not None and flat.is_cpu:
-            # Between two ranks, Gloo's reduce sends half as much again as a copy of one term does.
-            source = 1 - destination
-            if destination == self.rank:
-                return self._add_term_of(source, flat, scale)
         if scale != 1 and source in (None, self.rank):
             flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
         if source is not None:
@@ -152,16 +147,6 @@ class Communicator:
         """
         if self._queued is not None:
             self._watchdog.wait(partial(comes_true, self._queued.has_finished))
-
-    def _add_term_of(self, other_rank: int, flat: Tensor, scale: float) -> Work:
-        term = torch.empty_like(flat)
-        arrival = self.broadcast(term, other_rank)
-
-        def add() -> None:
-            arrival.wait()
-            torch.add(term, flat, alpha=scale, out=flat)
-
-        return Work(add)
 
     def _launch(
         self, method: str, tensor: Tensor, *arguments: Any, blocks_host: bool = False

@@ -128,10 +128,6 @@ class SharedMemoryTransport:
 
     def _move(self, chunk: Tensor, slots: tuple[Tensor, ...], route: Route, scale: float) -> None:
         rank, size = self._rank, self._size
-        if size == 2 and route == Route(None, rank):  # No other rank needs this one's term.
-            self._barrier()
-            torch.add(slots[1 - rank], chunk, alpha=scale, out=chunk)
-            return
         if route.starts_at(rank):
             if scale == 1:
                 slots[rank].copy_(chunk)
@@ -140,10 +136,6 @@ class SharedMemoryTransport:
         self._barrier()
         if route.source is not None:
             result = slots[route.source]
-        elif size == 2:
-            if route.ends_at(rank):
-                torch.add(slots[0], slots[1], out=chunk)
-            return
         else:
             # Each rank sums one part of the chunk, so its work does not grow with the ranks.
             result = slots[size]
