@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 
 import torch
 import torch.distributed as dist
@@ -97,8 +98,10 @@ def check_overlap(scenario, ranks, device="cpu"):
     ways = {"dense": "plain", "embedding": "few_rows", "sparse": "product"}
     everything = tuple((i, ways[param.kind]) for i, param in enumerate(scenario.params))
     steady = Step(frozenset(), ((everything,),) * MOST_RANKS, first.weights)
-    # With buckets of the default size, a model this small is left to the end of backward.
-    options = {**scenario.options, "bucket_mb": scenario.options["bucket_mb"] or 2**-14}
+    # A model that fits into one bucket is left to the end of backward.
+    nbytes = sum(math.prod(param.shape) * param.dtype.itemsize for param in scenario.params)
+    bucket_mb = min(scenario.options["bucket_mb"] or math.inf, max(1, nbytes / 4) / 2**20)
+    options = {**scenario.options, "bucket_mb": bucket_mb}
     steps = (steady,) * 3 + scenario.steps[:2]
     scenario = dataclasses.replace(scenario, steps=steps, options=options)
     results, early = zip(*ranks.run(train_with_overlap, scenario, device))

@@ -223,15 +223,16 @@ def test_a_sum_may_be_written_in_place_after_an_update_by_hand():
 
 
 @on_ranks(2)
-def test_overlap_refuses_to_count_a_sum_twice_though_it_has_sent_it_early():
-    parameter = with_grad(None, (1,))
-    block = lazyreduce.overlap(parameter, divisor=1, transport="collective")
+def test_overlap_refuses_to_count_a_sum_twice_though_it_has_sent_others_early():
+    pair = [with_grad(None, (1,)) for _ in range(2)]
+    block = lazyreduce.overlap(pair, divisor=1, transport="collective", bucket_mb=1e-6)
     for _ in range(4):
-        parameter.grad = None
+        pair[0].grad = pair[1].grad = None
         with block:
-            backward(parameter)
+            backward(*pair)
+    pair[0].grad = None
     with pytest.raises(RuntimeError, match=r"(?s)counted again.*already reduced"), block:
-        backward(parameter)
+        backward(*pair)
 
 
 @pytest.mark.parametrize(("edited", "allowed_steps"), [(slice(None), 0), (slice(1, 2), 1)])
