@@ -197,8 +197,11 @@ class Overlap:
     def _before_first_bucket(self) -> None:
         state, inventory = self._state, self.inventory
         options = replace(self._options, divisor=1.0) if self._leaves_means else self._options
-        self.unfit.update(indices_in(books.holding_results(state, inventory, options)))
-        zeros = books.survey(state, inventory, options, Occasion.BACKWARD, 0).placeholders
+        past, zeros, _ = books.survey(state, inventory, options, Occasion.BACKWARD, 0)
+        # The sync must find these in `.grad`, to refuse them or to pass over them.
+        self.unfit.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
+        if not options.weight:  # Only `.grad` can then tell the sync that these are not None.
+            self.unfit.update(indices_in(past.zeroed_shards))
         self._shard_zeros = {i: self._mark_of(i) for i in indices_in(zeros)}
         refuse_step = _torch.never_compiled(weakly(self._refuse_step))
         self._hooks.append(register_optimizer_step_pre_hook(refuse_step).remove)
@@ -330,8 +333,9 @@ class Overlap:
         return mask_at(fit), present
 
     def held_originals(self) -> dict[int, Tensor]:
-        """The tensors that were in `.grad` before backward, and that the program still holds."""
-        return {i: grad for i, known in self._originals.items() if (grad := known()) is not None}
+        """Returns the taken gradients that are older than this backward, and that still exist."""
+        originals = ((i, known()) for i, known in self._originals.items() if i in self.taken)
+        return {i: grad for i, grad in originals if grad is not None}
 
     def finish(self) -> None:
         """Notes that the sync has taken the early results over."""

@@ -154,8 +154,9 @@ def _add(
             parameter, late = parameters[place], parameters[place].grad
             if late is not None:
                 result = result.add_(late) if late.dtype is result.dtype else result + late
-            if i in originals and _can_hold(originals[i], parameter, result):
-                result = originals[i].copy_(result)
+            # The program may hold the tensor that it has in `.grad`, and zero it through that.
+            if (held := originals.get(i, late)) is not None and _can_hold(held, parameter, result):
+                result = held.copy_(result)
             elif has_changed and not is_fit(parameter, result, manifest.grad_dtypes[place]):
                 result = own_copy(parameter, result, manifest.grad_dtypes[place])
             parameter.grad = result

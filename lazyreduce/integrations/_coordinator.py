@@ -157,9 +157,11 @@ class Coordinator:
     def after_backward(self, overlap: Overlap | None = None) -> None:
         self._has_just_clipped = False
         due = self.models.with_gradients() & ~self.models.deferred()
-        if due or (overlap and overlap.transfers) or not self.models.is_deferring:
+        if due or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, ending(overlap):
                 self._arrive(state, Event("backward"), due, overlap)
+        elif overlap is not None:  # Its models have got no gradient, so it has sent nothing.
+            overlap.abandon()
         self.models.mark_gradients()
 
     @never_compiled

@@ -281,6 +281,21 @@ def test_a_rank_without_weight_does_not_keep_its_gradients_beside_the_results():
 
 
 @on_ranks(2)
+def test_a_shard_that_was_zeroed_in_place_gives_zeros_though_its_owner_has_no_weight():
+    pair = nn.ParameterList(torch.ones(64) for _ in range(2))
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(pair, 0.1), shard=True)
+    for _ in range(3):
+        with counting_early_gradients() as early, lazyreduce.overlap(pair, **OPTIONS):
+            sum(parameter.sum() for parameter in pair).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+    with lazyreduce.overlap(pair, weight=dist.get_rank(), **OPTIONS):
+        pass
+    assert early.call_count == 2
+    torch.testing.assert_close(grads(pair), [torch.zeros(64)] * 2)
+
+
+@on_ranks(2)
 def test_a_failed_step_is_freed_without_the_garbage_collector():
     """After running out of memory, the next try needs it."""
 
