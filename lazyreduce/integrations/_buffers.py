@@ -36,7 +36,8 @@ class Buffers:
         self._models = models
         self._shared = 0  # These had buffers when they were set up. DDP leaves the others alone.
         self.due = 0  # The next forward of these broadcasts.
-        self.unseen = 0  # These have run no forward with gradients that we know of.
+        # We have seen no forward with gradients of these: ever, and since their last step.
+        self._never_seen = self._unseen_since_step = 0
         # The running statistics in the broadcasts since the last step, by the model's number.
         self._statistics: dict[int, list[tuple[Spec, Tensor]]] = {}
         # For each statistic: the buffer, its value at the last step, and the first rank's then.
@@ -50,13 +51,24 @@ class Buffers:
             return False
         self._shared |= (mask := self._models.mask_of(model))
         self.due |= mask
-        self.unseen |= mask
+        self._never_seen |= mask
         return True
 
     def note_forward(self, mask: int, will_sync: bool) -> None:
         """As in torch, a forward whose backward will sync makes the next one broadcast."""
         self.due = self.due | (mask & self._shared) if will_sync else self.due & ~mask
-        self.unseen &= ~mask
+        self.note_seen(mask)
+
+    def note_seen(self, mask: int) -> None:
+        self._never_seen &= ~mask
+        self._unseen_since_step &= ~mask
+
+    def unseen(self) -> int:
+        """Returns the models whose forward has run without our noticing it.
+
+        Having gradients does not show that, since they may be left from before the last step.
+        """
+        return self._never_seen | self._models.written_by_backward(self._unseen_since_step)
 
     def broadcast_late(self, state: GroupState, mask: int) -> None:
         """Broadcasts after a sync, for models whose forward no rank has seen. All must call this.
@@ -69,9 +81,9 @@ class Buffers:
     def expect_forward(self, optimizer: torch.optim.Optimizer) -> None:
         """Counts the models that `optimizer` has just stepped as unseen, until they run again."""
         stepped = set(map(id, parameters_of(optimizer))) if self._shared else set()
-        for model in self._models.among(self._shared & ~self.unseen):
+        for model in self._models.among(self._shared & ~self._unseen_since_step):
             if not stepped.isdisjoint(map(id, model.parameters())):
-                self.unseen |= self._models.mask_of(model)
+                self._unseen_since_step |= self._models.mask_of(model)
 
     def propose(
         self, state: GroupState, number: int, is_at_forward: bool = True
@@ -168,7 +180,7 @@ class ForwardWatcher:
             self._on_training(model)
         else:
             self._buffers.take_statistics(self._mask)
-            self._buffers.unseen &= ~self._mask
+            self._buffers.note_seen(self._mask)
 
     def _is_ordinary_call(self, model: nn.Module) -> bool:
         is_recomputed = _torch.current_graph_task() != -1

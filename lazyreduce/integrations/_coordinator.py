@@ -291,7 +291,7 @@ class Coordinator:
                 models.alive(),
                 to_sync,
                 buffers_due=self._buffers.due,
-                forward_unseen=self._buffers.unseen,
+                forward_unseen=self._buffers.unseen(),
                 matched_globs=0 if self._has_checked_globs else models.matched_globs(),
                 has_missed_backward=has_missed_backward,
                 has_edited=self._has_edited(event),

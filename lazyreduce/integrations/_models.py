@@ -18,6 +18,7 @@ from .._reducer.inventory import (
     parameters_in,
 )
 from .._reducer.records import mask_at, mask_of
+from .._reducer.table import records_of
 
 
 class Models:
@@ -55,6 +56,15 @@ class Models:
             number
             for number, model in self._living().items()
             if any(p.grad is not None for p in parameters_in([model]))
+        )
+
+    def written_by_backward(self, mask: int) -> int:
+        """Returns those among `mask` to which backward has given a gradient since their sync."""
+        return mask_at(
+            number
+            for number, model in self._living().items()
+            if mask >> number & 1
+            and any(record.after_backward for record in records_of(parameters_in([model])))
         )
 
     def parameters(self) -> list[Tensor]:

@@ -172,6 +172,20 @@ def test_buffers_are_broadcast_after_backward_if_asked_or_if_no_forward_is_seen(
     lazyreduce.check_replicas(model, include_buffers=True)
 
 
+@pytest.mark.parametrize("set_to_none", [True, False])
+@on_two_ranks
+def test_the_backward_of_a_second_model_leaves_the_counts_of_one_that_has_stepped(set_to_none):
+    accelerator, models = fresh(), [cases.Router(), cases.Regression()]
+    *_, first, second = accelerator.prepare(*models, *map(cases.sgd, models))
+    for _ in range(2):
+        for model, optimizer in zip(models, (first, second)):
+            optimizer.zero_grad(set_to_none)
+            accelerator.backward(model(my_rows()[: 2 + cases.rank()]))
+            optimizer.step()
+        assert models[0].counts.sum() == 2 + cases.rank()
+        models[0].counts.zero_()
+
+
 @pytest.mark.parametrize("passes", [(2, 0), (0, 2), (1, 2), (2, 1)], ids=str)
 @on_two_ranks
 def test_counts_stay_right_when_ranks_differ_in_how_often_they_run_forward(passes):
