@@ -201,13 +201,6 @@ def _memory_of(grad: Tensor) -> int:
     return _torch.storage_address(grad) if is_plain else id(grad)
 
 
-def holding_results(state: GroupState, inventory: Inventory, options: Options) -> int:
-    """Returns the mask of the gradients whose earlier result a sync must find in `.grad`."""
-    found = survey(state, inventory, options, Occasion.BACKWARD, 0).message
-    zeros = 0 if options.weight else found.zeroed_shards  # Those count without a weight too.
-    return found.counted_twice | found.stale_shards | found.synced | zeros
-
-
 def earlier_results(state: GroupState, parameters: list[Tensor], among: int) -> EarlierResults:
     """Finds those of the mask `among` that may hold a result. This may wait for the device."""
     results = _results_of(state, parameters)

@@ -11,6 +11,7 @@ from .. import _torch
 from .._comm.communicator import Route, Work
 from .forecast import EarlyBucket, Forecast
 
+# The memory of the buckets whose views have become gradients.
 _results: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
@@ -21,21 +22,21 @@ class EarlyTransfers:
     that lag send zeros before any other transfer starts.
     """
 
-    started_in_process: ClassVar[int] = 0
+    started_in_process: ClassVar[int] = 0  # How many buckets have ever started, in all groups.
 
     def __init__(self, forecast: Forecast) -> None:
-        self.forecast, self.buckets, self._communicator = (
-            forecast,
-            forecast.buckets,
-            forecast.communicator,
-        )
-        # The overlap that fills the buckets on this rank. There can be only one, even if it fails.
+        # The forecast may get a new plan while these transfers are still under way.
+        self.forecast, self.buckets = forecast, forecast.buckets
+        self._communicator = forecast.communicator
+        # A weak reference to the overlap that fills the buckets on this rank. Once it is set, no
+        # other overlap may fill them, even if that one fails.
         self.sender: Callable[[], Any] | None = None
-        self.has_stale_data = False  # That overlap was abandoned after it had sent gradients.
+        self.was_abandoned = False  # That overlap has sent gradients, and then missed its sync.
+        # For each bucket that has started: its tensor, its members' parts, and its all-reduces.
         self._flats: list[Any] = []
         self._views: list[list[Tensor] | None] = []
         self._works: list[list[Work]] = []
-        self._converted = 0
+        self._converted = 0  # How many buckets `convert_finished` has dealt with.
 
     @property
     def started(self) -> int:
@@ -70,7 +71,7 @@ class EarlyTransfers:
         return all(work.has_finished() for works in self._works for work in works)
 
     def convert_finished(self, after: float) -> None:
-        """Frees the buckets that have arrived in another dtype than their gradients'."""
+        """Converts the buckets that have arrived to their gradients' dtype, to free the wire's."""
         for index in range(self._converted, self.started):
             if self._flats[index].dtype is not self.buckets[index].dtype:
                 if not all(work.has_finished() for work in self._works[index]):
@@ -80,7 +81,7 @@ class EarlyTransfers:
             self._converted = index + 1
 
     def take_results(self, index: int, after: float, correction: float) -> list[Tensor]:
-        """The sums of a bucket's members, times both factors. This object lets go of them."""
+        """Returns the sums of a bucket's members, times both factors, and lets go of them."""
         bucket, factor = self.buckets[index], after * correction
         if bucket.wire_dtype is not bucket.dtype:
             self._convert(index, after)  # In two steps on all ranks, so that they round alike.
@@ -96,7 +97,7 @@ class EarlyTransfers:
         works = self._works[index]
         while works:
             works[-1].wait()
-            works.pop()  # It keeps the bucket alive.
+            works.pop()  # A finished work would keep the bucket alive.
 
     def _convert(self, index: int, after: float) -> None:
         flat, dtype = self._flats[index], self.buckets[index].dtype
@@ -107,7 +108,7 @@ class EarlyTransfers:
 
 
 def views_of(bucket: EarlyBucket, flat: Tensor) -> list[Tensor]:
-    """Each member's part of a packed bucket, laid out as autograd would lay out its gradient."""
+    """Returns each member's part of a packed bucket, with the strides of its gradient."""
     # Autograd does not know them for views, so each has a version of its own, and can be detached.
     with _torch.without_view_tracking():
         views = list(_torch.unflatten(flat, bucket.templates))

@@ -20,10 +20,12 @@ from .inventory import Inventory
 from .manifest import Manifest
 from .plan import Scaling, wire_dtype_of
 
-_MOST_TARGETS = 16
+_MOST_TARGETS = 16  # How many forecasts a group keeps.
 
 
 class _Sizes(NamedTuple):
+    """The default sizes of early transfers, on one kind of device."""
+
     bucket_bytes: int
     # The size of the first bucket, since nothing travels before that is full. As much again is
     # left to the sync at the end: backward is over by then, so the step waits for all of it.
@@ -41,10 +43,10 @@ class EarlyBucket:
     """Gradients of one dtype that are reduced together during backward."""
 
     manifest: Manifest
-    positions: list[int]  # In the manifest.
+    positions: list[int]  # Where its members are in the manifest.
     wire_dtype: torch.dtype
     slice_bytes: int
-    may_stay_in_place: bool = False  # It is one large tensor, which a copy would double.
+    may_stay_in_place: bool = False  # True for one large tensor, which a copy would double.
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -90,7 +92,7 @@ class EarlyBucket:
 def plan_buckets(
     manifest: Manifest, order: list[int], comm_dtype: torch.dtype | None, bucket_mb: float | None
 ) -> list[EarlyBucket]:
-    """Buckets for gradients that come in this order, sorted by when their last one comes."""
+    """Returns buckets for gradients that come in this order, sorted by when each is complete."""
     sizes = _ON_ACCELERATOR if manifest.accelerator else _ON_CPU
     capacity = sizes.bucket_bytes if bucket_mb is None else bucket_mb * 2**20
     edge = min(sizes.edge_bytes, capacity)
@@ -127,14 +129,17 @@ def plan_buckets(
 
 
 class Cue(NamedTuple):
-    """The write of backward's after which a bucket is complete."""
+    """The moment in backward at which a bucket is complete: a certain write of one gradient."""
 
-    position: int  # The parameter's, in the manifest.
+    position: int  # Where the parameter is in the manifest.
     writes: int  # How many times it has been written by then: once for each pass that uses it.
 
 
 def cues_for(buckets: list[EarlyBucket], writes: list[int]) -> list[Cue | None]:
-    """The cues for a backward that writes these positions in turn. None stands for its end."""
+    """Returns each bucket's cue, for a backward that writes the positions `writes` in turn.
+
+    A cue of None stands for the end of backward.
+    """
     counts: dict[int, int] = {}
     cues: list[Cue | None] = []
     for position in writes:
@@ -163,16 +168,17 @@ class Forecast:
     successor: "Forecast | None" = None  # The target that was synced after it the last time.
     is_observing: bool = True
     is_off: bool = False  # Nothing can be sent early, for a reason that will last.
-    written: int = 0  # By backward on every rank, in the last step that was observed.
+    written: int = 0  # What backward wrote on every rank, in the last step that was observed.
     present: int = 0  # The gradients that every rank had in that step.
-    connected: int = 0  # This rank's parameters that are ready for hooks.
-    scaling: Scaling | None = None  # That of the last sync.
+    hookable: int = 0  # This rank's parameters that `prepare_for_hooks` has been called on.
+    scaling: Scaling | None = None  # The last sync's, which the next is expected to have too.
     members: list[int] = field(default_factory=list)  # What the buckets were planned from.
     buckets: list[EarlyBucket] = field(default_factory=list)
     communicator: Communicator | None = None  # Carries the buckets, beside the program's own.
     cues: list[Cue | None] = field(default_factory=list)  # This rank's own, one for each bucket.
 
     def restart(self) -> None:
+        """Drops the plan, and learns anew unless the forecast is off."""
         self.is_observing, self.written = not self.is_off, 0
         self.members, self.buckets, self.cues = [], [], []
 
@@ -186,6 +192,7 @@ class Forecasts:
         self._count = 0
 
     def of(self, inventory: Inventory, options: Options) -> Forecast:
+        """Returns the forecast for these parameters and options, which may be a new one."""
         settings = options.comm_dtype, options.bucket_mb, options.transport, options.loss_reduction
         target = hash(tuple(inventory.keys)), inventory.manifest.parameters_digest, settings
         forecast = self._by_target.pop(target, None) or Forecast(inventory.manifest)
@@ -198,7 +205,10 @@ class Forecasts:
         self._by_target = {key: f for key, f in self._by_target.items() if f is not forecast}
 
     def synced(self, forecast: Forecast) -> Forecast:
-        """Returns the forecast of the target that is expected next. Every rank must call this."""
+        """Notes a target's sync, and returns the forecast of the one that is expected next.
+
+        Every rank must call this.
+        """
         if not forecast.number:
             forecast.number = self._count = self._count + 1
         if self._last is not None:

@@ -155,10 +155,10 @@ class _TrackedParameter(_Hook):
         """Installs the hook, which is needed only once a sync has left a result."""
         self.checks_zeroing |= may_count_wrongly
         if self._handle is None:
-            hook = _hook_for(self._gradient_comes)
+            hook = hook_for(self._gradient_comes)
             self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
             if _torch.is_dtensor(self._parameter):
-                hook = _hook_for(self._shard_was_written)
+                hook = hook_for(self._shard_was_written)
                 self._second_handle = _torch.hook_leaf(self._parameter, hook, after=True)
 
     def _shard_was_written(self, parameter: Tensor) -> None:
@@ -281,7 +281,7 @@ class ModelHooks:
 
     def __init__(self, method: Callable[[Tensor], None]) -> None:
         # One function for all parameters stays in the processor's cache during backward.
-        self._hook = _hook_for(method)
+        self._hook = hook_for(method)
         self._handles: dict[int, Any] = {}  # By `keys_of`.
         self._paused: list[Any] = []
         self._all_hooked: list[int] | None = None  # The last keys, if none of them lacked a hook.
@@ -324,7 +324,7 @@ def is_trainable(tensor: Tensor) -> bool:
     return tensor.requires_grad and tensor.is_leaf and not nn.parameter.is_lazy(tensor)
 
 
-def _hook_for(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+def hook_for(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
     """Returns a hook that calls `method` for as long as its owner lives, and is never compiled."""
     weak_owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
 

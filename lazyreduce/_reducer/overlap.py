@@ -1,14 +1,17 @@
 """Overlap with backward: gradients that are likely to come are reduced as soon as they do.
 
-The sum is linear, so a wrong guess needs no undoing. A gradient that is sent early is taken out of
-`.grad`, and a missing one counts as zeros. Whatever backward adds later is synced as usual, and the
-two results are added.
+The sum is linear, so a wrong guess needs no undoing. A gradient that is sent early is *taken* out
+of `.grad`, where a placeholder of NaNs stays behind, and a missing one counts as zeros. Whatever
+backward adds later is synced as usual, and the two results are added.
+
+forecast.py plans the buckets, early.py transfers them, and overlap_end.py is the sync's part.
 
 All of this runs in autograd's own thread, and nothing in it waits for another rank.
 """
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -27,26 +30,28 @@ from .books import Occasion
 from .early import EarlyTransfers, is_early_result, views_of
 from .forecast import EarlyBucket
 from .gradients import is_fit
-from .hooks import _hook_for, weakly
+from .hooks import hook_for, weakly
+from .identity import Snapshot, is_unchanged, snapshot_of
 from .inventory import Inventory, Scope, collect, parameters_of
 from .plan import Scaling
 from .records import indices_in, mask_at, mask_of
 from .state import GroupState, state_of
+from .table import nobody
 
 _IN_TIME = "Do that after backward, and outside lazyreduce.overlap."
 
-# Overlaps on different groups can meet in one parameter, so this is the process's.
+# The overlaps whose hooks are in place, of all groups, since they may share a parameter.
 _running: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
 
 
 class Overlap:
     """One target's backward, from before its first gradient until the sync that ends it.
 
-    Its hooks hold it weakly, so it is abandoned when a backward that has raised drops it. Sets of
-    parameters are of positions in the manifest.
+    The hooks refer to this object weakly, so a backward that raises drops it, which abandons it.
+    Parameters are known by their positions in the manifest.
     """
 
-    is_over = True  # For an object whose constructor has failed.
+    is_over = True  # `__del__` runs even if the constructor has failed.
 
     def __init__(
         self,
@@ -56,10 +61,11 @@ class Overlap:
         scaling: Scaling | None = None,
         leaves_means: bool = False,
     ) -> None:
-        """Without a `scaling`, the ranks are expected to have the weights of the last sync.
+        """Hooks the parameters, if the forecast has buckets for them or has yet to learn.
 
-        A gradient that holds an earlier sum is left to the sync. With `leaves_means`, so is one
-        that holds an earlier mean.
+        Without a `scaling`, the ranks are expected to have the weights of the last sync. A
+        gradient that holds an earlier sum is left to the sync. With `leaves_means`, so is one that
+        holds an earlier mean.
         """
         self._leaves_means = leaves_means
         self._state, self.inventory, self._options = state, inventory, options
@@ -69,17 +75,19 @@ class Overlap:
         self.is_observing, self._is_closed = forecast.is_observing, False
         self.writes: list[int] = []  # The hooked parameters, each time that backward wrote one.
         self.taken: set[int] = set()
-        self.unfit: set[int] = set()  # To be sent early, now and in the next step.
-        self.was_surprised = self.has_met_collective = False
-        self._edited: set[int] = set()  # By the program, after they were taken.
-        self._marks: dict[int, tuple[Any, int]] = {}  # How backward has left each gradient.
-        self._shard_zeros: dict[int, tuple[Any, int]] | None = None
-        self._originals: dict[int, weakref.ref[Tensor]] = {}
-        self._counts: Counter[int] = Counter()
-        self._streams: set[Any] = set()
-        self._collectives: int | None = None
+        self.left_to_sync: set[int] = set()  # Not to be sent early, in this step or the next.
+        self.has_deviated = False  # Backward has not gone as forecast.
+        self.has_met_collective = False
+        self._edited: set[int] = set()  # The program has changed these after they were taken.
+        self._snapshots: dict[int, Snapshot | None] = {}  # Each gradient as backward left it.
+        # The zeros that lie in the place of another rank's shard. Set before the first bucket.
+        self._shard_zeros: dict[int, Snapshot | None] | None = None
+        self._originals: dict[int, weakref.ref[Tensor]] = {}  # Each `.grad` before backward.
+        self._write_counts: Counter[int] = Counter()
+        self._streams: set[Any] = set()  # Those on which backward has written gradients.
+        self._collectives: int | None = None  # How many had begun by the first gradient.
         self._hooked: dict[int, int] = {}  # The position of each hooked parameter, by its id.
-        self._hooks: list[Any] = []
+        self._hook_removers: list[Callable[[], None]] = []
         self.is_over, transfers = False, state.group.early
         is_expected = transfers is not None and transfers.forecast is forecast
         if is_expected and transfers.buckets and transfers.sender is None:
@@ -95,12 +103,12 @@ class Overlap:
         self._device = accelerator or torch.device("cpu")
         self._has_streams = current_stream(accelerator) is not None
         self._is_on_nccl = self._state.group.uses_nccl_for(self._device)
-        self._on_write = _hook_for(self._written)
-        self._before_late_write = _hook_for(self._make_way)
+        self._write_hook = hook_for(self._after_write)
+        self._late_write_hook = hook_for(self._before_late_write)
         self._note_earlier_gradients()
         for other in _running:
             if other.transfers:
-                self.unfit |= self._shared_with(other.inventory.parameters)
+                self.left_to_sync |= self._positions_of(other.inventory.parameters)
         _running.add(self)
         if self.is_observing:
             specs = forecast.manifest.specs
@@ -109,9 +117,9 @@ class Overlap:
                 for i, parameter in enumerate(parameters)
                 if parameter.requires_grad and specs[i].device == self._device
             ]
-            for i in indices_in(mask_at(watched) & ~forecast.connected):
+            for i in indices_in(mask_at(watched) & ~forecast.hookable):
                 _torch.prepare_for_hooks(parameters[i])
-            forecast.connected |= mask_at(watched)
+            forecast.hookable |= mask_at(watched)
         else:
             watched = [cue.position for cue in self._cues if cue]
             if self._has_streams:  # Only a gradient's own hook can tell which stream wrote it.
@@ -121,7 +129,7 @@ class Overlap:
     def _hook_writes(self, positions: list[int]) -> None:
         leaves = [self.inventory.parameters[i] for i in positions]
         self._hooked.update(zip(map(id, leaves), positions))
-        self._hooks.append(_torch.hook_briefly(leaves, self._on_write, after=True))
+        self._hook_removers.append(_torch.hook_briefly(leaves, self._write_hook, after=True))
 
     def _note_earlier_gradients(self) -> None:
         """Finds the gradients that the program may hold, or whose memory it may hold."""
@@ -131,19 +139,20 @@ class Overlap:
             if type(grad) is Tensor and grad.layout is torch.strided:
                 # The program zeroes a flat buffer of its own, so its views must stay in `.grad`.
                 if uses[id(grad)] > 1 or not (is_early_result(grad) or _torch.has_own_memory(grad)):
-                    self.unfit.add(i)
+                    self.left_to_sync.add(i)
                 self._originals[i] = weakref.ref(grad)
 
     # During backward.
 
-    def _written(self, parameter: Tensor) -> None:
+    def _after_write(self, parameter: Tensor) -> None:
+        """Notes that backward has written a gradient, and starts the buckets that are complete."""
         if (grad := parameter.grad) is None or _torch.is_in_compiled_autograd():
             return
         position = self._hooked[id(parameter)]
         self.writes.append(position)
-        self._counts[position] += 1
+        self._write_counts[position] += 1
         if self.is_observing or position in self.taken:
-            self._marks[position] = vars(grad), _torch.version(grad)
+            self._snapshots[position] = snapshot_of(grad)
         if self._has_streams:
             self._streams.add(torch.accelerator.current_stream(self._device))
         if self._collectives is None:
@@ -156,10 +165,10 @@ class Overlap:
         if self.transfers is None or self.transfers.started == len(self._cues):
             return False
         cue = self._cues[self.transfers.started]
-        return cue is not None and self._counts[cue.position] >= cue.writes
+        return cue is not None and self._write_counts[cue.position] >= cue.writes
 
     def _notice_collective(self) -> bool:
-        """Whether another NCCL collective has begun since the first gradient.
+        """Notes and returns whether another NCCL collective has begun since the first gradient.
 
         NCCL can deadlock if the ranks start two communicators' collectives in different orders.
         """
@@ -168,6 +177,7 @@ class Overlap:
         return self.has_met_collective
 
     def _count_collectives(self) -> int:
+        """Counts the NCCL collectives that this process has begun, less this overlap's own."""
         if not self._is_on_nccl:
             return 0
         own = self.transfers.started if self.transfers else 0
@@ -195,23 +205,26 @@ class Overlap:
             other.wait_stream(stream)
 
     def _before_first_bucket(self) -> None:
+        """Asks the table which gradients must stay in `.grad`, and forbids optimizer steps."""
         state, inventory = self._state, self.inventory
+        # A sum tolerates no earlier result, so asking as for a sum finds the means too.
         options = replace(self._options, divisor=1.0) if self._leaves_means else self._options
         past, zeros, _ = books.survey(state, inventory, options, Occasion.BACKWARD, 0)
         # The sync must find these in `.grad`, to refuse them or to pass over them.
-        self.unfit.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
+        self.left_to_sync.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
         if not options.weight:  # Only `.grad` can then tell the sync that these are not None.
-            self.unfit.update(indices_in(past.zeroed_shards))
-        self._shard_zeros = {i: self._mark_of(i) for i in indices_in(zeros)}
+            self.left_to_sync.update(indices_in(past.zeroed_shards))
+        parameters = inventory.parameters
+        self._shard_zeros = {i: snapshot_of(parameters[i].grad) for i in indices_in(zeros)}
         refuse_step = _torch.never_compiled(weakly(self._refuse_step))
-        self._hooks.append(register_optimizer_step_pre_hook(refuse_step).remove)
+        self._hook_removers.append(register_optimizer_step_pre_hook(refuse_step).remove)
 
     def _take(self, bucket: EarlyBucket) -> dict[int, Tensor]:
         """Takes the gradients that fit out of `.grad`. Returns them by index in the bucket."""
         parameters, shapes = self.inventory.parameters, bucket.manifest.shapes
-        dtype, strided, kept = bucket.dtype, torch.strided, self.unfit
+        dtype, strided, kept = bucket.dtype, torch.strided, self.left_to_sync
         if self._shard_zeros:
-            kept = kept | {i for i, mark in self._shard_zeros.items() if self._is_at(i, mark)}
+            kept = kept | {i for i, then in self._shard_zeros.items() if self._is_still(i, then)}
         grads = {
             n: grad
             for n, i in enumerate(bucket.positions)
@@ -221,35 +234,35 @@ class Overlap:
             and grad.shape == shapes[i]
             and i not in kept
         }
-        self.was_surprised |= len(grads) < len(bucket.positions)
+        self.has_deviated |= len(grads) < len(bucket.positions)
         positions = [bucket.positions[n] for n in grads]
         leaves, placeholders = [parameters[i] for i in positions], bucket.placeholders
         self.taken.update(positions)
         for n, leaf in zip(grads, leaves):
             leaf.grad = placeholders[n]
-        for i in self._marks.keys() & positions:
-            del self._marks[i]
-        self._hooks.append(_torch.hook_briefly(leaves, self._before_late_write, after=False))
+        for i in self._snapshots.keys() & positions:
+            del self._snapshots[i]
+        self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
         return grads
 
-    def _make_way(self, _: Tensor) -> None:
-        """Runs before backward writes a gradient that has been taken."""
+    def _before_late_write(self, _: Tensor) -> None:
+        """Clears the placeholder away before backward writes a gradient that has been taken."""
         if _torch.is_in_compiled_autograd() or (parameter := _torch.leaf_being_written()) is None:
             return
-        (position,) = self._shared_with([parameter])
-        self.was_surprised = True
-        if position in self._marks:
-            self._check_mark(position)
+        (position,) = self._positions_of([parameter])
+        self.has_deviated = True
+        if position in self._snapshots:
+            self._check_for_edit(position)
             return
         assert self.transfers is not None
         bucket = next(bucket for bucket in self.transfers.buckets if position in bucket.positions)
         self._clear_placeholders(bucket, [bucket.positions.index(position)])
-        self._marks[position] = self._mark_of(position)
+        self._snapshots[position] = snapshot_of(parameter.grad)
         if id(parameter) not in self._hooked:
             self._hook_writes([position])
 
     def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.taken & self._shared_with(parameters_of(optimizer)):
+        if self.taken & self._positions_of(parameters_of(optimizer)):
             raise RuntimeError(
                 "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
                 "undefined. Step after backward, and outside lazyreduce.overlap."
@@ -263,25 +276,26 @@ class Overlap:
             if self in _running:
                 self._notice_collective()
             while (transfers := self.transfers) and transfers.started < len(transfers.buckets):
-                self.was_surprised |= self._cues[transfers.started] is not None
+                self.has_deviated |= self._cues[transfers.started] is not None
                 self._start_next_bucket()
         finally:
             self._unhook()
 
     def _unhook(self) -> None:
+        """Removes the hooks and the placeholders, and notes what the program has edited."""
         if self._is_closed:
             return
         self._is_closed = True
         _running.discard(self)
-        while self._hooks:
-            self._hooks.pop()()
-        for position in self._marks:
-            self._check_mark(position)
-        untouched = self.taken - self._marks.keys()
+        while self._hook_removers:
+            self._hook_removers.pop()()
+        for position in self._snapshots:
+            self._check_for_edit(position)
+        untouched = self.taken - self._snapshots.keys()
         for bucket in self.transfers.buckets if self.transfers and untouched else ():
             members = [n for n, i in enumerate(bucket.positions) if i in untouched]
             self._clear_placeholders(bucket, members)
-        self._marks.clear()
+        self._snapshots.clear()
 
     def _clear_placeholders(self, bucket: EarlyBucket, members: list[int]) -> None:
         parameters, placeholders = self.inventory.parameters, bucket.placeholders
@@ -293,21 +307,18 @@ class Overlap:
             if version or not is_there:
                 self._edited.add(bucket.positions[n])
 
-    def _mark_of(self, position: int) -> tuple[Any, int]:
-        """A gradient's identity, as in identity.py, and its version."""
+    def _is_still(self, position: int, snapshot: Snapshot | None) -> bool:
+        """Whether a gradient is as it was at the snapshot."""
         grad = self.inventory.parameters[position].grad
-        return (None, 0) if grad is None else (vars(grad), _torch.version(grad))
+        return snapshot is None if grad is None else is_unchanged(grad, snapshot)
 
-    def _is_at(self, position: int, mark: tuple[Any, int]) -> bool:
-        identity, version = self._mark_of(position)
-        return identity is mark[0] and version == mark[1]
-
-    def _check_mark(self, position: int) -> None:
-        if not self._is_at(position, self._marks[position]):
-            self.unfit.add(position)
+    def _check_for_edit(self, position: int) -> None:
+        if not self._is_still(position, self._snapshots[position]):
+            self.left_to_sync.add(position)
             self._edited |= self.taken & {position}
 
     def refuse_edits(self) -> None:
+        """Raises if the program has changed a gradient after it was taken."""
         if self._edited:
             raise RuntimeError(
                 "gradients were changed, as by zeroing or clipping, while they were being sent: "
@@ -320,14 +331,14 @@ class Overlap:
         return mask_at(self.taken) if self._options.weight else 0
 
     def observed(self) -> tuple[int, int]:
-        """The masks of the gradients that could have been sent early, and of all that there are."""
-        if not self._options.weight:  # This rank sends zeros, whatever it has.
+        """Returns two masks: of the gradients that could have been sent early, and of all."""
+        if not self._options.weight:  # This rank sends zeros, so it rules no gradient out.
             return -1, -1
         parameters, manifest = self.inventory.parameters, self.forecast.manifest
         present = mask_of([p.grad is not None for p in parameters]) | mask_at(self.taken)
         fit = [
             i
-            for i in (self._counts.keys() - self.unfit if self.is_observing else ())
+            for i in (self._write_counts.keys() - self.left_to_sync if self.is_observing else ())
             if i in self.taken or _is_plain(parameters[i].grad, manifest.grad_dtypes[i])
         ]
         return mask_at(fit), present
@@ -341,7 +352,7 @@ class Overlap:
         """Notes that the sync has taken the early results over."""
         self.is_over = True
         if self.transfers:
-            self.transfers.sender = lambda: None
+            self.transfers.sender = nobody
 
     def abandon(self) -> None:
         """Ends the overlap without its sync. What it has sent cannot be taken back."""
@@ -349,7 +360,7 @@ class Overlap:
             self.finish()
             self._unhook()
             if self.transfers:
-                self.transfers.has_stale_data = bool(self.taken)
+                self.transfers.was_abandoned = bool(self.taken)
 
     __del__ = abandon
 
@@ -357,7 +368,8 @@ class Overlap:
     def _positions(self) -> dict[int, int]:
         return {id(parameter): i for i, parameter in enumerate(self.inventory.parameters)}
 
-    def _shared_with(self, parameters: list[Tensor]) -> set[int]:
+    def _positions_of(self, parameters: list[Tensor]) -> set[int]:
+        """Returns the positions of those parameters that belong to this overlap's target."""
         return {self._positions[key] for key in map(id, parameters) if key in self._positions}
 
     def _names(self, positions: set[int]) -> str:
@@ -395,11 +407,11 @@ def begin_overlap(scope: Scope, options: Options, leaves_means: bool = False) ->
     return Overlap(state, inventory, options, None, leaves_means)
 
 
-def claim(parameters: list[Tensor]) -> None:
+def leave_to_sync(parameters: list[Tensor]) -> None:
     """Keeps running overlaps from sending these gradients, which a sync is about to work on."""
     for overlap in list(_running) if _running else ():
-        shared = overlap._shared_with(parameters)
-        overlap.unfit |= shared
+        shared = overlap._positions_of(parameters)
+        overlap.left_to_sync |= shared
         if gone := shared & overlap.taken:
             raise RuntimeError(
                 "gradients were to be synced while an overlap was sending them: "

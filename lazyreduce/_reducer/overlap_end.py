@@ -12,12 +12,12 @@ from .early import EarlyTransfers
 from .forecast import Forecast, cues_for, plan_buckets
 from .gradients import is_fit, own_copy
 from .inventory import Inventory
-from .overlap import Overlap, claim
+from .overlap import Overlap, leave_to_sync
 from .plan import Scaling
 from .records import DIFFERENT, empty, indices_in, intersection, mask_at, same_unless_empty, union
 from .state import GroupState
 
-_OUT_OF_STEP = (
+_RAISED_ON_SOME_RANKS = (
     "a backward pass raised on some ranks only, after an overlap had sent part of its gradients. "
     "Those cannot be taken back. Skip the step on all ranks; to let one rank retry or skip a "
     "backward alone, turn overlap off."
@@ -39,22 +39,22 @@ def _first_given(values: Sequence[Any]) -> Any:
 class OverlapMessage(NamedTuple):
     """What a rank says of overlap in a sync's agreement. The masks are of the overlap's target."""
 
-    # The transfers of this step.
+    # The early transfers of this step.
     sent: Annotated[int, union] = 0
-    factors: Annotated[Any, _first_given] = ()  # For a weight of 1 before the sum, and after it.
+    # What they were scaled by: before the sum, for a rank of weight 1; and after it.
+    factors: Annotated[Any, _first_given] = ()
     # Where the overlap's parameters are among the sync's. It is empty if they are the same.
     places: Annotated[Any, _first_given] = ()
-    has_stale_data: Annotated[bool, any] = False
-    is_busy: Annotated[bool, any] = (
-        False  # They belong to an overlap whose own sync is yet to come.
-    )
+    was_abandoned: Annotated[bool, any] = False  # See `EarlyTransfers`.
+    # The transfers belong to another overlap, whose own sync is yet to come.
+    awaits_other_sync: Annotated[bool, any] = False
     # What the forecast learns from.
     lacks_overlap: Annotated[bool, any] = True
-    target: Annotated[Any, same_unless_empty] = ()
-    order: Annotated[Any, _first_given] = ()  # Of the gradients, by their last write.
-    written: Annotated[int, intersection] = 0
+    target: Annotated[Any, same_unless_empty] = ()  # Identifies the overlap's forecast.
+    order: Annotated[Any, _first_given] = ()  # The gradients, in the order of their last writes.
+    written: Annotated[int, intersection] = 0  # This and `present` are as in `Forecast`.
     present: Annotated[int, intersection] = 0
-    was_surprised: Annotated[bool, any] = False
+    has_deviated: Annotated[bool, any] = False
     has_met_collective: Annotated[bool, any] = False
 
 
@@ -64,35 +64,46 @@ _NOTHING = empty(OverlapMessage)
 def overlap_message(
     state: GroupState, inventory: Inventory, options: Options, overlap: Overlap | None
 ) -> OverlapMessage:
-    """Raises if this sync, or the program, has come between an overlap and its gradients."""
-    claim(inventory.parameters)
-    transfers, has_stale_data, is_busy = state.group.early, False, False
+    """Returns this rank's message. `overlap` is the one that this sync ends, if any.
+
+    Raises if the program has changed gradients that were being sent, or if another overlap is
+    sending some of this sync's.
+    """
+    leave_to_sync(inventory.parameters)
+    transfers, was_abandoned, awaits_other_sync = state.group.early, False, False
     if transfers is not None and transfers.sender is not None:
-        has_stale_data = transfers.has_stale_data
-        is_busy = transfers.sender() not in (None, overlap)
+        was_abandoned = transfers.was_abandoned
+        awaits_other_sync = transfers.sender() not in (None, overlap)
     if overlap is None:
-        is_idle = not has_stale_data and not is_busy
-        return _NOTHING if is_idle else OverlapMessage(0, (), (), has_stale_data, is_busy)
+        if not was_abandoned and not awaits_other_sync:
+            return _NOTHING
+        return OverlapMessage(was_abandoned=was_abandoned, awaits_other_sync=awaits_other_sync)
     overlap.refuse_edits()
     forecast, sent, scaling = overlap.forecast, overlap.sent, overlap.scaling
     is_ordered = overlap.is_observing and options.weight
+    written, present = overlap.observed()
     return OverlapMessage(
-        sent,
-        (scaling.before(1.0), scaling.after) if sent and scaling else (),
-        _places(overlap, inventory) if sent else (),
-        has_stale_data,
-        is_busy,
-        False,
-        (forecast.number, forecast.manifest.parameters_digest, overlap.is_observing),
-        list(dict.fromkeys(reversed(overlap.writes)))[::-1] if is_ordered else (),
-        *overlap.observed(),
-        overlap.was_surprised and bool(options.weight),
-        overlap.has_met_collective,
+        sent=sent,
+        factors=(scaling.before(1.0), scaling.after) if sent and scaling else (),
+        places=_places(overlap, inventory) if sent else (),
+        was_abandoned=was_abandoned,
+        awaits_other_sync=awaits_other_sync,
+        lacks_overlap=False,
+        target=(forecast.number, forecast.manifest.parameters_digest, overlap.is_observing),
+        order=list(dict.fromkeys(reversed(overlap.writes)))[::-1] if is_ordered else (),
+        written=written,
+        present=present,
+        has_deviated=overlap.has_deviated and bool(options.weight),
+        has_met_collective=overlap.has_met_collective,
     )
 
 
 def _places(overlap: Overlap, inventory: Inventory) -> list[int]:
-    """The target may have changed in an overlap block, and an adapter syncs only some models."""
+    """Returns where each of the overlap's parameters is among the sync's, or -1 if it is not.
+
+    The two can differ: the target may change in an overlap block, and an adapter syncs only some
+    of its models. The list is empty if they are the same.
+    """
     own = overlap.inventory
     if inventory.keys == own.keys and inventory.manifest.shapes == own.manifest.shapes:
         return []
@@ -101,12 +112,15 @@ def _places(overlap: Overlap, inventory: Inventory) -> list[int]:
 
 
 def sent_early(state: GroupState, merged: OverlapMessage) -> int:
-    """The mask of the sync's parameters that some rank has sent early, if the sums are sound."""
-    if merged.sent and merged.has_stale_data:
+    """Returns the mask of the sync's parameters that some rank has sent early.
+
+    Raises on all ranks if the early sums also contain the gradients of a backward that has raised.
+    """
+    if merged.sent and merged.was_abandoned:
         forecast = state.group.early.forecast
         forecast.restart()
         state.group.early = EarlyTransfers(forecast)
-        raise MismatchError(_OUT_OF_STEP)
+        raise MismatchError(_RAISED_ON_SOME_RANKS)
     if not merged.places:
         return merged.sent
     return mask_at(place for i in indices_in(merged.sent) if (place := merged.places[i]) >= 0)
@@ -121,18 +135,18 @@ def add_early_results(
 ) -> int:
     """Adds the early sums to the late ones in `.grad`, and returns their bytes on the wire.
 
-    What no rank had is dropped, and so stays None.
+    A bucket's member for which no rank had a gradient is dropped, and so stays None.
     """
     if not merged.sent:
         return 0
     transfers, (before, after) = state.group.early, merged.factors
     # The ranks' weights may not be the expected ones, as when a rank has joined.
     correction = scaling.before(1.0) * scaling.after / (before * after)
-    _add(transfers, inventory, merged.sent, merged.places, after, correction, overlap)
+    _write_results(transfers, inventory, merged.sent, merged.places, after, correction, overlap)
     return sum(bucket.numel * bucket.wire_dtype.itemsize for bucket in transfers.buckets)
 
 
-def _add(
+def _write_results(
     transfers: EarlyTransfers,
     inventory: Inventory,
     sent: int,
@@ -141,6 +155,7 @@ def _add(
     correction: float,
     overlap: Overlap | None,
 ) -> None:
+    """Adds the early sums of the mask `sent` to `.grad`. `places` is as `_places` gives it."""
     parameters, manifest = inventory.parameters, inventory.manifest
     place_of = {i: places[i] if places else i for i in indices_in(sent)}
     originals = overlap.held_originals() if overlap else {}
@@ -162,8 +177,8 @@ def _add(
             parameter.grad = result
 
 
-def _can_hold(original: Tensor, parameter: Tensor, result: Tensor) -> bool:
-    return original.shape == result.shape and is_fit(parameter, original, result.dtype)
+def _can_hold(grad: Tensor, parameter: Tensor, result: Tensor) -> bool:
+    return grad.shape == result.shape and is_fit(parameter, grad, result.dtype)
 
 
 def plan_next_step(
@@ -187,8 +202,8 @@ def plan_next_step(
     elif overlap is not None:
         _learn(state, overlap, merged, options, scaling)
         expected = state.forecasts.synced(overlap.forecast)
-    if not merged.is_busy:
-        if merged.has_stale_data:
+    if not merged.awaits_other_sync:
+        if merged.was_abandoned:
             transfers.forecast.restart()
         state.group.early = expected and EarlyTransfers(expected)
 
@@ -196,6 +211,7 @@ def plan_next_step(
 def _learn(
     state: GroupState, overlap: Overlap, merged: OverlapMessage, options: Options, scaling: Scaling
 ) -> None:
+    """Updates the overlap's forecast. Its buckets get what all ranks wrote in two steps running."""
     forecast = overlap.forecast
     if merged.has_met_collective and not forecast.is_off:
         logger.warning(_BESIDE_COLLECTIVE)
@@ -205,7 +221,7 @@ def _learn(
         return
     forecast.scaling = scaling
     if not overlap.is_observing:
-        forecast.is_observing = merged.was_surprised or merged.present != forecast.present
+        forecast.is_observing = merged.has_deviated or merged.present != forecast.present
         return
     steady = set(indices_in(merged.written & forecast.written))
     forecast.is_observing = merged.written != forecast.written
@@ -215,11 +231,11 @@ def _learn(
         forecast.buckets = plan_buckets(
             forecast.manifest, members, options.comm_dtype, options.bucket_mb
         )
-        _connect(state, forecast, options)
+        _open_communicator(state, forecast, options)
     forecast.cues = cues_for(forecast.buckets, overlap.writes)
 
 
-def _connect(state: GroupState, forecast: Forecast, options: Options) -> None:
+def _open_communicator(state: GroupState, forecast: Forecast, options: Options) -> None:
     """Readies the communicator while all ranks are here, so that backward need not wait for it."""
     if not forecast.buckets:
         return
@@ -246,7 +262,8 @@ def ending(overlap: Overlap | None) -> Iterator[None]:
         transfers, scaling = overlap.transfers, overlap.scaling
         can_return = transfers and transfers.is_complete and not isinstance(error, PeerError)
         if transfers and scaling and can_return and overlap.taken and not overlap.is_over:
-            _add(transfers, overlap.inventory, mask_at(overlap.taken), (), scaling.after, 1.0, None)
+            taken = mask_at(overlap.taken)
+            _write_results(transfers, overlap.inventory, taken, (), scaling.after, 1.0, None)
             error.args = (f"{error}\n{_ALREADY_REDUCED}",)
         raise
     finally:
