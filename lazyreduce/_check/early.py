@@ -32,7 +32,7 @@ def measure_share(device: torch.device) -> list[str]:
 
 
 def _own_share(device: torch.device) -> float:
-    """The share in the last step of a static model, all of whose gradients could go early."""
+    """Trains a static model, and returns the share of its gradients' bytes that went early."""
     model = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS))).to(device)
     inputs = torch.ones(1, _WIDTH, device=device)
     lazyreduce.broadcast(model)

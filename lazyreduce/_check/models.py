@@ -84,7 +84,7 @@ class TiedAndTransposed(Model):
 
 
 class LargeTensor(Model):
-    """Too large to travel as the small gradients do."""
+    """Has a gradient that is too large to travel in a message or a bucket."""
 
     title = "large float32 tensor"
     tolerance = 1e-3

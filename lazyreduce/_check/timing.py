@@ -40,7 +40,7 @@ class _Contender:
         return [p.grad for p in self._forward.parameters() if p.grad is not None]
 
     def time_a_turn(self) -> float:
-        """Seconds per step. An untimed step first lines the ranks up, and warms the caches."""
+        """Returns seconds per step. An untimed step first lines the ranks up, and warms caches."""
         self.step()
         started = self._time_when_idle()
         for _ in range(_STEPS_PER_TURN):
@@ -95,7 +95,10 @@ def _contenders(device: torch.device, width: int, rows: int) -> dict[str, _Conte
 
 
 def _compare_gradients(contenders: dict[str, _Contender]) -> list[str]:
-    """At full size, and with many transfers in flight, which the small models do not reach."""
+    """Compares one step's gradients with DDP's, and returns the problems.
+
+    Unlike the small models, this one has many transfers in flight at once.
+    """
     for contender in contenders.values():
         contender.step()
     rival = _DDP if _DDP in contenders else _ALONE
@@ -111,7 +114,7 @@ def _compare_gradients(contenders: dict[str, _Contender]) -> list[str]:
 
 
 def _take_turns(contenders: dict[str, _Contender], seconds: float) -> dict[str, list[float]]:
-    """The order rotates, so that a change in the machines' load falls on all alike."""
+    """Times the contenders in rotating order, so that a change in load falls on all alike."""
     names, end = list(contenders), time.monotonic() + seconds
     samples: dict[str, list[float]] = {name: [] for name in names}
     while len(samples[_SYNC]) < _LEAST_ROUNDS or all(gather(time.monotonic() < end)):

@@ -38,7 +38,7 @@ def shares_of_ranks(size: int) -> list[Share]:
 
 
 def _optimizer(model: Model) -> torch.optim.Optimizer:
-    """Adam would hide a gradient of the wrong scale. Decay shows zeros in place of None."""
+    """Returns SGD, since Adam hides a wrong scale. Its decay tells zeros from no gradient."""
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
@@ -105,7 +105,7 @@ ENTRY_POINTS = (
 
 
 def train_alone(model: Model, shares: list[Share], like: EntryPoint) -> None:
-    """The reference, which uses nothing of lazyreduce."""
+    """Trains the reference on all ranks' rows, with nothing of lazyreduce."""
     roles = sorted({share.role for share in shares})
     merged = [Share(r, torch.cat([s.rows for s in shares if s.role == r], 1)) for r in roles]
     for step in _steps(model, _optimizer(model)):

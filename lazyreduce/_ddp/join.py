@@ -85,7 +85,10 @@ class Announcer:
         """Does nothing, unless joined ranks wait in torch's loop."""
 
     def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Meeting | None:
-        """Returns None for a backward pass in doubt that the other active ranks do not share."""
+        """Tells the joined ranks of an event of this active rank's, and waits for all ranks.
+
+        Returns None for a backward pass in doubt that the other active ranks do not share.
+        """
         self._forwards_since_event = 0
         return self._meet(Event(kind, follower, is_in_doubt))
 
@@ -142,6 +145,7 @@ class TorchLoopAnnouncer(Announcer):
         return meeting
 
     def follow_round(self) -> None:
+        """Follows the events of one round on a joined rank."""
         while (kind := self.follow_next()) == "buffers":
             pass
         if kind == "exit":
@@ -157,6 +161,8 @@ class TorchLoopAnnouncer(Announcer):
 
 
 class _LastToJoin(NamedTuple):
+    """The message by which the ranks find out whose model they all get at the end of a join."""
+
     # The greatest `Announcer.progress`, its rank, and whether its next forward broadcasts buffers.
     greatest: Annotated[tuple[Any, int, bool], max]
     some_have_missed_steps: Annotated[bool, any]
@@ -311,7 +317,7 @@ def _follow_steps(zero: Any, announcer: Announcer, options: Options) -> Removabl
 
     @_torch.never_compiled
     def after_local_step(*_: Any) -> None:
-        """Runs after a closure's backward, and before the shards are broadcast."""
+        """Announces the step: after a closure's backward, and before the shards' broadcast."""
         meeting = None if announcer.has_joined else announcer.announce("step", follower)
         if meeting and DONE in meeting.later:
             _share_gradients(zero, options, meeting.first_rank)

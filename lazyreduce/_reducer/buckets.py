@@ -16,7 +16,10 @@ from .plan import Transfer
 
 
 class Staging:
-    """A block for each transfer that can be in flight, on each device."""
+    """The memory in which buckets are packed: a block for each transfer that can be in flight.
+
+    The views of a block are cached too, since making them takes longer than a small copy.
+    """
 
     def __init__(self) -> None:
         self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
@@ -30,9 +33,10 @@ class Staging:
     def bucket(
         self, transfer: Transfer, slot: int, pieces: list[Tensor], keep_strides: bool, layout: Any
     ) -> tuple[Tensor, list[Tensor]]:
-        """A flat tensor in the dtype of the wire, and a view of it for each piece.
+        """Returns a flat tensor in the dtype of the wire, and a view of it for each piece.
 
-        A `layout` that fixes the pieces' shapes and strides spares us reading them.
+        `layout` is None, or a key that determines the pieces' shapes and strides, such as their
+        manifest. That saves reading them.
         """
         device, dtype = pieces[0].device, transfer.key.wire_dtype
         nbytes = transfer.numel * dtype.itemsize
@@ -98,24 +102,26 @@ class BucketRunner:
         layout: Any = None,
         finish: bool = True,
     ) -> None:
-        """`before` scales what this rank sends, and `after` what it receives.
+        """Carries out the transfers on `tensors`, in place. Every rank must call this.
+
+        `before` scales what this rank sends, and `after` what it receives.
 
         With `finish=False`, the last transfers stay in flight, and the next `move` finishes them.
         """
         self.staging.expect(len(tensors))
-        run, pending = _Run(self, tensors, before, after, layout), self._pending
+        move, pending = _Move(self, tensors, before, after, layout), self._pending
         for transfer in transfers:
             if len(pending) == self._in_flight:
                 pending.popleft()()
-            if rest := run.start(transfer, slot=self._started % self._in_flight):
-                pending.append(rest)
+            if finish_transfer := move.start(transfer, slot=self._started % self._in_flight):
+                pending.append(finish_transfer)
                 self._started += 1
         while pending and finish:
             pending.popleft()()
 
 
 @dataclass
-class _Run:
+class _Move:
     """The tensors and the factors of one `BucketRunner.move`."""
 
     runner: BucketRunner
@@ -149,6 +155,7 @@ class _Run:
         return None
 
     def _pieces(self, transfer: Transfer) -> list[Tensor]:
+        """Returns what the transfer carries: whole tensors, or one slice of a large one."""
         if transfer.start is None:
             return [self.tensors[position] for position in transfer.positions]
         (position,) = transfer.positions
@@ -161,7 +168,7 @@ class _Run:
     def _pack(
         self, transfer: Transfer, slot: int, pieces: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """The flat tensor to send, and a view of it for each piece; none if it travels in place."""
+        """Returns the flat tensor to send, and its view for each piece, unless it is the piece."""
         key, runner = transfer.key, self.runner
         if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []

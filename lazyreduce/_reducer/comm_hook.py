@@ -84,12 +84,14 @@ class CommHook:
 
     @property
     def drifts_on_purpose(self) -> bool:
+        """Whether the hook lets the replicas differ, as local SGD does."""
         from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
         return isinstance(self.state, PostLocalSGDState)
 
     @property
     def may_chain_collectives(self) -> bool:
+        """False for torch's hooks that are known to start one collective, and no more later."""
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
 
         single = (hooks.allreduce_hook, hooks.fp16_compress_hook, hooks.bf16_compress_hook)
@@ -206,7 +208,7 @@ class HookedReduction:
                 f"bucket.buffer(), of {numel} elements."
             )
         if len(own) < len(bucket.parameters()):
-            recover_from_zeros(self._hook.state, bucket.index())
+            _recover_from_zeros(self._hook.state, bucket.index())
         if own:
             bucket.set_buffer(result.contiguous().view(-1))
             views = bucket.gradients()
@@ -231,10 +233,11 @@ def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def recover_from_zeros(state: object, bucket_index: int) -> None:
-    """PowerSGD normalizes the factors of each gradient, and starts from them in the next step.
+def _recover_from_zeros(state: object, bucket_index: int) -> None:
+    """Repairs PowerSGD's state after it was given zeros for a missing gradient.
 
-    Those of a zero matrix become NaN or zero, and so would all later gradients of that parameter.
+    PowerSGD normalizes the factors of each gradient, and starts from them in the next step. Those
+    of a zero matrix become NaN or zero, and so would all later gradients of that parameter.
     """
     from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 

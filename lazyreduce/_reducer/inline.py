@@ -19,29 +19,32 @@ from .plan import Scaling
 from .records import indices_in, joined, same_unless_empty
 
 _MOST_BYTES_RECEIVED = 256 << 10
-_NOT_SENT = -1
+_NOT_SENT = -1  # The mask of a rank that has gradients, and has kept them out of its message.
 
 
 class Inline(NamedTuple):
+    """The gradients in a message. A rank that has none leaves the mask at 0."""
+
     mask: Annotated[int, same_unless_empty]
     terms: Annotated[Sequence[tuple[float, Any]], joined] = ()  # A rank's weight and its bytes.
 
     def has_all_of(self, mask: int) -> bool:
+        """Whether every rank that has gradients has sent exactly those of `mask`."""
         return mask != 0 and self.mask == mask
 
 
-class _Table:
+class _Rows:
     """A row for each rank's gradients. This rank packs its own into the first."""
 
     def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
         dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
         self._indices, self.nbytes = indices, sum(numels) * dtype.itemsize
         self._memory = memoryview(bytearray(ranks * self.nbytes))
-        self._table = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
-        self._rows = self._table.unbind()
+        self._matrix = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
+        self._rows = self._matrix.unbind()
         # Kept as a tensor, since making one from a number costs more than the product.
         self._factors: list[float] = []
-        self._factor_column = self._table.new_zeros(ranks, 1)
+        self._factor_column = self._matrix.new_zeros(ranks, 1)
         parts = self._rows[0].split(numels)
         self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
 
@@ -55,8 +58,8 @@ class _Table:
             self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
         if (factors := [scaling.before(weight) for weight, _ in inline.terms]) != self._factors:
             self._factors = factors
-            self._factor_column.zero_()[: len(factors), 0] = self._table.new_tensor(factors)
-        self._table.mul_(self._factor_column)
+            self._factor_column.zero_()[: len(factors), 0] = self._matrix.new_tensor(factors)
+        self._matrix.mul_(self._factor_column)
         total, *others = self._rows[: len(factors)]
         for values in others:
             total.add_(values)
@@ -66,9 +69,11 @@ class _Table:
 
 
 class InlineGradients:
+    """Packs a group's gradients into its messages, and adds up those that come back."""
+
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._table = lru_cache(maxsize=8)(_table)
+        self._rows_for = lru_cache(maxsize=8)(_rows_for)
 
     def propose(
         self,
@@ -78,14 +83,15 @@ class InlineGradients:
         held: int,
         wanted: bool,
     ) -> Inline:
+        """Returns this rank's part of the message, with the `held` gradients if they may go."""
         if not (held := held & ~gradients.unusual):
             return Inline(0)
         is_plain = wanted and manifest.is_plain_cpu
         is_allowed = not (options.comm_dtype or options.comm_hook) and options.transport != "shm"
         if is_plain and is_allowed and self._group.has_fast_channel:
-            table = self._table(manifest, held, self._group.size, options.bucket_mb)
-            if table is not None:
-                return Inline(held, [(options.weight, table.pack(gradients.grads))])
+            rows = self._rows_for(manifest, held, self._group.size, options.bucket_mb)
+            if rows is not None:
+                return Inline(held, [(options.weight, rows.pack(gradients.grads))])
         return Inline(_NOT_SENT)
 
     def add_up(
@@ -97,17 +103,18 @@ class InlineGradients:
         grads: list[Tensor],
     ) -> int:
         """Writes the result to `grads`, and returns its size in bytes."""
-        table = self._table(manifest, inline.mask, self._group.size, options.bucket_mb)
-        assert table is not None
+        rows = self._rows_for(manifest, inline.mask, self._group.size, options.bucket_mb)
+        assert rows is not None
         with profiled("unpack"):
-            table.add_up(inline, scaling, grads)
-        return table.nbytes
+            rows.add_up(inline, scaling, grads)
+        return rows.nbytes
 
 
-def _table(manifest: Manifest, mask: int, ranks: int, bucket_mb: float | None) -> _Table | None:
+def _rows_for(manifest: Manifest, mask: int, ranks: int, bucket_mb: float | None) -> _Rows | None:
+    """Returns None if the gradients of `mask` are too large for a message."""
     limit = _MOST_BYTES_RECEIVED / (ranks - 1)
     if bucket_mb is not None:
         limit = min(limit, bucket_mb * (1 << 20))
     indices = indices_in(mask)
     nbytes = sum(map(manifest.numels.__getitem__, indices)) * manifest.grad_dtypes[0].itemsize
-    return _Table(manifest, indices, ranks) if 0 < nbytes <= limit else None
+    return _Rows(manifest, indices, ranks) if 0 < nbytes <= limit else None

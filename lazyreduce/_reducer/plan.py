@@ -18,11 +18,11 @@ from .records import Holders, indices_in
 
 
 class Weights(NamedTuple):
-    """The ranks' shares, not the model's parameters."""
+    """The ranks' `weight` options, merged. These are their shares of the data, not parameters."""
 
     total: Annotated[float, sum]
-    ranks: Annotated[int, sum]  # How many have one above 0.
-    first_rank: Annotated[float, min]  # Of those.
+    ranks: Annotated[int, sum]  # How many ranks have a weight above 0.
+    first_rank: Annotated[float, min]  # The lowest of those ranks, or infinity.
 
     @staticmethod
     def of(rank: int, weight: float) -> "Weights":
@@ -46,7 +46,10 @@ class Scaling(NamedTuple):
 
 
 def scaling_of(weights: Weights, options: Options, dtypes: list[torch.dtype]) -> Scaling:
-    """Raises ValueError, alike on all ranks, if gradients of these dtypes cannot be scaled so."""
+    """Returns the factors that the ranks' weights and the options call for.
+
+    Raises ValueError, alike on all ranks, if they are beyond the range of these gradients' dtypes.
+    """
     by_weight = options.loss_reduction == "mean"
     if not weights.ranks:
         return Scaling(weights, by_weight, 1.0)
@@ -64,12 +67,15 @@ def scaling_of(weights: Weights, options: Options, dtypes: list[torch.dtype]) ->
 
 
 class _Sizes(NamedTuple):
+    """The default sizes of transfers, on one kind of device."""
+
     bucket_bytes: int
-    small_share: int  # Below this share of a bucket, a copy costs less than a call of its own.
+    # A tensor below 1/small_share of a bucket is packed: a copy costs less than a call of its own.
+    small_share: int
     # How many buckets make a slice of a tensor that travels where it lies.
     slice_buckets: float
-    one_way_slice_buckets: float  # If it comes from one rank, or goes to one.
-    lone_slice_buckets: float  # If it is a gradient that one rank has and all need.
+    one_way_slice_buckets: float  # For a tensor that comes from one rank, or goes to one.
+    lone_slice_buckets: float  # For a gradient that one rank has and all need.
 
 
 # Gloo needs several slices in flight to keep a link busy. A rank asks for another's gradient behind
@@ -77,7 +83,8 @@ class _Sizes(NamedTuple):
 # one host, short ones slow a sharded step by up to a quarter. NCCL slices a call by itself.
 _ON_CPU = _Sizes(8 << 20, 8, 2, 1, 1 / 8)
 _ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16, 16)
-# Below this share of a bucket, sending zeros costs less than a broadcast for one rank's tensors.
+# While one rank's own tensors fill less than 1/32 of a bucket, the others' sending zeros for them
+# costs less than a broadcast.
 _BROADCAST_SHARE = 32
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -93,7 +100,9 @@ class BucketKey(NamedTuple):
 
 
 class Item(NamedTuple):
-    position: int  # Among the tensors that will be moved.
+    """A tensor that is to be scheduled."""
+
+    position: int  # Its index among the tensors that will be moved.
     numel: int
     key: BucketKey
 
@@ -126,7 +135,11 @@ def _capacity(key: BucketKey, bucket_mb: float | None) -> int:
 def schedule(
     items: Iterable[Item], bucket_mb: float | None, *, zeros_elsewhere: bool = False
 ) -> tuple[Transfer, ...]:
-    """With `zeros_elsewhere`, the little that one rank alone has may be summed with zeros."""
+    """Packs small tensors into buckets, slices large ones, and puts the transfers in order.
+
+    `zeros_elsewhere` says that the other ranks hold zeros for a tensor that has a single source.
+    A few small ones are then added to an all-reduce, which saves their broadcast.
+    """
     by_key: dict[BucketKey, list[Item]] = {}
     for item in items:
         if item.numel:
@@ -147,6 +160,7 @@ def schedule(
 def _fill(
     key: BucketKey, items: list[Item], bucket_mb: float | None, are_gradients: bool
 ) -> list[Transfer]:
+    """Returns the transfers for items that all have this key."""
     sizes, capacity = _sizes(key), _capacity(key, bucket_mb)
     if key.route == Route():
         buckets = sizes.slice_buckets
@@ -174,11 +188,11 @@ def _fill(
 
 @dataclass(frozen=True)
 class Plan:
-    """For the dense gradients of one call."""
+    """How the dense gradients of one sync travel. They are known by position in the manifest."""
 
     transfers: tuple[Transfer, ...]
-    kept: Mapping[int, list[int]]  # By rank: what it alone both has and needs.
-    overwritten: frozenset[int]  # What a rank that lacks it need not fill with zeros first.
+    kept: Mapping[int, list[int]]  # For each rank, the gradients that it alone has and needs.
+    overwritten: frozenset[int]  # These are broadcast, so other ranks need not zero them first.
     payload_bytes: int
 
 
@@ -190,7 +204,10 @@ def plan_gradients(
     comm_dtype: torch.dtype | None,
     bucket_mb: float | None,
 ) -> Plan:
-    """`dtypes` has those that are not the manifest's."""
+    """Plans the transfers of the `held` gradients: to all ranks, or else to their `owners`.
+
+    `dtypes` has the position and the dtype of each gradient whose dtype is not the manifest's.
+    """
     source_of, dtype_of = held.first_ranks(~held.repeated), dict(dtypes)
     keys: dict[tuple[object, ...], BucketKey] = {}
     items, payload_bytes = [], 0
@@ -214,11 +231,11 @@ def plan_gradients(
 def assign_owners(
     manifest: Manifest, ranks: int, stateful: Holders, wanted: int
 ) -> tuple[int, ...]:
-    """Optimizer state never moves, so a parameter belongs to a rank that holds its state.
+    """Returns the rank that steps each parameter under a sharded optimizer.
 
-    Any other gets an owner only once it is `wanted`, so frozen ones do not upset the balance. No
-    rank gets more than its share plus one parameter. The rest are given to rank 0, and nothing is
-    done with them.
+    Optimizer state never moves, so a parameter belongs to a rank that holds its state. Any other
+    gets an owner only once it is `wanted`, so frozen ones do not upset the balance; until then it
+    is listed under rank 0. No rank gets more than its share plus one parameter.
     """
     owners = [0] * manifest.parameter_count
     sizes = [numel * spec.dtype.itemsize for numel, spec in zip(manifest.numels, manifest.specs)]

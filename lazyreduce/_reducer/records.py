@@ -40,23 +40,26 @@ intersection: Callable[[Iterable[int]], int] = partial(reduce, and_)
 
 Record = TypeVar("Record")
 
-DIFFERENT: Any = ...
+DIFFERENT: Any = ...  # The result of `same` for unequal values. An ellipsis can go on the wire.
 
 
 def same(values: Sequence[Any]) -> Any:
+    """Returns the value that all ranks have sent, or DIFFERENT."""
     return values[0] if values.count(values[0]) == len(values) else DIFFERENT
 
 
 def same_unless_empty(values: Sequence[Any]) -> Any:
+    """Like `same`, but a rank that has sent 0, None or an empty value has no say."""
     return same([value for value in values if value] or values)
 
 
 def joined(lists: Sequence[Sequence[Any]]) -> list[Any]:
-    """For what is empty as a rule: unlike the other rules, it grows with the ranks."""
+    """Concatenates the ranks' lists. The result grows with the ranks, so they must be small."""
     return list(chain.from_iterable(lists))
 
 
 def on_the_wire(record: Any) -> tuple[Any, ...]:
+    """Returns a record as nested plain tuples."""
     layout = _layout(type(record))
     if record is layout.empty:
         return ()
@@ -70,7 +73,7 @@ def on_the_wire(record: Any) -> tuple[Any, ...]:
 
 
 def from_the_wire(example: Record, values: Any) -> Record:
-    """`values` as a record of the same kinds as `example`."""
+    """Turns plain tuples back into a record. `example` gives its class, and those nested in it."""
     if not values:
         return example
     kind = type(example)
@@ -86,7 +89,7 @@ def from_the_wire(example: Record, values: Any) -> Record:
 
 
 def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
-    """Makes one plain tuple of several that stand for records like `example`."""
+    """Merges records like `example`, field by field. They come and go as plain tuples."""
     layout = _layout(type(example))
     if () in rows:
         if not any(rows):
@@ -101,13 +104,15 @@ def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def empty(kind: type[Record]) -> Record:
-    """The record with all its defaults, as one object that costs nothing to send or merge."""
+    """Returns the record with all its defaults. This one object costs nothing to send or merge."""
     return cast(Record, _layout(kind).empty)
 
 
 class _Layout(NamedTuple):
-    rules: list[Callable[[Any], Any] | None]
-    nested: list[int]
+    """How one class of records is merged."""
+
+    rules: list[Callable[[Any], Any] | None]  # One for each field.
+    nested: list[int]  # The fields without a rule, which hold other records.
     merge: Callable[[Any, Any], Any]  # A record may have a `merged` method in place of rules.
     empty: Any
 
@@ -122,6 +127,7 @@ def _find_layout(kind: Any) -> _Layout:
 
 _layout: Callable[[type], _Layout] = cache(_find_layout)
 
+# Marks a field as no nested record, though it has no rule of its own.
 _Jointly = Annotated[Record, "merged by the record's own method"]
 
 
@@ -157,5 +163,6 @@ class Holders(NamedTuple):
         return ranks
 
     def within(self, mask: int) -> "Holders":
+        """Returns the holders of only the tensors in `mask`."""
         bits = tuple([members & mask for members in self.first_rank_bits])
         return Holders(self.anywhere & mask, self.everywhere & mask, self.repeated & mask, bits)

@@ -16,21 +16,21 @@ from .plan import BucketKey, Item, schedule
 
 @dataclass(frozen=True)
 class SparseSum:
-    """A sum of the ranks' sparse tensors, as all ranks know it; and this rank's term."""
+    """A sum of the ranks' sparse tensors, as all ranks know it before anything is sent."""
 
     spec: Spec
     dtype: torch.dtype
     wire_dtype: torch.dtype
     sparse_dim: int
     counts: list[int]  # How many rows each rank has.
-    mine: Tensor | None
+    mine: Tensor | None  # This rank's term.
 
     @property
     def row_shape(self) -> torch.Size:
         return self.spec.shape[self.sparse_dim :]
 
     @property
-    def roomy_dtype(self) -> torch.dtype:
+    def wider_dtype(self) -> torch.dtype:
         return torch.promote_types(self.dtype, self.wire_dtype)
 
     @property
@@ -56,16 +56,20 @@ class SparseSum:
 def add_up(
     runner: BucketRunner, sums: list[SparseSum], before: float, after: float
 ) -> list[Tensor]:
-    """Coalesced, since adding repeated rows on a GPU rounds differently from rank to rank."""
-    stand_ins = _StandIns(runner.group.rank, before)
-    readers = [stand_ins.add_dense(s) if s.goes_dense else stand_ins.add_rows(s) for s in sums]
+    """Returns each sum, scaled as in `BucketRunner.move`. Every rank must call this.
+
+    The results are coalesced, since a GPU would add repeated rows with different rounding on each
+    rank.
+    """
+    carriers = _DenseCarriers(runner.group.rank, before)
+    unpackers = [carriers.add_dense(s) if s.goes_dense else carriers.add_rows(s) for s in sums]
     if runner.transports:
         runner.move(
-            schedule(stand_ins.items, runner.bucket_mb, zeros_elsewhere=True), stand_ins.tensors
+            schedule(carriers.items, runner.bucket_mb, zeros_elsewhere=True), carriers.tensors
         )
     results = []
-    for total, read in zip(sums, readers):
-        result = _merge(total, read())
+    for total, unpack in zip(sums, unpackers):
+        result = _merge(total, unpack())
         if after != 1:
             result.values().mul_(after)
         results.append(result.to(total.dtype))
@@ -73,11 +77,11 @@ def add_up(
 
 
 _Rows = tuple[Tensor, Tensor]  # Indices, in order and each once, and their values.
-_Reader = Callable[[], list[_Rows]]
+_Unpacker = Callable[[], list[_Rows]]
 
 
 def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
-    shape, dtype = total.spec.shape, total.roomy_dtype
+    shape, dtype = total.spec.shape, total.wider_dtype
     if not terms:
         return empty_coo(shape, total.sparse_dim, dtype, total.spec.device)
     # The CPU adds two without sorting, five times as fast, but cannot in float16. For more terms,
@@ -91,16 +95,20 @@ def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
     return coo(indices, values.to(dtype), shape).coalesce()
 
 
-class _StandIns:
-    """Dense tensors that stand for sparse ones on the way. Each `add_` returns their reader."""
+class _DenseCarriers:
+    """The dense tensors in which sparse ones travel.
+
+    Each `add_` method packs one sum, and returns a function that unpacks its terms once they have
+    arrived.
+    """
 
     def __init__(self, rank: int, scale: float) -> None:
         self._rank, self._scale = rank, scale
         self.tensors: list[Tensor] = []
         self.items: list[Item] = []
 
-    def add_rows(self, total: SparseSum) -> _Reader:
-        """A rank's values and indices lie in one stretch of bytes, which takes one transfer."""
+    def add_rows(self, total: SparseSum) -> _Unpacker:
+        """Has each rank broadcast its values and indices, together in one block of bytes."""
         parts = []
         for rank, count in enumerate(total.counts):
             if count:
@@ -117,7 +125,8 @@ class _StandIns:
                 parts.append((indices, values))
         return lambda: parts
 
-    def add_dense(self, total: SparseSum) -> _Reader:
+    def add_dense(self, total: SparseSum) -> _Unpacker:
+        """Has the ranks sum the whole tensor, and count for each row how many have it."""
         shape, device = total.spec.shape, total.spec.device
         values = torch.zeros(shape, dtype=total.wire_dtype, device=device)
         # A row of zeros is not a missing row: SparseAdam steps the one and not the other.
@@ -127,15 +136,15 @@ class _StandIns:
             values[rows], present[rows] = self._scaled(total), 1
         self._add(total, Route(), values, present)
 
-        def read() -> list[_Rows]:
+        def unpack() -> list[_Rows]:
             indices = present.nonzero().T
             return [(indices, values[tuple(indices)])]
 
-        return read
+        return unpack
 
     def _scaled(self, total: SparseSum) -> Tensor:
         assert total.mine is not None
-        values = total.mine.values().to(total.roomy_dtype)
+        values = total.mine.values().to(total.wider_dtype)
         return (values if self._scale == 1 else values * self._scale).to(total.wire_dtype)
 
     def _add(self, total: SparseSum, route: Route, *tensors: Tensor) -> None:

@@ -35,7 +35,7 @@ class Buffers:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._shared = 0  # These had buffers when they were set up. DDP leaves the others alone.
-        self.due = 0  # The next forward of these broadcasts.
+        self.due = 0  # The models whose next forward begins with a broadcast.
         # We have seen no forward with gradients of these: ever, and since their last step.
         self._never_seen = self._unseen_since_step = 0
         # The running statistics in the broadcasts since the last step, by the model's number.
@@ -44,7 +44,7 @@ class Buffers:
         self._set_aside: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def add(self, model: nn.Module) -> bool:
-        """Returns whether the model has buffers that move before a forward."""
+        """Takes on a model. Returns whether it has buffers that are broadcast before a forward."""
         options = self._models.options_for([model])
         local = ids_in(options.exclude)
         if options.buffers != "forward" or local.issuperset(map(id, model.buffers())):
@@ -88,6 +88,7 @@ class Buffers:
     def propose(
         self, state: GroupState, number: int, is_at_forward: bool = True
     ) -> Proposal[BufferSources, Inventory]:
+        """Proposes to broadcast a model's buffers. Only a rank at its forward can be the source."""
         (model,) = self._models.among(1 << number)
         options = self._models.options_for([model])
         options = options if is_at_forward else replace(options, weight=0.0)
@@ -134,7 +135,7 @@ class Buffers:
                 self._set_aside[number] = list(zip(buffers, own, sent))
 
     def take_statistics(self, mask: int) -> None:
-        """Puts in the statistics that were set aside, but none that has been changed since."""
+        """Gives a model the statistics that were set aside, unless its own have changed since."""
         for buffer, own, sent in self._set_aside.pop(mask.bit_length() - 1, ()):
             if self.due & mask and buffer.shape == own.shape:
                 # Through .data, so that a graph which has saved the buffer stays valid.
@@ -168,6 +169,7 @@ class ForwardWatcher:
 
     @staticmethod
     def note_sync(model: nn.Module) -> None:
+        """Makes calls in the model's present mode count as training from now on."""
         if watcher := _watchers.get(id(model)):
             watcher._modes.add(model.training)
 
@@ -183,6 +185,7 @@ class ForwardWatcher:
             self._buffers.note_seen(self._mask)
 
     def _is_ordinary_call(self, model: nn.Module) -> bool:
+        """False for a call that torch makes or records, and for one in another thread."""
         is_recomputed = _torch.current_graph_task() != -1
         is_recorded = _torch.is_tracing() or torch.compiler.is_compiling()
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

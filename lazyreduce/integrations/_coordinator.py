@@ -67,10 +67,10 @@ class StepDetails(NamedTuple):
     """
 
     weights: Weights
-    alive: Annotated[int, intersection]
+    alive: Annotated[int, intersection]  # The models that the program has not dropped.
     to_sync: Annotated[int, union] = 0
-    buffers_due: Annotated[int, union] = 0
-    forward_unseen: Annotated[int, intersection] = 0
+    buffers_due: Annotated[int, union] = 0  # As `Buffers.due`.
+    forward_unseen: Annotated[int, intersection] = 0  # As `Buffers.unseen`.
     matched_globs: Annotated[int, union] = 0
     has_missed_backward: Annotated[bool, any] = False  # The rank has followed the others' sync.
     has_edited: Annotated[bool, any] = False  # The script has changed gradients since backward.
@@ -91,14 +91,15 @@ class Coordinator:
     ) -> None:
         """`watches_forward` is for an adapter that cannot call `before_forward` itself.
 
-        `steps_after_clipping` says that the loop runs no backward between the two.
+        `steps_after_clipping` says that the loop runs no backward between a clip and its step, so
+        that the ranks need not meet for both.
         """
         self.models = Models(options)
         self._buffers = Buffers(self.models)
         self._overlaps, self._watches_forward = overlaps, watches_forward
         self._steps_after_clipping = steps_after_clipping
         self._has_just_clipped = self._has_checked_globs = False
-        self.has_local_parameters = False  # Trainable and excluded ones, on any rank.
+        self.has_local_parameters = False  # Some rank has an excluded, trainable parameter.
 
     @never_compiled
     def adopt(self, model: nn.Module) -> None:
@@ -117,7 +118,7 @@ class Coordinator:
                 )
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """The hook serves all models."""
+        """Has one of DDP's communication hooks reduce the gradients of all models."""
         self.models.options = with_comm_hook(self._options, state, hook)
 
     @property
@@ -161,6 +162,7 @@ class Coordinator:
 
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:
+        """Syncs the models that have gradients, unless they only accumulate."""
         self._has_just_clipped = False
         due = self.models.with_gradients() & ~self.models.deferred()
         if due or not self.models.is_deferring:
@@ -231,7 +233,7 @@ class Coordinator:
 
     @never_compiled
     def after_step(self, optimizer: Any) -> None:
-        """The step itself may have changed the gradients. What is written from now on is new."""
+        """Notes the gradients as the step has left them, so that a later write counts as new."""
         books.note_adapter_step(state_of(self._options.group), parameters_of(optimizer))
         if self._watches_forward:
             self._buffers.expect_forward(optimizer)
@@ -282,6 +284,7 @@ class Coordinator:
         has_missed_backward: bool,
         has_loss: bool,
     ) -> Meeting | None:
+        """Tells the others of this rank's event, and proposes the broadcast or sync it needs."""
         models, is_at_forward = self.models, event.kind == "buffers"
 
         def prepare() -> tuple[StepDetails, Proposal[Any, Any] | None]:
@@ -320,7 +323,7 @@ class Coordinator:
     def _finish_backward(
         self, state: GroupState, meeting: Meeting, mine: Event, overlap: Overlap | None
     ) -> None:
-        """Every rank calls this, also one that is waiting for the others' backward."""
+        """Syncs at the end of some ranks' backward. The ranks at a later event call this too."""
         details: StepDetails = meeting.details
         if details.has_edited:
             raise _edited_too_early(state, self._has_edited(mine), meeting.event == mine)
@@ -380,7 +383,10 @@ class Coordinator:
     def _copy_edits(
         self, state: GroupState, details: StepDetails, has_missed_backward: bool
     ) -> None:
-        """The script may have clipped since the sync. A rank that was waiting has missed that."""
+        """Gives a rank that has skipped backward the others' gradients as they are now.
+
+        The script may have clipped them since the sync, in code that this rank has skipped too.
+        """
         models = self.models.among(details.to_sync & details.alive)
         options = replace(
             self.models.options_for(models),
@@ -403,7 +409,7 @@ def _occasion_of(event: Event) -> Occasion:
 
 
 def _edited_too_early(state: GroupState, has_edited: bool, is_in_backward: bool) -> MismatchError:
-    """Every rank must call this."""
+    """Returns an error that says which ranks edited gradients. Every rank must call this."""
     everyone = dict(zip(state.group.ranks, state.group.exchange((has_edited, is_in_backward))))
     early, late = ([rank for rank in everyone if everyone[rank][i]] for i in (0, 1))
     return MismatchError(

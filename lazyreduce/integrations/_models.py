@@ -45,7 +45,7 @@ class Models:
         return mask_at(self._living())
 
     def mask_of(self, model: nn.Module) -> int:
-        """Returns 0 for a model that has not been set up."""
+        """Returns the model's bit, or 0 if it has not been set up."""
         return mask_at(number for number, known in self._living().items() if known is model)
 
     def among(self, mask: int) -> list[nn.Module]:
@@ -71,6 +71,7 @@ class Models:
         return parameters_in(self._living().values())
 
     def shared_parameters(self) -> list[Tensor]:
+        """Returns the parameters that are not excluded."""
         local = ids_in(self.options_for(list(self._living().values())).exclude)
         return [parameter for parameter in self.parameters() if id(parameter) not in local]
 
@@ -107,7 +108,10 @@ class Models:
         return mask_at(number for number, model in self._living().items() if id(model) in parts)
 
     def options_for(self, models: list[nn.Module]) -> Options:
-        """A glob applies to each model's own names, and need not match in every model."""
+        """Returns the options for a sync of these models, with the globs replaced by tensors.
+
+        A glob applies to each model's own names, and need not match in every model.
+        """
         exclude = [item for item in self.options.exclude if not isinstance(item, str)]
         for model in models:
             exclude += marked_as_ignored(model)
@@ -119,6 +123,7 @@ class Models:
         return replace(self.options, exclude=tuple(exclude), comm_hook=hook)
 
     def matched_globs(self) -> int:
+        """Returns the mask of the globs in `exclude` that match in some model."""
         return mask_of(map(bool, self._matches(list(self._living().values())).values()))
 
     def has_local_parameters(self) -> bool:

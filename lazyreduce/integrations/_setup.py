@@ -11,7 +11,7 @@ import torch.distributed as dist
 from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from ._coordinator import Coordinator
 
-# They work around limits of DDP's reducer, so a script may still pass them.
+# These keywords work around limits of DDP's reducer. A script may still pass them, to no effect.
 _UNNEEDED = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
 
 
@@ -64,7 +64,7 @@ def take_choices(keywords: dict[str, Any]) -> Choices:
 
 
 def check_options(given: Mapping[str, Any], broadcast_buffers: bool | None = None) -> Options:
-    """As under DDP, buffers are broadcast before a forward unless the script says otherwise."""
+    """Parses an adapter's options. As under DDP, `buffers` defaults to "forward"."""
     buffers = given.get("buffers", None if broadcast_buffers is False else "forward")
     buffers = check_choice("buffers", buffers, ("forward", *BUFFER_MODES))
     return replace(parse({**given, "buffers": None}), buffers=buffers)
@@ -84,7 +84,7 @@ def check_strategy_options(given: Mapping[str, Any]) -> Options:
 
 
 def group_timeout(options: Options) -> timedelta:
-    """In Lightning, `timeout` is the process group's as well."""
+    """Returns the timeout for the process group that Lightning makes, which follows ours."""
     return timedelta(seconds=options.timeout) if options.timeout else dist.default_pg_timeout
 
 

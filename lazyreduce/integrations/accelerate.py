@@ -75,7 +75,7 @@ class LazyReduceAccelerator(Accelerator):
         return model
 
     def _unmark(self, model: Any) -> None:
-        """A plain Accelerator would take a marked model for one in DDP, and never sync it."""
+        """Clears Accelerate's mark, by which a plain Accelerator would leave the model unsynced."""
         if model in self._coordinator.models:
             model._is_accelerate_prepared = False
 

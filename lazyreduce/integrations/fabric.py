@@ -75,7 +75,7 @@ class LazyReduceStrategy(DDPStrategy):
             checked, overlaps=check_overlap(overlap), watches_forward=True
         )
         self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
-        self._backward_sync_control = _Deferral(self._coordinator)
+        self._backward_sync_control = _NoSyncControl(self._coordinator)
 
     def setup_environment(self) -> None:
         check_precision(self.precision)
@@ -138,7 +138,7 @@ class LazyReduceStrategy(DDPStrategy):
         )
 
 
-class _Deferral(_BackwardSyncControl):
+class _NoSyncControl(_BackwardSyncControl):
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
