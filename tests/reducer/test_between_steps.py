@@ -127,7 +127,7 @@ class OnRank(Loop):
 
     def step(self):
         if "adapter" in self.entry_point:
-            self.coordinator.before("step")
+            self.coordinator.before("step", optimizer=self.optimizer)
         self.take_step() if "optimizer" in self.entry_point else super().step()
 
     def unrelated_backward(self):
