@@ -342,7 +342,8 @@ class Coordinator:
         assert meeting is not None
         details: StepDetails = meeting.details
         agreement = self._agree_on_sync(state, meeting, event)
-        if agreement and agreement.merged.held.anywhere & ~agreement.merged.past.synced:
+        # `real` also has the gradients of a rank without weight, which only a sync takes away.
+        if agreement and agreement.merged.real & ~agreement.merged.past.synced:
             finish_sync(state, agreement)
             self._buffers.note_forward(details.to_sync & ~details.forward_unseen, will_sync=True)
             self._after_sync(state, details)

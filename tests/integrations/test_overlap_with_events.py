@@ -17,9 +17,9 @@ STEADY_STEPS = 4
 class Loop:
     """Trains lists of three parameters. A backward pass gives each the gradient of its factor."""
 
-    def __init__(self, count=1):
+    def __init__(self, count=1, weight=1):
         # The first bucket holds the last two parameters, and the first is left to the sync.
-        options = parse({"transport": "collective", "bucket_mb": 5e-5})
+        options = parse({"transport": "collective", "bucket_mb": 5e-5, "weight": weight})
         self.coordinator = Coordinator(options, overlaps=True)
         self.models = [nn.ParameterList(torch.ones(8) for _ in range(3)) for _ in range(count)]
         for model in self.models:
@@ -80,3 +80,12 @@ def test_a_pass_that_only_accumulates_is_not_synced_for_the_sake_of_another_mode
         assert first[0].grad.unique().item() == 1 + rank
         loop.backward(second, deferring=[first])
         assert loop.step() == [[1.5] * 3, [1] * 3]
+
+
+@on_ranks(2)
+def test_a_gradient_that_only_a_rank_without_weight_has_accumulated_is_dropped_at_the_step():
+    loop = Loop(weight=dist.get_rank())
+    if dist.get_rank() == 0:
+        loop.backward(*loop.models, deferring=loop.models)
+    loop.coordinator.before("step", optimizer=loop.optimizer)
+    assert [parameter.grad for parameter in loop.models[0]] == [None] * 3
