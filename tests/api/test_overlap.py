@@ -61,12 +61,12 @@ def test_a_large_gradient_travels_before_backward_ends_and_where_it_lies(way):
         eventually(lambda: torch.allclose(seen[0], wanted))
         seen[0] = seen[0].data_ptr()
 
-    run, seen = Run(way, model=mlp(4, 8, 1500, 1500), bucket_mb=2**-4), []
+    run, seen = Run(way, model=mlp(4, 8, 1500, 1500), bucket_mb=0.04), []
     last = run.model[4].weight
     wanted = last.grad.clone()
     last.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad))
     run.model[0].weight.register_hook(wait_for_the_last_layer)
-    assert run.backward() >= 2
+    assert run.backward() == 4  # The first layer is left to the sync.
     assert last.grad.data_ptr() == seen[0]
 
 
