@@ -28,7 +28,7 @@ from .._reducer.inventory import Inventory, collect, parameters_in, parameters_o
 from .._reducer.optimizer_state import copy_optimizer, layout_of
 from .._reducer.overlap import Overlap
 from .._reducer.state import GroupState, call
-from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, finish_sync, propose_sync
+from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, check_sync, propose_sync
 from .._reducer.unsynced import optimizers_by_last_step
 from .._replicas import copy_replica, share_buffers
 
@@ -251,7 +251,7 @@ class ModelJoinHook(JoinHook):
                 proposal.message = proposal.message._replace(idle=0)
             return proposal
 
-        finish_sync(state, agree(state.group, "sync", propose))
+        check_sync(state, agree(state.group, "sync", propose)).finish()
         if with_buffers:
             share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
 
@@ -344,7 +344,7 @@ def _share_gradients(zero: Any, given: Options, source: int) -> list[dict[str, A
         options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
         agreement = agree_on_sync(state, scope_of(zero), options, Occasion.SYNC)
         with keeping_reports(agreement.local.inventory.parameters):
-            finish_sync(state, agreement, record=False)
+            check_sync(state, agreement).finish(record=False)
         return list(state.group.exchange(_numeric_settings(zero) if weight else None)[source])
 
 

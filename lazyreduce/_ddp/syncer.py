@@ -12,7 +12,7 @@ from .._errors import abridge
 from .._options import Options
 from .._reducer.books import Occasion
 from .._reducer.events import DONE, Event, meet
-from .._reducer.forecast import Forecast
+from .._reducer.forecast import Forecast, is_left_to_the_sync
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
 from .._reducer.overlap import Overlap, begin_overlap
@@ -53,6 +53,7 @@ class Syncer:
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self._forecast: Forecast | None = None
+        self._is_too_small = False  # As of the last sync, so all ranks have the same.
         self._buffer_futures: list[Any] = []
 
     @property
@@ -69,7 +70,8 @@ class Syncer:
         if self.join:
             self.join.announcer.before_backward()
         pending.overlap = self._overlap()  # A checkpoint's inner pass may have begun one.
-        if self.overlaps and pending.overlap is None and not pending.is_in_doubt:
+        may_overlap = self.overlaps and not self._is_too_small
+        if may_overlap and pending.overlap is None and not pending.is_in_doubt:
             module, is_in_join = self._module(), self.join is not None
             if module is not None:
                 # A joined rank must learn which gradients hold the last mean, and bring those too.
@@ -109,9 +111,12 @@ class Syncer:
             else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, overlap, check)
-                if self.tracker is None and agreement.local.inventory.dtensors:
+                inventory = agreement.local.inventory
+                if self.tracker is None and inventory.dtensors:
                     self.tracker = Tracker.of_module(module, may_sum=False)
                 check_sync(state, agreement).finish()
+                if self.overlaps:
+                    self._is_too_small = is_left_to_the_sync(inventory.manifest, options.bucket_mb)
         if overlap is not None and overlap.forecast.number:
             self._forecast = overlap.forecast
         self.await_buffer_futures()

@@ -89,13 +89,23 @@ class EarlyBucket:
         return [reals * (n + 1) // count - reals * n // count for n in range(count)]
 
 
+def _sizes_for(manifest: Manifest, bucket_mb: float | None) -> tuple[_Sizes, float, float]:
+    """Returns the device's defaults, and the bytes of a usual bucket and of the first."""
+    sizes = _ON_ACCELERATOR if manifest.accelerator else _ON_CPU
+    capacity = sizes.bucket_bytes if bucket_mb is None else bucket_mb * 2**20
+    return sizes, capacity, min(sizes.edge_bytes, capacity)
+
+
+def is_left_to_the_sync(manifest: Manifest, bucket_mb: float | None) -> bool:
+    """Whether a target is so small that no plan would send any of it early."""
+    return manifest.gradient_bytes <= _sizes_for(manifest, bucket_mb)[2]
+
+
 def plan_buckets(
     manifest: Manifest, order: list[int], comm_dtype: torch.dtype | None, bucket_mb: float | None
 ) -> list[EarlyBucket]:
     """Returns buckets for gradients that come in this order, sorted by when each is complete."""
-    sizes = _ON_ACCELERATOR if manifest.accelerator else _ON_CPU
-    capacity = sizes.bucket_bytes if bucket_mb is None else bucket_mb * 2**20
-    edge = min(sizes.edge_bytes, capacity)
+    sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
     left = sum(manifest.numels[i] * manifest.grad_dtypes[i].itemsize for i in order)
     complete: list[tuple[list[int], bool]] = []
     filling: dict[torch.dtype, tuple[list[int], int]] = {}

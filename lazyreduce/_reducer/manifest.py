@@ -75,6 +75,10 @@ class Manifest:
         return [math.prod(spec.shape) for spec in self.specs]
 
     @cached_property
+    def gradient_bytes(self) -> int:
+        return sum(numel * dtype.itemsize for numel, dtype in zip(self.numels, self.grad_dtypes))
+
+    @cached_property
     def device_types(self) -> list[str]:
         return sorted({spec.device.type for spec in self.specs})
 

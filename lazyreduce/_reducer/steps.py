@@ -260,16 +260,6 @@ class CheckedSync:
         sync_buffers(self.runner, local.inventory, local.options.buffers, weights, weight)
 
 
-def finish_sync(
-    state: GroupState,
-    agreement: Agreement[SyncMessage, PreparedSync],
-    owners: tuple[int, ...] | None = None,
-    *,
-    record: bool = True,
-) -> Outcome:
-    return check_sync(state, agreement).finish(owners, record)
-
-
 def agreed_scaling(
     state: GroupState, weights: Weights, options: Options, manifest: Manifest
 ) -> Scaling:

@@ -35,7 +35,7 @@ from .._reducer.steps import (
     PreparedSync,
     SyncMessage,
     agree_on_sync,
-    finish_sync,
+    check_sync,
     propose_sync,
     synchronize,
 )
@@ -328,7 +328,7 @@ class Coordinator:
         if details.has_edited:
             raise _edited_too_early(state, self._has_edited(mine), meeting.event == mine)
         if agreement := self._agree_on_sync(state, meeting, mine, overlap):
-            finish_sync(state, agreement)
+            check_sync(state, agreement).finish()
             self._after_sync(state, details)
         elif models := self.models.among(details.alive):
             # Hooks may have used up all gradients, and stepped. The drift watch must still run.
@@ -344,7 +344,7 @@ class Coordinator:
         agreement = self._agree_on_sync(state, meeting, event)
         # `real` also has the gradients of a rank without weight, which only a sync takes away.
         if agreement and agreement.merged.real & ~agreement.merged.past.synced:
-            finish_sync(state, agreement)
+            check_sync(state, agreement).finish()
             self._buffers.note_forward(details.to_sync & ~details.forward_unseen, will_sync=True)
             self._after_sync(state, details)
         elif agreement and details.has_missed_backward:

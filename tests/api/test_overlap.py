@@ -71,6 +71,15 @@ def test_a_large_gradient_travels_before_backward_ends_and_where_it_lies(way):
 
 
 @on_ranks(2)
+def test_a_model_that_was_too_small_to_overlap_does_once_it_has_grown():
+    run = Run("class", model=mlp(4, 4), bucket_mb=2**-10)
+    assert run.backward() == 0
+    run.model.extend(mlp(4, 32, 32))
+    assert [run.backward() for _ in range(4)][-1] > 0
+    run.check()
+
+
+@on_ranks(2)
 def test_the_class_takes_one_agreement_and_no_thread_in_a_steady_step():
     run, group = Run("class"), state_of(None).group
     with (
