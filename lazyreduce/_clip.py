@@ -40,9 +40,8 @@ def clip_grad_norm_(target: Target, max_norm: float, *, group: GroupArgument = N
         with checking(state.group, "clip_grad_norm_"):
             if max_norm != math.inf:
                 max_norm = check_number("max_norm", max_norm)
-            names, tensors = named_parameters(scope_of(target))
             shards = _torch.shards_behind_whole_tensors()
-            tensors = [shards.get(id(tensor), tensor) for tensor in tensors]
+            names, tensors = named_parameters(scope_of(target), shards)
             named = {id(t): (name, t) for name, t in zip(names, tensors) if t.is_leaf}
             mine = _find_unsynced(list(named.values()))
         unsynced = agree_on(state.group, "clip_grad_norm_", {"max_norm": max_norm}, mine)

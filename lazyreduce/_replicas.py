@@ -88,7 +88,7 @@ def copy_replica(
         agreed = _agree_on_part(part, "broadcast", optimizers)
         _copy(part.state, agreed, part.options, part.source_for[source], optimizers)
 
-    parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+    parts = mesh.parts_of_values(state, agreement.local, options)
     with mesh.calling(parts):
         _copy(state, agreement, options, source, optimizers)
     mesh.in_each_part(state, parts, copy_part)
@@ -164,7 +164,7 @@ def share_buffers(
     agreement = agree(state.group, FORWARD, propose)
     share(state, agreement, options.weight)
     if agreement.local.dtensors:
-        parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+        parts = mesh.parts_of_values(state, agreement.local, options)
         mesh.in_each_part(state, parts, share_part)
 
 
@@ -194,7 +194,7 @@ def check_replicas(
             _compare(part.state, part.inventory, optimizers)
 
         _compare(state, agreement.local, optimizers)
-        parts = mesh.parts_of(state, agreement.local, options, syncs=False)
+        parts = mesh.parts_of_values(state, agreement.local, options)
         mesh.in_each_part(state, parts, compare_part)
 
 

@@ -217,7 +217,7 @@ class FullySharded(NamedTuple):
     """What `fully_shard` knows of one parameter, and the DTensor does not tell."""
 
     mesh: DeviceMesh  # The ranks over which it reduces the gradient.
-    divisor: float  # What it divides their sum by.
+    divisor: float  # What it divides their sum by, or 0 if that is not known.
     has_unreduced_gradient: bool
     reshard: Callable[[], None]
 
@@ -239,9 +239,11 @@ def fully_sharded_parameters() -> dict[int, FullySharded]:
     found = {}
     for group in _fully_sharded_groups():
         mesh = group.mesh_info.mesh
-        divisor = getattr(group, "gradient_divide_factor", None) or mesh.size()
+        divisor = (factor := getattr(group, "gradient_divide_factor", None)) or mesh.size()
         if getattr(group, "reduce_scatter_reduce_op", None) is not None:
             divisor = 0  # Before torch 2.8, a factor that the program has set cannot be read.
+        if factor not in (None, 1) and mesh.size(mesh.ndim - 1) == 1:
+            divisor = 0  # Where there is only one shard, torch 2.13 may divide twice.
         for parameter in group.fsdp_params:
             whole_grad = getattr(getattr(parameter, "_unsharded_param", None), "grad", None)
             waiting = whole_grad, parameter.unsharded_accumulated_grad, group._partial_reduce_output

@@ -14,7 +14,7 @@ from .._reducer.books import Occasion
 from .._reducer.events import DONE, Event, meet
 from .._reducer.forecast import Forecast, is_left_to_the_sync
 from .._reducer.hooks import Tracker
-from .._reducer.inventory import Inventory, collect, scope_of, tensors_in
+from .._reducer.inventory import Inventory, collect, excluding_shards, scope_of, tensors_in
 from .._reducer.overlap import Overlap, begin_overlap
 from .._reducer.overlap_end import ending
 from .._reducer.state import call, state_of
@@ -61,6 +61,9 @@ class Syncer:
         return self._options.is_on_mesh
 
     def note_forward(self, module: nn.Module, options: Options) -> None:
+        if options.exclude and options.is_on_mesh:  # By the sync, the whole tensors are gone.
+            shards = _torch.shards_behind_whole_tensors()
+            options = replace(options, exclude=excluding_shards(options.exclude, shards))
         self._module, self._options = weakref.ref(module), _without_modules(options)
         if self.tracker is None and not options.takes_mean:
             self.tracker = Tracker.of_module(module, may_sum=True)

@@ -17,7 +17,7 @@ from .._comm.group import Group
 from .._options import Options
 from . import explain
 from .agreement import agree_on
-from .gradients import has_values, values_of
+from .gradients import has_values, some_values_of, values_of
 from .hooks import SumHook, Tracker, follow_optimizers
 from .identity import is_same_tensor, is_unchanged, snapshot_of
 from .inventory import Inventory, tensors_in
@@ -181,7 +181,7 @@ def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
         and _torch.version(grad) != written[1]
         and is_same_tensor(grad, written)
     }
-    if not suspects:
+    if not suspects and not inventory.shards:
         return 0
     # Views of one flat buffer share a version, which the last write of backward's has left.
     everything = parameters + inventory.excluded
@@ -191,9 +191,23 @@ def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
         if parameter.grad is not None and record.after_backward
     }
     suspects = {i: g for i, g in suspects.items() if (_memory_of(g), _torch.version(g)) not in left}
+    if inventory.shards:
+        suspects |= _with_other_values(parameters, records)
     # An inf or a NaN reaches all ranks, and ruins or skips the step as in one process.
     are_finite = all(values_of(grad).isfinite().all() for grad in suspects.values())
     return mask_at(suspects) if are_finite and any(map(has_values, suspects.values())) else 0
+
+
+def _with_other_values(dtensors: list[Tensor], records: list[Record]) -> dict[int, Tensor]:
+    """Finds the edits of foreach kernels, which move no DTensor's version. Waits for the device."""
+    return {
+        i: grad
+        for i, (dtensor, record) in enumerate(zip(dtensors, records))
+        if (grad := dtensor.grad) is not None
+        and is_same_tensor(grad, record.after_backward)
+        and record.values_written is not None
+        and not torch.equal(some_values_of(grad), record.values_written)
+    }
 
 
 def _memory_of(grad: Tensor) -> int:

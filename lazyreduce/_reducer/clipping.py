@@ -42,13 +42,18 @@ def _equal_on(parameter: Tensor) -> frozenset[Ranks]:
 
 
 class _Tally:
-    """The gradients that this rank counts, by the groups beyond `state`'s that split them."""
+    """The gradients that this rank counts.
+
+    A DTensor's mesh may reach beyond `state`'s group, as under tensor parallelism. Such a line of
+    the mesh is an *outer* group: its ranks share a batch, and so have the same gradient for all
+    that they do not split. `counted` sorts the gradients by the outer groups that split them.
+    """
 
     def __init__(self, state: GroupState, norm_type: float) -> None:
         self.norm_type = norm_type
         self._ranks, self._own_rank = {*state.group.ranks}, state.group.ranks[state.group.rank]
         self.counted: dict[tuple[Ranks, ...], list[Tensor]] = {(): []}
-        self.outer_groups: dict[Ranks, dist.ProcessGroup] = {}  # Their ranks share our batch.
+        self.outer_groups: dict[Ranks, dist.ProcessGroup] = {}
         self._lines = functools.cache(ranks_along)
         self._is_first = functools.cache(self._is_first_of)
 
@@ -56,6 +61,7 @@ class _Tally:
         return min(self._ranks.intersection(ranks)) == self._own_rank
 
     def add(self, parameter: Any) -> None:
+        """Counts the gradient if this rank is the first in each set of ranks that have a copy."""
         copies, split_over = [*_equal_on(parameter)], []
         if _torch.is_dtensor(parameter):
             parameter.grad, mesh = placed_gradient(parameter), parameter.device_mesh
@@ -73,6 +79,7 @@ class _Tally:
 
 
 def _total_norm(state: GroupState, tally: _Tally, device: torch.device, transport: str) -> Tensor:
+    """Combines the ranks' norms within each outer group, and then within `state`'s group."""
     norm_type = tally.norm_type
     norms = [_norm_of(grads, norm_type, device) for grads in tally.counted.values()]
     if state.group.size == 1 and not tally.outer_groups:
@@ -83,7 +90,7 @@ def _total_norm(state: GroupState, tally: _Tally, device: torch.device, transpor
         with call("clip", {"group": outer_group}) as outer:
             for i, split_over in enumerate(tally.counted):
                 if outer.group.rank and line not in split_over:
-                    own[i].zero_()
+                    own[i].zero_()  # The first rank has the same gradients.
             own = _norms_over_ranks(outer, own, transport, norm_type)
     return _norms_over_ranks(state, own, transport, norm_type, together=True)
 
@@ -127,12 +134,17 @@ def clip_by_norm(
     norm = _total_norm(state, tally, device_of(parameters), transport)
     if norm.dtype is torch.float64 and not any(p.dtype in doubles for p in parameters):
         norm = norm.float()
-    # torch's clipping refuses a mix of DTensors and plain tensors.
     if dtensors := [parameter for parameter in others if _torch.is_dtensor(parameter)]:
+        _clip_shards(dtensors, max_norm, norm)
         parameters = [parameter for parameter in parameters if not _torch.is_dtensor(parameter)]
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for grad in filter(lambda grad: grad is not None, [p.grad for p in dtensors]):
-            (shard := _torch.local(cast(Tensor, grad))).mul_(factor.to(shard.device))
-            increment_version(cast(Tensor, grad))  # So that an edit before a sync is noticed.
     clip_grads_with_norm_(parameters, max_norm, norm)
     return norm
+
+
+def _clip_shards(dtensors: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    """Clips as torch does, which refuses a mix of DTensors and plain tensors."""
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for dtensor in dtensors:
+        if (grad := dtensor.grad) is not None:
+            _torch.local(grad).mul_(factor.to(grad.device))
+            increment_version(grad)  # So that an edit before a sync is noticed.

@@ -98,7 +98,8 @@ def counted_twice(names: Sequence[str]) -> str:
         "With shard=True, loss_reduction='sum', a divisor or experts on a mesh, a gradient can be "
         "reduced only once. "
         "Call optimizer.zero_grad() after each step, sync only after the last backward pass "
-        "(accumulate inside no_sync), and give each parameter to one optimizer only.",
+        "(accumulate inside no_sync), and give each parameter to one optimizer only. Under "
+        "fully_shard, zero with set_to_none=True.",
     )
 
 

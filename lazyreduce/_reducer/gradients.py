@@ -94,6 +94,12 @@ def has_values(grad: Any) -> Tensor:
     return values_of(grad).count_nonzero() > 0
 
 
+def some_values_of(grad: Any) -> Tensor:
+    """Returns a copy of a few values from all over the gradient."""
+    values = values_of(grad).flatten()
+    return values[:: len(values) // 64 | 1].clone()
+
+
 def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     """Uninitialised, in the layout that autograd gives, on which fused optimizers rely."""
     shape, device = parameter.shape, parameter.device

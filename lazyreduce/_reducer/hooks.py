@@ -23,6 +23,7 @@ from torch.optim.optimizer import (
 
 from .. import _torch
 from . import drift, unsynced
+from .gradients import some_values_of
 from .identity import is_same_tensor, is_unchanged, keys_of, snapshot_of
 from .inventory import parameters_in, parameters_of
 from .table import (
@@ -158,20 +159,7 @@ class _TrackedParameter(_Hook):
             hook = hook_for(self._gradient_comes)
             self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
             if _torch.is_dtensor(self._parameter):
-                hook = hook_for(self._shard_was_written)
-                self._second_handle = _torch.hook_leaf(self._parameter, hook, after=True)
-
-    def _shard_was_written(self, parameter: Tensor) -> None:
-        """`fully_shard` writes `.grad` itself, with no hook before that and no new version."""
-        results, grad = self._record.results, parameter.grad
-        for group, result in list(results.items()):
-            if result.has_new_gradient:
-                continue
-            if grad is None or result.grad is None or not _is_kept(grad, self._record, result):
-                del results[group]
-            else:
-                result.has_new_gradient = result.was_added_to = True
-                result.grad = result.grad[0], -1
+                self._second_handle = _torch.hook_leaf(self._parameter, _note_shard, after=True)
 
     def _gradient_comes(self, gradient: Tensor | None) -> None:
         if gradient is None or not (results := self._record.results):
@@ -202,6 +190,24 @@ class SumHook(_Hook):
 
     def __init__(self, parameter: Tensor) -> None:
         self._handle = _torch.hook_leaf(parameter, _note_backward_onto_sum, after=False)
+        if _torch.is_dtensor(parameter):
+            self._second_handle = _torch.hook_leaf(parameter, _note_shard, after=True)
+
+
+@torch.utils.hooks.unserializable_hook
+def _note_shard(parameter: Tensor) -> None:
+    """Notes that `fully_shard` has written `.grad`, with no hook before and no new version."""
+    if is_dynamo_compiling():
+        return
+    record, grad = record_of(parameter), parameter.grad
+    for group, result in list(record.results.items()):
+        if result.has_new_gradient or result.was_added_to:  # Autograd has written it.
+            continue
+        if grad is None or result.grad is None or not _is_kept(grad, record, result):
+            del record.results[group]
+        else:
+            result.has_new_gradient = result.was_added_to = True
+            result.grad = result.grad[0], -1
 
 
 @torch.utils.hooks.unserializable_hook
@@ -233,7 +239,8 @@ class _WriteHook(_Hook):
 
     def __init__(self, parameter: Tensor) -> None:
         self._record = record_of(parameter)
-        self._handle = _torch.hook_leaf(parameter, _note_write, after=True)
+        hook = _note_write_to_dtensor if _torch.is_dtensor(parameter) else _note_write
+        self._handle = _torch.hook_leaf(parameter, hook, after=True)
 
     def __del__(self) -> None:
         super().__del__()
@@ -245,6 +252,14 @@ def _note_write(parameter: Tensor) -> None:
     # Compiled autograd traces hooks, and a version cannot be read in its graph.
     if not is_dynamo_compiling() and (record := getattr(parameter.__dict__, "record", None)):
         record.after_backward = snapshot_of(parameter.grad)
+
+
+@torch.utils.hooks.unserializable_hook
+def _note_write_to_dtensor(parameter: Tensor) -> None:
+    """Also keeps some values, since torch's clipping moves no version of a DTensor."""
+    if not is_dynamo_compiling() and (grad := parameter.grad) is not None:
+        record = record_of(parameter)
+        record.after_backward, record.values_written = snapshot_of(grad), some_values_of(grad)
 
 
 @cache

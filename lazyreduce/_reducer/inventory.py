@@ -111,10 +111,10 @@ def collect(
     for _, module in modules:
         exclude += marked_as_ignored(module)
     patterns = globs_in(exclude)
-    names, tensors = named_parameters(scope)
-    if shards := _torch.shards_behind_whole_tensors() if options.is_on_mesh else None:
-        tensors = [shards.get(id(tensor), tensor) for tensor in tensors]
-        exclude += tuple(shards[key] for key in ids_in(exclude) & shards.keys())
+    shards = _torch.shards_behind_whole_tensors() if options.is_on_mesh else None
+    names, tensors = named_parameters(scope, shards)
+    if shards:
+        exclude = excluding_shards(exclude, shards)
     norms = []
     if only_statistics := options.buffers == "statistics":
         norms = [norm for _, module in modules for norm in _torch.norm_layers(module)]
@@ -198,7 +198,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
+def named_parameters(
+    scope: Scope, shards: dict[int, Tensor] | None = None
+) -> tuple[list[str], list[Tensor]]:
+    """`shards` replace the whole tensors that `fully_shard` has put in a module, by their ids."""
     names: list[str] = []
     tensors: list[Tensor] = []
     for prefix, part in scope.parts:
@@ -211,18 +214,20 @@ def named_parameters(scope: Scope) -> tuple[list[str], list[Tensor]]:
             names.append(prefix[:-1] or "0")
             tensors.append(part)
         else:
-            own_names, parameters = _optimizer_entries(part, scope.model)
+            own_names, parameters = _optimizer_entries(part, scope.model, shards)
             names += [prefix + name for name in own_names] if prefix else own_names
             tensors += parameters
-    return names, tensors
+    return names, [shards.get(id(t), t) for t in tensors] if shards else tensors
 
 
 def _optimizer_entries(
-    optimizer: Optimizer, model: nn.Module | None
+    optimizer: Optimizer, model: nn.Module | None, shards: dict[int, Tensor] | None
 ) -> tuple[list[str], list[Tensor]]:
     """Names are the model's; failing that the optimizer's own; failing that positions."""
     parameters = parameters_of(optimizer)
     names, tensors = walk([] if model is None else [("", model)], False)
+    if shards:
+        tensors = [shards.get(id(tensor), tensor) for tensor in tensors]
     if len(tensors) == len(parameters) and all(map(operator.is_, tensors, parameters)):
         return names, tensors
     lent = dict(zip(names, tensors))
@@ -346,6 +351,11 @@ def tensors_in(exclude: tuple[Any, ...]) -> list[Tensor]:
 
 def ids_in(exclude: tuple[Any, ...]) -> set[int]:
     return set(map(id, tensors_in(exclude)))
+
+
+def excluding_shards(exclude: tuple[Any, ...], shards: dict[int, Tensor]) -> tuple[Any, ...]:
+    """Adds the shards behind those whole tensors of `fully_shard` that are excluded."""
+    return (*exclude, *(shards[key] for key in ids_in(exclude) & shards.keys()))
 
 
 def excluded_ids(module: nn.Module, exclude: tuple[Any, ...]) -> set[int]:

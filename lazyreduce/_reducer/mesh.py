@@ -2,7 +2,8 @@
 
 A DTensor's *replicas* are the ranks of the group that have the same coordinate in the tensor's own
 mesh, and so hold the same shard. Its *sharers* are the ranks of the group that are in that mesh.
-They have reached the shard's gradient already, through the model's own collectives.
+They have reached the shard's gradient already, through the model's own collectives. Sharers
+along a dimension that is `Replicate` hold the same values too, and are compared as well.
 
 The DTensors of one mesh make a `Part`, which is synced among its replicas just as plain tensors are
 in the whole group. No gradient moves until the group and all its parts have agreed.
@@ -25,7 +26,7 @@ from .._errors import MismatchError, abridge, name_ranks
 from .._options import Options
 from .agreement import Proposal, agree
 from .identity import keys_of
-from .inventory import Inventory
+from .inventory import Inventory, Scope
 from .manifest import Entries
 from .records import indices_in, joined, mask_at, mask_of
 from .state import NO_OTHER_RANK, REPLICAS_ALONG, GroupState, call, state_of
@@ -33,10 +34,19 @@ from .table import records_of
 
 Result = TypeVar("Result")
 
-_FITTING_MESH = (
-    "Pass as group= the mesh dimensions along which the ranks see different data, taken from the "
-    "mesh that the model was parallelized with, as in group=mesh['dp']."
+_COMPARISON = "a comparison of replicas"
+_LOCAL_GRADIENTS = (
+    " If the model calls to_local() on a replicated DTensor, and the ranks see different data, "
+    "pass it grad_placements=[Partial()]."
 )
+
+
+class _Sharding(NamedTuple):
+    """What the DTensors of one part have in common."""
+
+    mesh: DeviceMesh
+    divisor: float  # What `fully_shard` has divided the sum of the sharers' gradients by, or 1.
+    copied_along: tuple[int, ...]  # The dimensions along which sharers hold the same values.
 
 
 class _RankReport(NamedTuple):
@@ -45,20 +55,12 @@ class _RankReport(NamedTuple):
     weight: float
     present: int  # They have a gradient.
     misplaced: int  # Their gradient has other placements, as when it is `Partial`.
-    places: list[
-        tuple[tuple[int, ...], int]
-    ]  # For each part: the coordinate, and the first sharer.
+    coordinates: list[tuple[int, ...]]  # In each part's mesh.
+    first_sharers: list[int]  # For each part, the lowest global rank among this rank's sharers.
 
 
 class _RankReports(NamedTuple):
     by_rank: Annotated[list[Any], joined]
-
-
-class _Sharding(NamedTuple):
-    """What the DTensors of one part have in common."""
-
-    mesh: DeviceMesh
-    divisor: float  # What `fully_shard` has divided the sum of the sharers' gradients by, or 1.
 
 
 @dataclass(slots=True)
@@ -69,72 +71,87 @@ class Part:
     inventory: Inventory
     options: Options
     mesh: DeviceMesh
-    dimensions: str  # Along which the replicas lie, in words.
-    source_for: dict[int, int]  # For each rank of the whole group: the replica among its sharers.
+    note: str  # Ends an error's message, and says along which dimensions the replicas lie.
+    source_for: list[int]  # For each rank of the whole group: the replica that is nearest to it.
 
 
-# Dividing DTensors into parts
+# Dividing DTensors into parts. Every rank must call these functions, and all raise if one does.
 
 
-def parts_of(state: GroupState, inventory: Inventory, options: Options, syncs: bool) -> list[Part]:
-    """Divides the inventory's DTensors. Every rank must call this, and all raise if one does.
+def parts_of_values(state: GroupState, inventory: Inventory, options: Options) -> list[Part]:
+    """Returns the parts in which to copy or compare values. These include sharers with a copy."""
+    return [layout.part_of_values() for layout in _agree(state, inventory, options, syncs=False)]
 
-    `syncs` says that gradients are to be synced, and not only values copied or compared.
-    """
-    if (found := inventory.dtensors) is None:
+
+def parts_of_gradients(state: GroupState, inventory: Inventory, options: Options) -> list[Part]:
+    """Returns the parts in which to sync gradients, or raises if those cannot be made right."""
+    layouts = _agree(state, inventory, options, syncs=True)
+    for layout in layouts:
+        layout.check_sharers()
+    if options.verify:
+        copied = [layout.part_of_values() for layout in layouts if layout.sharding.copied_along]
+        in_each_part(state, copied, _watch_copies)
+    return [layout.part_of_gradients() for layout in layouts]
+
+
+def _watch_copies(part: Part) -> None:
+    """Looks for drift between sharers. Only the model keeps their copies equal, and it may fail."""
+    replicas, inventory, verify = part.state.replicas, part.inventory, part.options.verify
+    proposal = Proposal(_COMPARISON, {}, inventory, replicas.message(inventory, verify), None)
+    merged = agree(part.state.group, _COMPARISON, lambda _: proposal).merged
+    everything = inventory.manifest.all_parameters
+    replicas.compare(inventory, merged, everything, everything, verify)
+
+
+def _agree(state: GroupState, whole: Inventory, options: Options, syncs: bool) -> list["_Layout"]:
+    """Sorts the DTensors by their sharding, and tells every rank where the others stand."""
+    if (found := whole.dtensors) is None:
         return []
-    group, fully_sharded = state.group, _torch.fully_sharded_parameters()
+    ranks, fully_sharded = {*state.group.ranks}, _torch.fully_sharded_parameters()
     keys, count = found.keys, found.parameter_count
     entries = _select(found, sorted(range(len(keys)), key=lambda i: (i >= count, keys[i])))
+    dtensors: list[Any] = entries.tensors
 
     def propose(_: object) -> Proposal[_RankReports, dict[_Sharding, list[int]]]:
         members: dict[_Sharding, list[int]] = {}
-        for i, (name, tensor) in enumerate(zip(entries.names, entries.tensors)):
-            fsdp = fully_sharded.get(id(tensor))
+        shared: dict[DeviceMesh, list[int]] = {}
+        for i, (name, dtensor) in enumerate(zip(entries.names, dtensors)):
+            mesh, fsdp = dtensor.device_mesh, fully_sharded.get(id(dtensor))
             if syncs:
                 _refuse_to_sync(name, fsdp, options)
-            sharding = _Sharding(_mesh_of(tensor), fsdp.divisor if fsdp else 1)
-            if sharding not in members:
-                _refuse_misfit(name, sharding.mesh, fsdp, group.ranks)
+            if mesh not in shared:
+                shared[mesh] = _shared_dimensions(name, mesh, ranks)
+            copied_along = tuple(d for d in shared[mesh] if dtensor.placements[d].is_replicate())
+            sharding = _Sharding(mesh, fsdp.divisor if fsdp else 1, copied_along)
+            if fsdp and sharding not in members:
+                _refuse_outer_average(name, fsdp.mesh, ranks)
             members.setdefault(sharding, []).append(i)
-        report = _report(entries, list(members), group.ranks, options.weight)
+        report = _RankReport(
+            options.weight,
+            mask_of([parameter.grad is not None for parameter in dtensors[:count]]),
+            mask_of(map(_is_misplaced, dtensors[:count])),
+            [tuple(sharding.mesh.get_coordinate() or ()) for sharding in members],
+            [min(ranks.intersection(ranks_in(sharding.mesh))) for sharding in members],
+        )
         terms = {"DTensors by mesh": [(among, key.divisor) for key, among in members.items()]}
         return Proposal("a call on a mesh", terms, None, _RankReports([tuple(report)]), members)
 
-    agreement = agree(group, "a call on a mesh", propose)
-    reports = list(map(_RankReport._make, agreement.merged.by_rank))
-    layouts = [
-        _Layout(state, reports, number, sharding, entries, members)
+    agreement = agree(state.group, "a call on a mesh", propose)
+    reports = dict(zip(state.group.ranks, map(_RankReport._make, agreement.merged.by_rank)))
+    # After a forward without backward, fully_shard would go on using the whole tensors it has.
+    for fsdp in filter(None, map(fully_sharded.get, map(id, dtensors))):
+        fsdp.reshard()
+    shared_by_parts = _MeshCall(state, whole.scope, options, entries, reports)
+    return [
+        _Layout(shared_by_parts, number, sharding, members)
         for number, (sharding, members) in enumerate(agreement.local.items())
     ]
-    for layout in layouts:
-        layout.check(options, syncs)
-    # After a forward without backward, fully_shard would go on using the whole tensors it has.
-    for fsdp in filter(None, map(fully_sharded.get, map(id, entries.tensors))):
-        fsdp.reshard()
-    return [layout.part(inventory, options, syncs) for layout in layouts]
-
-
-def _mesh_of(dtensor: Any) -> DeviceMesh:
-    return dtensor.device_mesh
 
 
 def _select(entries: Entries, chosen: list[int]) -> Entries:
     names, keys, tensors, count = entries
     names, keys = [names[i] for i in chosen], [keys[i] for i in chosen]
     return Entries(names, keys, [tensors[i] for i in chosen], sum(i < count for i in chosen))
-
-
-def _report(
-    entries: Entries, shardings: list[_Sharding], ranks: list[int], weight: float
-) -> _RankReport:
-    parameters = entries.tensors[: entries.parameter_count]
-    places = [
-        (tuple(mesh.get_coordinate() or ()), min({*ranks_in(mesh)} & {*ranks}))
-        for mesh, _ in shardings
-    ]
-    present = mask_of([parameter.grad is not None for parameter in parameters])
-    return _RankReport(weight, present, mask_of(map(_is_misplaced, parameters)), places)
 
 
 def _is_misplaced(parameter: Any) -> bool:
@@ -155,8 +172,8 @@ def _refuse_to_sync(name: str, fsdp: _torch.FullySharded | None, options: Option
         )
     if fsdp and not fsdp.divisor:
         raise RuntimeError(
-            f"this torch does not tell what fully_shard divides the gradient of {name} by. Leave "
-            "out set_reduce_scatter_divide_factor, and pass divisor= in its place."
+            f"lazyreduce cannot tell what fully_shard has divided the gradient of {name} by. Do "
+            "not set its divide factor; pass divisor= in its place."
         )
     if fsdp and fsdp.has_unreduced_gradient:
         raise RuntimeError(
@@ -165,92 +182,122 @@ def _refuse_to_sync(name: str, fsdp: _torch.FullySharded | None, options: Option
         )
 
 
-def _refuse_misfit(
-    name: str, mesh: DeviceMesh, fsdp: _torch.FullySharded | None, ranks: list[int]
-) -> None:
-    """Raises unless each dimension of the tensor's mesh lies in the group, or runs across it."""
+def _shared_dimensions(name: str, mesh: DeviceMesh, ranks: set[int]) -> list[int]:
+    """Returns the mesh's dimensions that lie in the group. Raises if one does so only in part."""
     if mesh.get_coordinate() is None:
         raise ValueError(f"this rank is not in the mesh of {name}. Pass that in exclude=.")
-    for dim, line in enumerate(ranks_along(mesh)):
-        if 1 < len({*line} & {*ranks}) < len(line):
-            raise ValueError(
-                f"group does not fit the mesh of {name}: it has only some of the ranks along "
-                f"{name_dimensions(mesh, [dim])}. {_FITTING_MESH}"
-            )
-    if fsdp and not {*ranks_in(fsdp.mesh)} <= {*ranks}:
-        raise ValueError(
-            f"group does not fit the mesh of {name}: fully_shard averages it along "
-            f"{name_dimensions(fsdp.mesh)}, so the ranks there see different data too. "
-            f"{_FITTING_MESH}"
-        )
+    lines = ranks_along(mesh)
+    shared = [dim for dim, line in enumerate(lines) if len(ranks.intersection(line)) > 1]
+    if odd := [dim for dim in shared if not ranks.issuperset(lines[dim])]:
+        raise _misfit(name, f"it has only some of the ranks along {name_dimensions(mesh, odd)}")
+    return shared
+
+
+def _refuse_outer_average(name: str, averaged_in: DeviceMesh, ranks: set[int]) -> None:
+    if not ranks.issuperset(ranks_in(averaged_in)):
+        along = name_dimensions(averaged_in)
+        reason = f"fully_shard averages it along {along}, so the ranks there see different data too"
+        raise _misfit(name, reason)
+
+
+def _misfit(name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"group does not fit the mesh of {name}: {reason}. Pass as group= the mesh dimensions "
+        "along which the ranks see different data, taken from the mesh that the model was "
+        "parallelized with, as in group=mesh['dp']."
+    )
+
+
+class _MeshCall(NamedTuple):
+    """What all parts of one call have in common."""
+
+    state: GroupState
+    scope: Scope
+    options: Options
+    entries: Entries  # All DTensors, in the order of their keys.
+    reports: dict[int, _RankReport]  # By global rank. Every rank has the same.
 
 
 class _Layout:
-    """Where the ranks of the group stand in one part's mesh. All ranks have the same reports."""
+    """Where the group's ranks stand in one part's mesh. All ranks here are global ranks."""
 
     def __init__(
-        self,
-        state: GroupState,
-        reports: list[_RankReport],
-        number: int,
-        sharding: _Sharding,
-        entries: Entries,
-        members: list[int],
+        self, call: _MeshCall, number: int, sharding: _Sharding, members: list[int]
     ) -> None:
-        self._state, self._sharding, self._members = state, sharding, members
-        self._entries, self._all_names = _select(entries, members), entries.names
-        self._reports = dict(zip(state.group.ranks, reports))
-        self._places = {rank: report.places[number] for rank, report in self._reports.items()}
-        self._replicas: dict[tuple[int, ...], list[int]] = {}  # By their coordinate.
+        """`members` are the part's positions in `call.entries`."""
+        self._call, self.sharding, self._members = call, sharding, members
+        self._entries, self._reports = _select(call.entries, members), call.reports
+        self._rank = call.state.group.ranks[call.state.group.rank]
+        self._coordinate = {r: report.coordinates[number] for r, report in call.reports.items()}
+        self._first_sharer = {r: report.first_sharers[number] for r, report in call.reports.items()}
         self._sharers: dict[int, list[int]] = {}  # By the first of them.
-        for rank, (coordinate, first_sharer) in sorted(self._places.items()):
-            self._replicas.setdefault(coordinate, []).append(rank)
-            self._sharers.setdefault(first_sharer, []).append(rank)
-        self._here = self._places[state.group.ranks[state.group.rank]]
+        for rank, first in sorted(self._first_sharer.items()):
+            self._sharers.setdefault(first, []).append(rank)
+        if len({*self._coordinate.values()}) * len(self._sharers) != len(call.reports):
+            reason = f"{name_ranks(call.reports)} do not all hold the same set of its shards"
+            raise call.state.group.on_all_ranks(_misfit(self._entries.names[0], reason))
 
-    def check(self, options: Options, syncs: bool) -> None:
-        """Raises the same error on all ranks, or on none."""
-        name, on_all_ranks = self._entries.names[0], self._state.group.on_all_ranks
-        if len(self._replicas) * len(self._sharers) != len(self._places):
-            raise on_all_ranks(self._misfit("they do not all hold the same set of its shards"))
-        for sharers in self._sharers.values() if syncs else ():
+    def check_sharers(self) -> None:
+        """Raises if any sharers have mixed their gradients in a way that cannot be undone."""
+        state, _, options, entries, _ = self._call
+        for sharers in self._sharers.values():
             reports = [self._reports[rank] for rank in sharers]
             if options.loss_reduction == "mean" and len({r.weight for r in reports}) > 1:
                 message = (
                     f"{name_ranks(sharers)} have unequal weights, but have already added up their "
-                    f"gradients of {name} as equals; no gradient was changed. Let each rank's loss "
-                    "be the sum over its items, and pass loss_reduction='sum'."
+                    f"gradients of {self._entries.names[0]} as equals; no gradient was changed. "
+                    "Let each rank's loss be the sum over its items, and pass loss_reduction='sum'."
                 )
-                raise on_all_ranks(ValueError(message))
+                raise state.group.on_all_ranks(ValueError(message))
             if odd := reduce(or_, [r.misplaced ^ reports[0].misplaced for r in reports]):
-                names = ", ".join(abridge([self._all_names[i] for i in indices_in(odd)]))
+                names = ", ".join(abridge([entries.names[i] for i in indices_in(odd)]))
                 raise MismatchError(
                     f"only some of {name_ranks(sharers)} have a partial gradient of {names}; no "
                     "gradient was changed. The ranks that share a layer must all run it."
                 )
 
-    def _misfit(self, reason: str) -> ValueError:
-        return ValueError(
-            f"group does not fit the mesh of {self._entries.names[0]}, for "
-            f"{name_ranks(self._places)}: {reason}. {_FITTING_MESH}"
-        )
+    def part_of_values(self) -> Part:
+        part = self._part(self.sharding.copied_along)
+        if self.sharding.copied_along:
+            part.note += _LOCAL_GRADIENTS
+        return part
 
-    def part(self, whole: Inventory, options: Options, syncs: bool) -> Part:
-        replicas, mesh = tuple(self._replicas[self._here[0]]), self._sharding.mesh
+    def part_of_gradients(self) -> Part:
+        part = self._part(())
+        self._lend_gradients(part.inventory.shards or [])
+        return part
+
+    def _replicas(self, copied_along: tuple[int, ...]) -> Ranks:
+        """Returns the ranks whose coordinate differs from ours only in these dimensions."""
+        here = self._coordinate[self._rank]
+        fixed = [dim for dim in range(len(here)) if dim not in copied_along]
+        places = sorted(self._coordinate.items())
+        return tuple(rank for rank, there in places if all(there[d] == here[d] for d in fixed))
+
+    def _part(self, copied_along: tuple[int, ...]) -> Part:
+        replicas, mesh = self._replicas(copied_along), self.sharding.mesh
+        whole_mesh: Any = self._call.options.group
         group: Any = NO_OTHER_RANK
-        dimensions = name_dimensions(options.group)
-        if len(replicas) == len(self._places):
-            group = group_of(options.group)
+        dimensions = name_dimensions(whole_mesh)
+        if len(replicas) == len(self._reports):
+            group = group_of(whole_mesh)
         elif len(replicas) > 1:
-            if (found := group_along(replicas, [options.group, mesh])) is None:
-                raise self._misfit("its replicas lie along no dimensions of either mesh")
+            if (found := group_along(replicas, [whole_mesh, mesh])) is None:
+                reason = "its replicas lie along no dimensions of either mesh"
+                raise _misfit(self._entries.names[0], reason)
             group, dimensions = found
-        state, options = state_of(group), replace(options, group=group, exclude=())
+
+        def position(rank: int) -> tuple[int, ...]:
+            """Tells the replicas apart. Ranks that differ only in their shard have the same."""
+            return self._first_sharer[rank], *(self._coordinate[rank][d] for d in copied_along)
+
+        state = state_of(group)
         in_order = state.group.ranks if len(replicas) > 1 else replicas
-        sources = {self._places[rank][1]: i for i, rank in enumerate(in_order)}
-        source_for = {i: sources[first] for i, (_, first) in enumerate(self._places.values())}
-        inventory = self._inventory(state, whole, syncs)
-        return Part(state, inventory, self._weighted(options), mesh, dimensions, source_for)
+        sources = {position(rank): i for i, rank in enumerate(in_order)}
+        source_for = [sources[position(rank)] for rank in self._reports]
+        options = self._weighted(replace(self._call.options, group=group, exclude=()))
+        note = f"{REPLICAS_ALONG} {dimensions}."
+        return Part(state, self._inventory(state), options, mesh, note, source_for)
 
     def _weighted(self, options: Options) -> Options:
         """Returns the options under which the replicas' sum is the gradient of all ranks' data.
@@ -258,24 +305,22 @@ class _Layout:
         A shard holds the gradients of all its sharers, so an idle rank's own weight must not drop
         it. It counts with the sharers' mean weight.
         """
-        sharers, divided_by = self._sharers[self._here[1]], self._sharding.divisor
+        sharers, divided_by = self._sharers[self._first_sharer[self._rank]], self.sharding.divisor
         weight = sum(self._reports[rank].weight for rank in sharers) / len(sharers)
         total = sum(report.weight for report in self._reports.values())
-        if not total or (options.divisor is None and divided_by == len(sharers)):
+        if not (total and divided_by) or (options.divisor is None and divided_by == len(sharers)):
             return replace(options, weight=weight)
         return replace(options, weight=weight, divisor=(options.divisor or total) / divided_by)
 
-    def _inventory(self, state: GroupState, whole: Inventory, syncs: bool) -> Inventory:
-        entries, count = self._entries, self._entries.parameter_count
+    def _inventory(self, state: GroupState) -> Inventory:
+        entries, count, scope = self._entries, self._entries.parameter_count, self._call.scope
         shards = [_as_parameter(tensor) for tensor in entries.tensors[:count]]
-        if syncs:
-            self._lend_gradients(shards)
         local = entries._replace(tensors=[*shards, *map(_torch.local, entries.tensors[count:])])
         manifest = state.manifests.recognise(local) or state.manifests.describe(local, True)
         # The entries are in the order of their keys, and so in the manifest's.
         parameters, buffers = entries.tensors[:count], local.tensors[count:]
         keys = keys_of(parameters)
-        return Inventory(whole.scope, manifest, parameters, keys, buffers, [], {}, [], None, shards)
+        return Inventory(scope, manifest, parameters, keys, buffers, [], {}, [], None, shards)
 
     def _lend_gradients(self, shards: list[Tensor]) -> None:
         """Gives each shard the local tensor of its DTensor's gradient.
@@ -293,7 +338,7 @@ class _Layout:
             if any(self._reports[sharer].weight for sharer in sharers)
             for rank in sharers
         }
-        replicas = [rank for rank in self._replicas[self._here[0]] if rank in counted]
+        replicas = [rank for rank in self._replicas(()) if rank in counted]
         lacking = present_on(list(counted)) & ~present_on(replicas) & mask_at(self._members)
         for i, parameter, shard in zip(self._members, self._entries.tensors, shards):
             if (grad := placed_gradient(parameter)) is not None:
@@ -337,7 +382,7 @@ def in_each_part(
                 if part.state.group.size > 1 and not part.state.group.is_raised_by_all(error):
                     raise
                 if failure is None:
-                    failure, reason = error, f"{error}\n{REPLICAS_ALONG} {part.dimensions}."
+                    failure, reason = error, f"{error}\n{part.note}"
         if reasons := state.group.failures(reason):
             raise MismatchError(reasons[min(reasons)]) from failure
     return results

@@ -164,7 +164,7 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
     checked = CheckedSync(state, merged, local, runner, scaling, held, pending, reduced, unused)
     if inventory.dtensors:
-        checked.parts = mesh.parts_of(state, inventory, options, syncs=True)
+        checked.parts = mesh.parts_of_gradients(state, inventory, options)
         check = partial(_check_part, local.occasion)
         checked.checked_parts = mesh.in_each_part(state, checked.parts, check)
     return checked

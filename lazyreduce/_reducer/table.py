@@ -105,6 +105,7 @@ class Record:
     after_backward: Snapshot | None = None
     after_step: Snapshot | None = None
     marked: Snapshot | None = None
+    values_written: Tensor | None = None  # For a DTensor, a few of those in `after_backward`.
     # The hooks that see backward coming: a weak reference to the one that wrappers and adapters
     # keep, and the one that an explicit sum leaves for good. See hooks.py.
     tracked: Callable[[], Any] = nobody

@@ -22,7 +22,7 @@ from ranks import Ranks, from_all_ranks, on_ranks, shared_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 
@@ -121,13 +121,44 @@ def test_experts_accumulate_inside_no_sync_and_refuse_to_be_divided_twice():
 
 
 @on_ranks(4)
-def test_a_replica_that_has_run_only_a_forward_gets_the_new_weights():
+def test_a_sum_that_fully_shard_has_added_to_after_a_step_is_refused():
+    model, group, rank = set_up("fully_shard")
+
+    def sync():
+        lazyreduce.sync(model, group=group, loss_reduction="sum")
+
+    for step in range(2):
+        model.zero_grad(set_to_none=False)
+        model(batch(step, rank)).mean().backward()
+        sync()
+        torch.optim.SGD(model.parameters(), 0.0).step()
+    torch.testing.assert_close(gradients(model), gradients(alone(range(4), [1])))
+    model(batch(2, rank)).mean().backward()
+    assert_refused(model, sync, MismatchError, r"(?s)counted again.*zero_grad")
+
+
+@on_ranks(4)
+def test_the_class_leaves_out_an_excluded_module_of_a_fully_sharded_root():
+    model, group, rank = set_up("fully_shard")
+    net = lazyreduce.DistributedDataParallel(model, device_mesh=group, exclude=model.head)
+    net(batch(0, rank)).mean().backward()
+    own_pair = [rank // 2 * 2, rank // 2 * 2 + 1]
+    torch.testing.assert_close(gradients(model.head), gradients(alone(own_pair).head))
+    torch.testing.assert_close(gradients(model.blocks), gradients(alone(range(4)).blocks))
+
+
+@pytest.mark.parametrize("way", ["sync", "optimizer"])
+@on_ranks(4)
+def test_a_replica_that_has_run_only_a_forward_gets_the_new_weights(way):
     model, group, rank = set_up("fully_shard")
     optimizer, twin = sgd(model), alone([0, 1])
+    if way == "optimizer":
+        optimizer = lazyreduce.wrap_optimizer(optimizer, model, group=group, weight=rank < 2)
     loss = model(batch(0, rank)).mean()
     if rank < 2:
         loss.backward()
-    lazyreduce.sync(model, group=group, weight=rank < 2)
+    if way == "sync":
+        lazyreduce.sync(model, group=group, weight=rank < 2)
     optimizer.step()
     sgd(twin).step()
     torch.testing.assert_close(model(batch(1, rank)), twin(batch(1, rank)))
@@ -142,6 +173,15 @@ def test_what_fully_shard_has_divided_by_is_undone():
     model(batch(0, rank)).mean().backward()
     lazyreduce.sync(model.parameters(), group=group)  # Without the modules, too.
     torch.testing.assert_close(gradients(model), gradients(alone(range(4))))
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "set_force_sum_reduction_for_comms"), reason="too old")
+@on_ranks(4)
+def test_a_divide_factor_that_torch_may_apply_twice_is_refused():
+    mesh = the_mesh((4, 1))
+    model = fully_shard(nn.Linear(2, 2), mesh=mesh["inner"])
+    model.set_gradient_divide_factor(3.0)
+    assert_refused(model, lambda: lazyreduce.sync(model, group=mesh), RuntimeError, "divisor=")
 
 
 @on_ranks(4)
@@ -242,6 +282,41 @@ def test_broadcast_copies_shards_buffers_and_optimizer_state_from_the_replica_of
 
 
 @on_ranks(4)
+def test_the_replicas_of_torchs_hsdp_are_compared_copied_and_not_averaged_again():
+    mesh, rank = the_mesh(), dist.get_rank()
+    model = fully_shard(Model(seed=1 - rank // 2), mesh=mesh)
+    with pytest.raises(MismatchError, match=r"differs between rank 0 \| rank 2"):
+        lazyreduce.check_replicas(model, group=mesh)
+    lazyreduce.broadcast(model, src=3, group=mesh)
+    torch.testing.assert_close(weights(model), weights(Model()), rtol=0, atol=0)
+    model(batch(0, rank)).mean().backward()
+    lazyreduce.sync(model, group=mesh)
+    torch.testing.assert_close(gradients(model), gradients(alone(range(4))))
+
+
+@pytest.mark.parametrize("is_partial", [True, False])
+@on_ranks(4)
+def test_sharers_whose_copies_drift_apart_are_told_of_grad_placements(is_partial):
+    mesh, rank = the_mesh(), dist.get_rank()
+    parameter = sharded(torch.zeros(1), mesh["inner"], [Replicate()])
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD([parameter], 1.0), group=mesh)
+
+    def train():
+        for _ in range(8):
+            optimizer.zero_grad()
+            local = parameter.to_local(grad_placements=[Partial()] if is_partial else None)
+            (rank * local).backward()
+            optimizer.step()
+
+    if is_partial:
+        train()
+        assert parameter.to_local().item() == -8 * 1.5
+    else:
+        with pytest.raises(MismatchError, match=r"(?s)ranks 0, 2 \| ranks 1, 3.*grad_placements"):
+            train()
+
+
+@on_ranks(4)
 def test_the_class_broadcasts_dtensor_buffers_before_a_forward():
     model, group, rank = set_up("experts")
     model.register_buffer("counts", sharded(torch.zeros(2), group["inner"]).detach())
@@ -278,12 +353,16 @@ def test_a_step_on_unsynced_shards_raises():
         torch.optim.SGD([parameter], foreach=False).step()
 
 
+@pytest.mark.parametrize("by", ["hand", "torch"])
 @on_ranks(4)
-def test_clipping_shards_before_a_wrapped_step_raises():
+def test_clipping_shards_before_a_wrapped_step_raises(by):
     model, group, rank = set_up("fully_shard")
     optimizer = lazyreduce.wrap_optimizer(sgd(model), model, group=group)
     model(batch(0, rank)).mean().backward()
-    model.head.weight.grad.mul_(0.5)
+    if by == "hand":
+        model.head.weight.grad.mul_(0.5)
+    else:  # Its foreach kernel moves no version.
+        nn.utils.clip_grad_norm_(model.head.parameters(), 0.01, foreach=True)
     assert_refused(
         model, optimizer.step, MismatchError, r"(?s)before they were synced.*head.weight"
     )

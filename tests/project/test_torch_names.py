@@ -9,9 +9,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from on_meshes import the_mesh
 from ranks import DEADLINE, Ranks, on_ranks
 from torch import nn
 from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel.ddp import _pre_dp_module_transform
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 from training import mlp, with_grad
@@ -61,6 +65,68 @@ def test_a_view_shares_the_storage_address_of_its_base():
 def test_a_wrapper_subclass_shows_its_tensors():
     inner = [torch.zeros(2), torch.ones(2)]
     assert list(map(id, _torch.inner_tensors(TwoTensor(*inner)))) == list(map(id, inner))
+
+
+@on_ranks(4)
+def test_a_dtensor_shows_its_shard_also_while_a_collective_runs():
+    mesh, shard = the_mesh()["inner"], torch.ones(2)
+    partial = DTensor.from_local(shard, mesh, [Partial()])
+    assert _torch.is_dtensor(partial) and not _torch.is_dtensor(TwoTensor(shard, shard))
+    assert _torch.local(partial) is _torch.local(partial)
+    assert _torch.local(partial).data_ptr() == shard.data_ptr()
+    total = _torch.local(partial.redistribute(placements=[Replicate()], async_op=True))
+    assert type(total) is torch.Tensor and total.tolist() == [2, 2]
+
+
+@on_ranks(4)
+def test_a_parameter_tells_that_it_was_a_dtensor():
+    layer = nn.Linear(2, 2)
+    layer.weight = nn.Parameter(distribute_tensor(torch.ones(2, 2), the_mesh()["dp"], [Shard(0)]))
+    _pre_dp_module_transform(layer)
+    assert _torch.is_made_local(layer.weight) and not _torch.is_made_local(layer.bias)
+
+
+@on_ranks(4)
+def test_a_mesh_shows_its_root_and_is_flattened_once():
+    mesh = the_mesh((2, 2, 1), ("a", "b", "c"))
+    assert _torch.root_mesh(mesh["b"]) == _torch.root_mesh(mesh) == mesh
+    group = _torch.flattened(mesh["b", "c"]).get_group()
+    assert dist.get_process_group_ranks(group) == mesh["b"].mesh.tolist()
+    assert _torch.flattened(mesh["b", "c"]).get_group() is group
+
+
+@on_ranks(4)
+def test_fully_shard_shows_its_whole_tensors_and_can_be_made_to_drop_them():
+    layer = fully_shard(nn.Linear(2, 2), mesh=the_mesh()["inner"], reshard_after_forward=False)
+    shard = layer.weight
+    layer(torch.ones(2))
+    assert layer.weight is not shard
+    assert _torch.shards_behind_whole_tensors()[id(layer.weight)] is shard
+    _torch.fully_sharded_parameters()[id(shard)].reshard()
+    assert layer.weight is shard and id(shard) not in _torch.shards_behind_whole_tensors()
+
+
+@on_ranks(4)
+def test_fully_shard_shows_its_mesh_and_its_divisor():
+    layer = fully_shard(nn.Linear(2, 2), mesh=the_mesh()["inner"])
+    assert _torch.fully_sharded_parameters()[id(layer.weight)][:2] == (the_mesh()["inner"], 2)
+    if is_readable := hasattr(layer, "set_gradient_divide_factor"):
+        layer.set_gradient_divide_factor(3.0)
+    else:
+        layer.set_reduce_scatter_divide_factor(3.0)
+    assert _torch.fully_sharded_parameters()[id(layer.weight)].divisor == 3 * is_readable
+
+
+@pytest.mark.parametrize("held", ["whole", "in the dtype of the reduction", "reduced in part"])
+@on_ranks(4)
+def test_fully_shard_shows_a_gradient_that_it_has_not_reduced(held):
+    dtypes = (torch.bfloat16, torch.float32) if "dtype" in held else ()
+    layer = fully_shard(nn.Linear(2, 2), mesh=the_mesh(), mp_policy=MixedPrecisionPolicy(*dtypes))
+    switch = layer.set_requires_all_reduce if "part" in held else layer.set_requires_gradient_sync
+    for reduces in (False, True):
+        switch(reduces)
+        layer(torch.ones(2)).sum().backward()
+        assert _torch.fully_sharded_parameters()[id(layer.weight)].has_unreduced_gradient != reduces
 
 
 def test_the_walk_finds_what_named_parameters_and_named_buffers_find():
