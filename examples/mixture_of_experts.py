@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
@@ -78,14 +78,12 @@ def load(folder, model, optimizer):
     # torch has just made up optimizer state for every parameter. One that had not been trained yet
     # has none in the checkpoint, and must have none afterwards, or Adam would miscount its steps.
     saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    trained = [name for name in state["state"] if f"optimizer.state.{name}.step" in saved]
-    state["state"] = {name: state["state"][name] for name in trained}
+    for name in state["state"]:
+        if f"optimizer.state.{name}.step" not in saved:
+            state["state"][name] = {}
     checkpoint = {"model": weights, "optimizer": state, "step": 0}
     dcp.load(checkpoint, checkpoint_id=folder)
-    options = StateDictOptions(strict=False)
-    set_state_dict(
-        model, optimizer, model_state_dict=weights, optim_state_dict=state, options=options
-    )
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
     return checkpoint["step"]
 
 

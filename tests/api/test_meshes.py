@@ -9,12 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from on_meshes import (
-    LAYOUTS,
+    FULLY_SHARD,
     Model,
     batch,
     data_mesh,
     data_rank,
     parallelize,
+    runs_fully_shard,
     the_mesh,
     whole,
 )
@@ -79,7 +80,7 @@ def assert_refused(model, attempt, kind, pattern):
 # Right results
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", ["tensor", "sequence", "experts", FULLY_SHARD])
 @on_ranks(4)
 def test_the_report_has_all_names_in_the_models_order(layout):
     model, group, rank = set_up(layout)
@@ -91,7 +92,7 @@ def test_the_report_has_all_names_in_the_models_order(layout):
     assert lazyreduce.last_report(model.blocks[0].experts) is report
 
 
-@pytest.mark.parametrize("layout", ["tensor", "fully_shard"])
+@pytest.mark.parametrize("layout", ["tensor", FULLY_SHARD])
 @pytest.mark.parametrize("way", ["class", "optimizer"])
 @on_ranks(4)
 def test_a_backward_after_a_sync_is_synced_too(way, layout):
@@ -120,6 +121,7 @@ def test_experts_accumulate_inside_no_sync_and_refuse_to_be_divided_twice():
         net(batch(2, rank)).mean().backward()
 
 
+@runs_fully_shard
 @on_ranks(4)
 def test_a_sum_that_fully_shard_has_added_to_after_a_step_is_refused():
     model, group, rank = set_up("fully_shard")
@@ -137,6 +139,7 @@ def test_a_sum_that_fully_shard_has_added_to_after_a_step_is_refused():
     assert_refused(model, sync, MismatchError, r"(?s)counted again.*zero_grad")
 
 
+@runs_fully_shard
 @on_ranks(4)
 def test_the_class_leaves_out_an_excluded_module_of_a_fully_sharded_root():
     model, group, rank = set_up("fully_shard")
@@ -148,6 +151,7 @@ def test_the_class_leaves_out_an_excluded_module_of_a_fully_sharded_root():
 
 
 @pytest.mark.parametrize("way", ["sync", "optimizer"])
+@runs_fully_shard
 @on_ranks(4)
 def test_a_replica_that_has_run_only_a_forward_gets_the_new_weights(way):
     model, group, rank = set_up("fully_shard")
@@ -281,6 +285,7 @@ def test_broadcast_copies_shards_buffers_and_optimizer_state_from_the_replica_of
     lazyreduce.check_replicas([model, optimizer], group=mesh, include_buffers=True)
 
 
+@runs_fully_shard
 @on_ranks(4)
 def test_the_replicas_of_torchs_hsdp_are_compared_copied_and_not_averaged_again():
     mesh, rank = the_mesh(), dist.get_rank()
@@ -354,6 +359,7 @@ def test_a_step_on_unsynced_shards_raises():
 
 
 @pytest.mark.parametrize("by", ["hand", "torch"])
+@runs_fully_shard
 @on_ranks(4)
 def test_clipping_shards_before_a_wrapped_step_raises(by):
     model, group, rank = set_up("fully_shard")
@@ -400,6 +406,7 @@ def test_unequal_weights_among_sharers_need_a_sum():
     assert_refused(model, sync, ValueError, r"ranks 2-3 have unequal.*loss_reduction='sum'")
 
 
+@runs_fully_shard
 @on_ranks(4)
 def test_gradients_that_fully_shard_has_not_reduced_are_refused():
     model, group, rank = set_up("fully_shard")
@@ -493,7 +500,8 @@ def test_the_example_trains_as_one_process_and_resumes_before_an_expert_has_trai
     ranks, steps = shared_ranks(4), mixture_of_experts.GROWS_AT + 4
     uninterrupted = ranks.run(run_example, steps)[0]
     torch.testing.assert_close(uninterrupted, run_example(steps))
-    ranks.run(run_example, 3, tmp_path)
+    ranks.run(run_example, 2, tmp_path)
+    ranks.run(run_example, 3, tmp_path)  # This saves the untrained expert as it was loaded.
     resumed, norms = ranks.run(run_example, steps, tmp_path)[0]
     assert len(norms) == steps - 3
     torch.testing.assert_close(resumed, uninterrupted[0], rtol=0, atol=0)

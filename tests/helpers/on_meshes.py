@@ -2,6 +2,7 @@
 
 import functools
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,6 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 LAYOUTS = ["tensor", "sequence", "experts", "fully_shard"]
 WIDTH, EXPERTS, BLOCKS = 4, 2, 2
+
+FULLY_SHARD_RUNS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # Not in torch 2.6.
+runs_fully_shard = pytest.mark.skipif(
+    not FULLY_SHARD_RUNS_ON_CPU, reason="this torch cannot run fully_shard on the CPU"
+)
+FULLY_SHARD = pytest.param("fully_shard", marks=runs_fully_shard)
 
 
 @functools.cache

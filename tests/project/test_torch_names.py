@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from on_meshes import the_mesh
+from on_meshes import runs_fully_shard, the_mesh
 from ranks import DEADLINE, Ranks, on_ranks
 from torch import nn
 from torch.distributed.algorithms.join import Join
@@ -95,6 +95,7 @@ def test_a_mesh_shows_its_root_and_is_flattened_once():
     assert _torch.flattened(mesh["b", "c"]).get_group() is group
 
 
+@runs_fully_shard
 @on_ranks(4)
 def test_fully_shard_shows_its_whole_tensors_and_can_be_made_to_drop_them():
     layer = fully_shard(nn.Linear(2, 2), mesh=the_mesh()["inner"], reshard_after_forward=False)
@@ -118,6 +119,7 @@ def test_fully_shard_shows_its_mesh_and_its_divisor():
 
 
 @pytest.mark.parametrize("held", ["whole", "in the dtype of the reduction", "reduced in part"])
+@runs_fully_shard
 @on_ranks(4)
 def test_fully_shard_shows_a_gradient_that_it_has_not_reduced(held):
     dtypes = (torch.bfloat16, torch.float32) if "dtype" in held else ()
