@@ -161,6 +161,8 @@ def go_on_alone(folder, how, cure):
     loop = Loop(model, "sharded", plain := adamw(model.parameters()))
     loop.run(3)
     saved = from_all_ranks(loop.optimizer.full_state_dict())[0]
+    # torch 2.6 can deadlock if a group is destroyed right after a collective of its own.
+    lazyreduce.check_replicas(model)
     store = dist.FileStore(f"{folder}/{dist.get_rank()}", 1)
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)

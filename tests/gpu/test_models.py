@@ -74,6 +74,7 @@ def squared(net, rank, step, device=DEVICE):
     return net(data(rank, step).to(device)).float().square().mean()
 
 
+@pytest.mark.skipif(not ON_GPU and torch.__version__ < "2.7", reason="DDP hangs on the stand-in")
 @OVERLAP
 @on_gpu_or_cpu
 def test_the_class_trains_as_torchs_does_and_beside_it(overlap):

@@ -138,6 +138,7 @@ def test_untracked_views_share_memory_but_no_version():
     assert flat.tolist() == [1, 1, 0, 0] and _torch.versions([first, second]) == [1, 0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it falls back to a wrapper")
 def test_a_hook_is_kept_from_the_compiler_without_a_wrapper():
     def hook(tensor):
         return tensor
