@@ -6,8 +6,10 @@ from ._ddp.switch import patch, switched_class
 from ._errors import DriftWarning, MismatchError, PeerError
 from ._init import init
 from ._lockstep import lockstep
+from ._mean import mean
 from ._optim.wrapper import WrappedOptimizer, wrap_optimizer
 from ._reducer.report import Report
+from ._reducer.summary import Summary, summary
 from ._replicas import broadcast, check_replicas
 from ._sync import last_report, overlap, sync
 
@@ -19,14 +21,17 @@ __all__ = [
     "MismatchError",
     "PeerError",
     "Report",
+    "Summary",
     "WrappedOptimizer",
     "broadcast",
     "check_replicas",
     "init",
     "last_report",
     "lockstep",
+    "mean",
     "overlap",
     "patch",
+    "summary",
     "switched_class",
     "sync",
     "wrap_optimizer",

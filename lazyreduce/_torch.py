@@ -316,6 +316,11 @@ def norm_layers(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> lis
     return found
 
 
+def is_persistent(module: nn.Module, name: str) -> bool:
+    """Whether a module's own buffer is in its `state_dict`, without running that one's hooks."""
+    return name not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
 

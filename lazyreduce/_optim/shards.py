@@ -41,7 +41,7 @@ _RESUME = (
 )
 _OTHER_SETTINGS = "the ranks' optimizers have different settings, such as the learning rate."
 _SCHEDULE_ALIKE = (
-    "Step a scheduler equally often on every rank, and give it a loss that is averaged over them. "
+    "Step a scheduler equally often on every rank, and give it lazyreduce.mean(loss). "
     "lazyreduce.broadcast(optimizer), with the same exclude=, makes the settings equal again."
 )
 

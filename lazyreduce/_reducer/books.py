@@ -22,6 +22,7 @@ from .hooks import SumHook, Tracker, follow_optimizers
 from .identity import is_same_tensor, is_unchanged, snapshot_of
 from .inventory import Inventory, tensors_in
 from .plan import Weights
+from .probes import note_shared
 from .records import empty, indices_in, intersection, mask_at, union
 from .report import Report
 from .state import GroupState
@@ -298,6 +299,8 @@ def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_
         record.call = call
         if is_sync:
             record.synced_at, record.after_backward = now, None
+    if not is_sync:
+        note_shared(inventory.parameters + inventory.buffers)
     if inventory.excluded or options.exclude:
         for record in records_of(inventory.excluded + tensors_in(options.exclude)):
             record.call = EXCLUDED

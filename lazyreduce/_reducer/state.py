@@ -25,6 +25,7 @@ from .forecast import Forecasts
 from .inline import InlineGradients
 from .manifest import Manifests
 from .plan import plan_gradients
+from .summary import stopwatch
 from .verify import Replicas
 
 _SECONDS_FOR_EARLY_TRANSFERS = 3.0
@@ -198,6 +199,7 @@ class call:
             raise
 
     def __enter__(self) -> GroupState:
+        stopwatch.stop()
         self._contexts = [profiled(self._name), without_autocast()]
         if torch.is_inference_mode_enabled():  # Its tensors could not be updated outside it.
             self._contexts.append(torch.inference_mode(False))
@@ -208,6 +210,7 @@ class call:
         return self._state
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        stopwatch.start()
         set_grad_enabled(self._had_grad)
         for context in reversed(self._contexts):
             context.__exit__(None, None, None)

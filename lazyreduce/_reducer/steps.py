@@ -14,7 +14,7 @@ import torch
 
 from .._errors import MismatchError
 from .._options import Options
-from . import books, explain
+from . import books, explain, summary
 from .agreement import Agreement, Proposal, agree
 from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
@@ -52,6 +52,7 @@ class SyncMessage(NamedTuple):
     replicas: ReplicaMessage
     past: GradientMessage
     inline: Inline
+    seen: Annotated[summary.Message, summary.merge]  # For `lazyreduce.summary`.
     extra: Any  # The entry point's own record.
 
 
@@ -138,6 +139,7 @@ def propose_sync(
         replicas=state.replicas.message(inventory, options.verify),
         past=past,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
+        seen=summary.message(state.group, inventory),
         extra=extra,
     )
     local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
@@ -180,6 +182,8 @@ class CheckedSync:
         """With `owners`, only they get the dense results. Every rank must call this."""
         state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
         inventory, options = local.inventory, local.options
+        if self.pending:
+            self._note_for_summary()
         nbytes = self._reduce(owners) if self.pending else 0
         nbytes += add_early_results(state, inventory, merged.overlap, scaling, local.overlap)
         self._fill_in_zeros()
@@ -194,6 +198,21 @@ class CheckedSync:
         books.note_report(inventory, report)
         books.note_sync(state, inventory, options, local.occasion, merged.past, factor, record)
         return Outcome(report, factor)
+
+    def _note_for_summary(self) -> None:
+        merged, local = self.merged, self.local
+        summary.note_sync(
+            self.state.group,
+            local.inventory,
+            local.options,
+            merged.seen,
+            merged.weights.ranks,
+            local.gradients.grads,
+            self.held,
+            self.pending,
+            self.reduced,
+            self.unused,
+        )
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local

@@ -107,6 +107,7 @@ class Record:
     # keep, and the one that an explicit sum leaves for good. See hooks.py.
     tracked: Callable[[], Any] = nobody
     sum_hook: Any = None
+    usage: Any = None  # How often it has had a gradient. See summary.py.
 
 
 def record_of(parameter: Tensor) -> Record:

@@ -376,6 +376,13 @@ def test_norm_layers_are_found_through_cycles_and_subclasses():
     assert _torch.norm_layers(model) == norms
 
 
+def test_a_buffer_tells_whether_it_is_persistent():
+    module = nn.Module()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert _torch.is_persistent(module, "saved") and not _torch.is_persistent(module, "cache")
+
+
 def test_a_scalers_check_moves_no_version_of_a_gradient():
     parameter, scaler = with_grad(1.0), torch.amp.GradScaler("cpu")
     scaler.scale(torch.zeros(()))

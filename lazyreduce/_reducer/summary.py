@@ -1,0 +1,408 @@
+"""`summary`: what a target's syncs have shown so far, and the likely mistakes among that.
+
+Each sync adds `message` to its agreement, and passes the merged one to `note_sync`. Nothing here
+communicates, waits for a device or holds a model. A steady step does no work for each parameter: it
+adds masks to its target's `Tally`, and `summary` reads a parameter's counts out of those.
+"""
+
+import re
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._comm.group import Group
+from .._errors import abridge, logger
+from .._options import Options
+from .inventory import Inventory, Target, named_parameters, scope_of
+from .probes import SYNCS_IN_A_ROW, BufferProbe, GradientProbe, Reading, merge_readings
+from .records import Holders, indices_in
+from .table import GroupRef, put, record_of, records_of
+
+_SYNCS_WITHOUT_GRADIENT, _JUDGED_EVERY = 300, 50
+_MOST_TALLIES = 8  # Of one parameter.
+# A rank is late in a step if the others wait for this share of its work, and this many seconds.
+_LATE_SHARE, _LATE_SECONDS = 1 / 5, 0.001
+_VERY_LATE_SHARE, _VERY_LATE_SECONDS = 1 / 3, 0.01
+_WINDOW, _VERY_LATE_IN_WINDOW = 100, 80  # In syncs.
+
+FINDING = "lazyreduce has found a likely mistake: "
+_FORGOTTEN = (
+    f"trainable parameters have had no gradient in {_SYNCS_WITHOUT_GRADIENT} syncs: {{}}. If "
+    "forward has forgotten them, connect them to the loss. If they are not meant to train yet, "
+    "freeze them with requires_grad_(False)."
+)
+_SAME_GRADIENTS = (
+    f"all ranks have had the same gradients in {SYNCS_IN_A_ROW} syncs in a row, so they do the "
+    "work of one. Give each rank its own batches, by a DistributedSampler or a seed of its own."
+)
+_BUFFERS_DIFFER = (
+    "buffers differ between the ranks, and no sync covers them: {}. A checkpoint has only one "
+    "rank's. Pass buffers='mean' or 'broadcast'. If each rank is meant to have its own, or you "
+    "sync them yourself, name them in exclude=."
+)
+_SLOW_RANK = (
+    f"the other ranks have waited for rank {{}} for over a third of the step, in at least "
+    f"{_VERY_LATE_IN_WINDOW} of {_WINDOW} steps. Look there for a slow loader or device, larger "
+    "batches, or work that only this rank does."
+)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What the syncs of a target have shown so far. It prints as a short table.
+
+    Attributes:
+        syncs: How many syncs the target has had.
+        usage: For each trainable name, the share of its syncs in which some rank had a gradient.
+            Parameters that no sync has seen, such as excluded ones, are left out.
+        never_trained: The trainable names whose share is 0.
+        slowest_rank: The global rank that the others have waited for in most steps, or None.
+        sync_share: The share of this rank's time that went to lazyreduce, apart from waiting.
+        wait_share: The share of this rank's time that went to waiting for a slower rank. Times
+            are the host's, so they leave out what a GPU does after the host has moved on.
+        findings: The likely mistakes that were logged.
+    """
+
+    __module__ = "lazyreduce"
+
+    syncs: int
+    usage: dict[str, float]
+    never_trained: tuple[str, ...]
+    slowest_rank: int | None
+    sync_share: float
+    wait_share: float
+    findings: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        partly = sorted((share, name) for name, share in self.usage.items() if 0 < share < 1)
+        rows = {
+            "syncs": self.syncs,
+            "always trained": f"{list(self.usage.values()).count(1)} of {len(self.usage)} tensors",
+            "sometimes trained": _listed([f"{name} {100 * share:.3g}%" for share, name in partly]),
+            "never trained": _listed(self.never_trained),
+            "host's time": f"{self.sync_share:.1%} syncing, {self.wait_share:.1%} waiting",
+            "slowest rank": "none stands out" if self.slowest_rank is None else self.slowest_rank,
+        }
+        return "\n".join([*(f"{label:19}{value}" for label, value in rows.items()), *self.findings])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(abridge(names)) or "none"
+
+
+def summary(target: Target) -> Summary:
+    """Returns what the syncs of these parameters have shown so far, by any entry point.
+
+    It does not communicate, so one rank alone may call it.
+
+    Args:
+        target: A module, wrapped or not, or anything else that `sync` takes.
+    """
+    names, parameters = named_parameters(scope_of(target))
+    syncs, shares, histories, seen = 0, {}, dict[History, None](), set()
+    for name, parameter, record in zip(names, parameters, records_of(parameters)):
+        if record.usage is not None and record not in seen:  # A tied one goes by its first name.
+            seen.add(record)
+            counts = record.usage.counts()
+            syncs = max(syncs, counts.syncs)
+            histories.update(dict.fromkeys(record.usage.histories.values()))
+            if parameter.requires_grad and counts.syncs:
+                shares[name] = counts.used / counts.syncs
+    never_trained = tuple(name for name, share in shares.items() if not share)
+    findings = tuple(dict.fromkeys(text for history in histories for text in history.findings))
+    # Each pace covers all of this rank's time, so the shares of several do not add up.
+    paces = [history.pace for history in histories if history.pace.seconds]
+    slowest = max(filter(None, [pace.slowest() for pace in paces]), default=(0, None))[1]
+    in_calls = max([1 - pace.worked / pace.seconds for pace in paces], default=0.0)
+    waiting = min(in_calls, max([pace.waited / pace.seconds for pace in paces], default=0.0))
+    return Summary(syncs, shares, never_trained, slowest, in_calls - waiting, waiting, findings)
+
+
+# Which parameters get gradients
+
+
+class Counts(NamedTuple):
+    """How many syncs a parameter has had."""
+
+    syncs: int = 0
+    used: int = 0  # Some rank had a gradient for it.
+    missed: int = 0  # It was trainable, and only other parameters had gradients.
+
+
+class MaskCounter(list[int]):
+    """Counts how often each bit was set in the added masks. Item n has digit n of every count."""
+
+    def add(self, carry: int) -> None:
+        for n, digits in enumerate(self):
+            self[n] = digits ^ carry
+            if not (carry := carry & digits):
+                return
+        self.append(carry)
+
+    def at(self, position: int) -> int:
+        return sum((digits >> position & 1) << n for n, digits in enumerate(self))
+
+
+class Tally:
+    """The counts of all syncs of one list of parameters in one group."""
+
+    def __init__(self, group: Group, keys: list[int], history: "History") -> None:
+        self.group, self.keys, self.history, self.syncs = weakref.ref(group), keys, history, 0
+        self.skipped, self.used, self.missed = MaskCounter(), MaskCounter(), MaskCounter()
+        self.settled = 0  # The mask of those that were used, or judged for never being used.
+
+    def add_to(self, counts: Counts, position: int) -> Counts:
+        return Counts(
+            counts.syncs + self.syncs - self.skipped.at(position),
+            counts.used + self.used.at(position),
+            counts.missed + self.missed.at(position),
+        )
+
+
+@dataclass(slots=True)
+class Usage:
+    """What a parameter's record holds for the summary."""
+
+    earlier: Counts = field(default_factory=Counts)  # From the tallies that it has left.
+    tallies: dict[Tally, int] = field(default_factory=dict)  # With its position in each.
+    histories: dict[GroupRef, "History"] = field(default_factory=dict)
+    is_judged: bool = False  # It has gone without a gradient for long enough to be reported.
+
+    def counts(self) -> Counts:
+        counts = self.earlier
+        for tally, position in self.tallies.items():
+            counts = tally.add_to(counts, position)
+        return counts
+
+    def join(self, tally: Tally, position: int) -> None:
+        if len(self.tallies) == _MOST_TALLIES:
+            oldest = next(iter(self.tallies))
+            self.earlier = oldest.add_to(self.earlier, self.tallies.pop(oldest))
+            oldest.keys = []  # No sync finds it any more, so its counts are final.
+        self.tallies[tally] = position
+        put(self.histories, tally.group, tally.history)
+
+
+# By module or optimizer, and name. A parameter carries on the counts of the one that it replaces.
+_predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.WeakKeyDictionary()
+
+
+def _find_tally(group: Group, inventory: Inventory) -> Tally | None:
+    usage: Usage | None = record_of(inventory.parameters[0]).usage if inventory.keys else None
+    for tally in usage.tallies if usage else ():
+        if tally.keys == inventory.keys and tally.group() is group:
+            return tally
+    return None
+
+
+def _new_tally(group: Group, inventory: Inventory) -> Tally:
+    owners = [part for _, part in inventory.scope.parts]
+    has_owner = len(owners) == 1 and isinstance(owners[0], Hashable)
+    has_owner = has_owner and not isinstance(owners[0], Tensor)
+    by_name, usages = _predecessors.setdefault(owners[0], {}) if has_owner else {}, []
+    for spec, record in zip(inventory.manifest.specs, records_of(inventory.parameters)):
+        if record.usage is None:
+            old = by_name.get(spec.name) or Usage()
+            record.usage = Usage(old.counts(), {}, old.histories.copy(), old.is_judged)
+        by_name[spec.name] = record.usage
+        usages.append(record.usage)
+    known = (usage.histories.get(weakref.ref(group)) for usage in usages)
+    tally = Tally(group, inventory.keys, next(filter(None, known), None) or History())
+    for position, usage in enumerate(usages):
+        usage.join(tally, position)
+    return tally
+
+
+def _find_forgotten(tally: Tally, inventory: Inventory, suspects: int) -> Sequence[str]:
+    """Names the suspects that have now gone long enough without ever getting a gradient."""
+    usages: list[Usage] = [record.usage for record in records_of(inventory.parameters)]
+    found = []
+    for i in indices_in(suspects):
+        counts = usages[i].counts()
+        if counts.used or counts.missed >= _SYNCS_WITHOUT_GRADIENT:
+            tally.settled |= 1 << i
+            if not counts.used and not usages[i].is_judged:
+                usages[i].is_judged = True
+                found.append(i)
+    if not found:
+        return ()
+    # If experts.3.weight is used only at times, then experts.7.weight may just wait for its turn.
+    kinds = [re.sub(r"\d+", "", spec.name) for spec in inventory.manifest.specs]
+    routed = {kind for kind, c in zip(kinds, map(Usage.counts, usages)) if c.used and c.missed}
+    return inventory.manifest.names([i for i in found if kinds[i] not in routed])
+
+
+# Where the time goes
+
+
+class Stopwatch:
+    """Adds up the seconds that the program works, which are those outside lazyreduce's calls.
+
+    A rank may wait in any call, such as the broadcast of buffers before a forward. So the ranks
+    compare how long they have worked, and not when they have come to the sync.
+    """
+
+    def __init__(self) -> None:
+        self.worked = 0.0
+        self._since: float | None = None
+
+    def stop(self) -> None:
+        if self._since is not None:
+            self.worked, self._since = self.worked + perf_counter() - self._since, None
+
+    def start(self) -> None:
+        self._since = perf_counter()
+
+
+stopwatch = Stopwatch()
+
+
+class Pace:
+    """This rank's seconds since a target's first sync, and which ranks were late how often."""
+
+    def __init__(self) -> None:
+        self._began, self._worked_before = perf_counter(), stopwatch.worked
+        self.seconds = self.worked = self.waited = 0.0
+        self.was_very_late = False  # Whether some rank was, in the last step.
+        self._steps, self._late, self._very_late = 0, Counter[int](), Counter[int]()
+
+    def work_in_step(self) -> float:
+        return stopwatch.worked - self._worked_before - self.worked
+
+    def note(self, longest: float) -> None:
+        own, self.seconds = self.work_in_step(), perf_counter() - self._began
+        self.worked += own
+        self.waited += max(0.0, longest - own)
+
+    def compare(self, rank: int, longest: float, usual: float, counts: bool) -> int | None:
+        """Notes that `rank` has worked longest. Returns it once it has held up a whole window."""
+        self._steps += 1
+        delay, self.was_very_late = longest - usual, False
+        if delay > _LATE_SECONDS and delay > _LATE_SHARE * longest:
+            self._late[rank] += 1
+            self.was_very_late = delay > max(_VERY_LATE_SECONDS, _VERY_LATE_SHARE * longest)
+            self._very_late[rank] += self.was_very_late and counts
+        if self._steps % _WINDOW or not self._very_late:
+            return None
+        ((rank, steps),) = self._very_late.most_common(1)
+        self._very_late.clear()
+        return rank if steps >= _VERY_LATE_IN_WINDOW else None
+
+    def slowest(self) -> tuple[float, int] | None:
+        """Returns the share of the steps and the rank, if one was late in ten, and in most."""
+        for rank, steps in self._late.most_common(1):
+            if steps >= 10 and steps > self._steps / 2:
+                return steps / self._steps, rank
+        return None
+
+
+# In every sync
+
+
+class History:
+    """What one group has seen of a model. Targets that have a parameter in common share one."""
+
+    def __init__(self) -> None:
+        self.syncs, self.pace = 0, Pace()
+        self.gradients, self.buffers = GradientProbe(), BufferProbe()
+        self.findings: list[str] = []
+
+    def report(self, group: Group, finding: str) -> None:
+        if (text := FINDING + finding) not in self.findings:
+            self.findings.append(text)
+            if group.rank == 0:
+                logger.warning(text)
+
+
+# Seconds of work in this step, and the rank: of the one that has worked longest. Then the seconds
+# of all ranks, whether no device had work left, and the readings of the gradients and the buffers.
+# It is a plain tuple because on a small model, a nested record would show in the step.
+Message = tuple[float, int, float, bool, Reading, Reading]
+
+
+def message(group: Group, inventory: Inventory) -> Message:
+    """Returns this rank's part of the agreement, and changes nothing."""
+    if (tally := _find_tally(group, inventory)) is None:
+        return 0.0, group.rank, 0.0, False, None, None
+    history, device = tally.history, inventory.manifest.accelerator
+    gradients, buffers, pace = history.gradients, history.buffers, history.pace
+    # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
+    is_idle = device is None
+    if device is not None and pace.was_very_late:
+        is_idle = torch.accelerator.current_stream(device).query()
+    return (
+        seconds := pace.work_in_step(),
+        group.rank,
+        seconds,
+        is_idle,
+        gradients.reading() if gradients.unread else None,
+        buffers.reading() if buffers.unread else None,
+    )
+
+
+def merge(messages: Sequence[Message]) -> Message:
+    seconds, ranks, totals, are_idle, gradients, buffers = zip(*messages)
+    return (
+        longest := max(seconds),
+        ranks[seconds.index(longest)],
+        sum(totals),
+        all(are_idle),
+        merge_readings(gradients) if gradients[0] else None,
+        merge_readings(buffers) if buffers[0] else None,
+    )
+
+
+def note_sync(
+    group: Group,
+    inventory: Inventory,
+    options: Options,
+    merged: Message,
+    active_ranks: int,
+    grads: list[Any],
+    held: Holders,
+    pending: int,
+    reduced: int,
+    unused: int,
+) -> None:
+    """Counts a sync, while `grads` are still this rank's own. The masks are `CheckedSync`'s."""
+    longest, rank, total, are_idle, gradients, buffers = merged
+    tally = _find_tally(group, inventory) or _new_tally(group, inventory)
+    history, verify = tally.history, bool(options.verify)
+    history.syncs += 1
+    tally.syncs += 1
+    tally.used.add(reduced)
+    if skipped := inventory.manifest.all_parameters & ~pending:
+        tally.skipped.add(skipped)
+    if unused and reduced and verify:
+        tally.missed.add(unused)
+        suspects = unused & ~tally.settled if tally.syncs % _JUDGED_EVERY in (0, 1) else 0
+        if suspects and (names := _find_forgotten(tally, inventory, suspects)):
+            history.report(group, _FORGOTTEN.format(_listed(names)))
+    if (sync := history.syncs) > 1:
+        history.pace.note(longest)
+
+    # Beside an idle rank, any other looks slow, and has buffers that are further on.
+    are_comparable = active_ranks == group.size > 1
+    if are_comparable and longest:
+        usual = (total - longest) / (group.size - 1)
+        slow = history.pace.compare(group.ranks[rank], longest, usual, are_idle and verify)
+        if slow is not None:
+            history.report(group, _SLOW_RANK.format(slow))
+    of_gradients, of_buffers = history.gradients, history.buffers
+    if not (are_comparable and verify):
+        for probe in (of_gradients, of_buffers):
+            if probe.taken:
+                probe.rest(sync)
+        return
+    if sync >= of_gradients.due and of_gradients.finds_equal(sync, gradients, grads, held, reduced):
+        history.report(group, _SAME_GRADIENTS)
+    if sync >= of_buffers.due and (
+        names := of_buffers.finds_different(sync, buffers, inventory, options)
+    ):
+        history.report(group, _BUFFERS_DIFFER.format(_listed(names)))
