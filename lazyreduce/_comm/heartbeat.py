@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from .. import _torch
@@ -36,6 +37,7 @@ _ROLL_CALL_KEY = "roll-call"
 _UNDER_WAY = "calling"
 _STORE_SECONDS = 2.0
 _DISTRIBUTED = os.path.dirname(dist.__file__)
+_FUNCTION = torch.autograd.function.__file__
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -267,8 +269,9 @@ def _blocking_call() -> str | None:
         return None
     frame: Any = _current_frames().get(threading.main_thread().ident or 0)
     call = None
-    while frame is not None and frame.f_code.co_filename.startswith(_DISTRIBUTED):
-        if frame.f_code.co_name != "wrapper":
+    # A differentiable collective has a frame of autograd's between two of torch.distributed's.
+    while frame is not None and frame.f_code.co_filename.startswith((_DISTRIBUTED, _FUNCTION)):
+        if frame.f_code.co_name != "wrapper" and frame.f_code.co_filename != _FUNCTION:
             call = frame.f_code.co_name
         frame = frame.f_back
     if frame is None or call is None or frame.f_code.co_filename.startswith(_PACKAGE):

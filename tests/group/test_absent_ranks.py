@@ -5,11 +5,13 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 from faulty import (
     TIMEOUT,
     TRANSPORTS,
@@ -176,6 +178,21 @@ def test_an_exception_in_a_transfer_reaches_the_others(transport, channel):
         assert on(ranks, [1], raised, step, transport=transport) == ["MemoryError: no room"]
         for message in ranks.results([0, 2]):
             assert "rank 1 left the call with MemoryError: no room" in message
+
+
+def differentiable_collective():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It is deprecated.
+        differentiable.all_reduce(torch.ones(1000, requires_grad=True))
+
+
+@together
+def test_a_rank_in_a_differentiable_collective_is_found_at_its_own_line():
+    with launched_ranks(2) as ranks:
+        ranks.run(lazyreduce.init)
+        ranks.start(raised, differentiable_collective, only=[1])
+        (message,) = on(ranks, [0], peer_error, timeout=TIMEOUT)
+        assert "in your own torch.distributed.all_reduce (test_absent_ranks.py:" in message
 
 
 def own_collective(name):
