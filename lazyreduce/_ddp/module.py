@@ -182,7 +182,8 @@ class DistributedDataParallel(TorchMembers):
         # Compiled inference needs no break in its graph, unless another rank depends on it.
         has_buffers_to_send = self._has_buffers and self._syncs_buffers_at_forward()
         if not is_compiled_inference or has_buffers_to_send or self._syncer.join is not None:
-            self._end_forward(output)
+            # The compiler's error quotes the next line, and so tells the user the cure.
+            self._end_forward(output)  # For fullgraph=True, compile the model before you wrap it.
 
     @_torch.never_compiled
     def _end_forward(self, output: Any) -> None:

@@ -157,7 +157,8 @@ class TorchMembers(_torch.TorchDDP):
         return self._has_buffer_hook and super()._check_sync_bufs_post_fwd()
 
     def _sync_buffers(self) -> None:
-        self._share_buffers()
+        # The compiler's error quotes the next line, and so tells the user the cure.
+        self._share_buffers()  # For fullgraph=True, compile the model before you wrap it.
 
     def _sync_buffers_if_due(self, after_module: bool) -> None:
         """Syncs the buffers by way of torch's methods, which a subclass may override."""

@@ -160,6 +160,15 @@ def test_it_works_with_torch_compile(where):
     assert_synced_once(mlp(4, 4), squared, wrap)
 
 
+@pytest.mark.parametrize("has_buffers", [False, True])
+@on_ranks(2)
+def test_one_graph_around_the_wrapper_is_refused_with_the_cure(has_buffers):
+    module = nn.BatchNorm1d(4) if has_buffers else nn.Linear(4, 4)
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="compile the model before you wrap it"):
+        torch.compile(DDP(module), backend="eager", fullgraph=True)(data(0))
+
+
 @pytest.mark.parametrize("options", [{}, {"divisor": 1}], ids=["mean", "divisor"])
 @on_ranks(2)
 def test_the_compiler_is_given_none_of_our_frames_in_backward(options):
