@@ -40,7 +40,7 @@ class Probe:
     """The samples of one attempt, and when the next attempt begins."""
 
     def __init__(self) -> None:
-        self.due: float = 0  # The first sync to sample.
+        self._due: float = 0  # The first sync to sample.
         self.taken = 0
         self.unread: deque[tuple[int, list[Sample]]] = deque()
         self._results: list[tuple[Any, ...]] = []  # The merged checksums of each sync.
@@ -53,7 +53,7 @@ class Probe:
 
     def rest(self, sync: float) -> None:
         """Ends this attempt. With an infinite `sync`, there is no other."""
-        self.due, self.taken, self._results = 2 * sync + _LEAST_REST, 0, []
+        self._due, self.taken, self._results = 2 * sync + _LEAST_REST, 0, []
         self.unread.clear()
 
     def _take(self, sync: int, lists: Iterable[list[Tensor]], most_values: int) -> None:
@@ -78,6 +78,8 @@ class GradientProbe(Probe):
         self, sync: int, merged: Reading, grads: list[Any], held: Holders, reduced: int
     ) -> bool:
         """Moves on by one sync. Returns True once the ranks' gradients have proved equal."""
+        if sync < self._due:
+            return False
         self._receive(merged)
         # What an overlap has left here may be equal by nature, so it cannot begin an attempt.
         is_complete = self.taken or reduced == held.anywhere
@@ -125,6 +127,8 @@ class BufferProbe(Probe):
         self, sync: int, merged: Reading, inventory: Inventory, options: Options
     ) -> list[str]:
         """Moves on by one sync. Returns the names of buffers once they have proved to differ."""
+        if sync < self._due:
+            return []
         self._receive(merged)
         if options.buffers not in (None, "statistics") or (merged and DIFFERENT not in merged):
             self.rest(sync)

@@ -66,6 +66,7 @@ class PreparedSync:
     occasion: Occasion
     earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
+    tally: summary.Tally | None
 
 
 class Outcome(NamedTuple):
@@ -128,6 +129,7 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
+    tally = summary.find_tally(state.group, inventory)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -139,10 +141,10 @@ def propose_sync(
         replicas=state.replicas.message(inventory, options.verify),
         past=past,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
-        seen=summary.message(state.group, inventory),
+        seen=summary.message(state.group, inventory, tally),
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
+    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, tally)
     return Proposal("sync", options.terms(), inventory, message, local)
 
 
@@ -200,19 +202,14 @@ class CheckedSync:
         return Outcome(report, factor)
 
     def _note_for_summary(self) -> None:
-        merged, local = self.merged, self.local
-        summary.note_sync(
-            self.state.group,
-            local.inventory,
-            local.options,
-            merged.seen,
-            merged.weights.ranks,
-            local.gradients.grads,
-            self.held,
-            self.pending,
-            self.reduced,
-            self.unused,
-        )
+        group, local, merged, reduced = self.state.group, self.local, self.merged, self.reduced
+        inventory, options = local.inventory, local.options
+        unused = self.unused if options.verify else 0
+        if due := summary.count_sync(group, inventory, local.tally, self.pending, reduced, unused):
+            ranks, grads = merged.weights.ranks, local.gradients.grads
+            summary.compare_ranks(
+                group, inventory, options, due, merged.seen, ranks, grads, self.held, reduced
+            )
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local

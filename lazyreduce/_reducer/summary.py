@@ -1,8 +1,9 @@
 """`summary`: what a target's syncs have shown so far, and the likely mistakes among that.
 
-Each sync adds `message` to its agreement, and passes the merged one to `note_sync`. Nothing here
-communicates, waits for a device or holds a model. A steady step does no work for each parameter: it
-adds masks to its target's `Tally`, and `summary` reads a parameter's counts out of those.
+Each sync adds `message` to its agreement, and then calls `count_sync` and, if that says so,
+`compare_ranks`. Nothing here communicates, waits for a device or holds a model. A steady step does
+no work for each parameter: it adds masks to its target's `Tally`, and `summary` reads a parameter's
+counts out of those. probes.py compares the gradients and the buffers.
 """
 
 import re
@@ -30,6 +31,8 @@ _MOST_TALLIES = 8  # Of one parameter.
 _LATE_SHARE, _LATE_SECONDS = 1 / 5, 0.001
 _VERY_LATE_SHARE, _VERY_LATE_SECONDS = 1 / 3, 0.01
 _WINDOW, _VERY_LATE_IN_WINDOW = 100, 80  # In syncs.
+# Steps with less work than this are timed several at once, since timing each would slow them.
+_SHORT_STEP_SECONDS, _SHORT_STEPS_AT_ONCE = 0.003, 32
 
 FINDING = "lazyreduce has found a likely mistake: "
 _FORGOTTEN = (
@@ -193,7 +196,8 @@ class Usage:
 _predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.WeakKeyDictionary()
 
 
-def _find_tally(group: Group, inventory: Inventory) -> Tally | None:
+def find_tally(group: Group, inventory: Inventory) -> Tally | None:
+    """Returns None before the first sync of just these parameters."""
     usage: Usage | None = record_of(inventory.parameters[0]).usage if inventory.keys else None
     for tally in usage.tallies if usage else ():
         if tally.keys == inventory.keys and tally.group() is group:
@@ -270,29 +274,36 @@ class Pace:
         self._began, self._worked_before = perf_counter(), stopwatch.worked
         self.seconds = self.worked = self.waited = 0.0
         self.was_very_late = False  # Whether some rank was, in the last step.
-        self._steps, self._late, self._very_late = 0, Counter[int](), Counter[int]()
+        self.long_step_at = -_WINDOW  # The last sync that came after more than a short step.
+        self._timed_at, self._steps = 1, 0
+        self._late, self._very_late = Counter[int](), Counter[int]()
 
-    def work_in_step(self) -> float:
+    def recent_work(self) -> float:
+        """Returns this rank's seconds of work since the last `note`."""
         return stopwatch.worked - self._worked_before - self.worked
 
-    def note(self, longest: float) -> None:
-        own, self.seconds = self.work_in_step(), perf_counter() - self._began
+    def note(self, sync: int, longest: float) -> int:
+        """Takes the most `recent_work` of any rank, and returns how many steps that covers."""
+        own, self.seconds = self.recent_work(), perf_counter() - self._began
         self.worked += own
-        self.waited += max(0.0, longest - own)
+        self.waited += longest - own
+        steps, self._timed_at = sync - self._timed_at, sync
+        if longest > steps * _SHORT_STEP_SECONDS:
+            self.long_step_at = sync
+        return steps
 
-    def compare(self, rank: int, longest: float, usual: float, counts: bool) -> int | None:
-        """Notes that `rank` has worked longest. Returns it once it has held up a whole window."""
-        self._steps += 1
-        delay, self.was_very_late = longest - usual, False
-        if delay > _LATE_SECONDS and delay > _LATE_SHARE * longest:
+    def compare(self, steps: int, rank: int, longest: float, usual: float, is_sure: bool) -> bool:
+        """Notes that `rank` has worked longest. Returns whether it has held up most of a window."""
+        self._steps += steps
+        delay = longest - usual if steps == 1 else 0.0  # A sum may hide one long pause.
+        self.was_very_late = delay > max(_VERY_LATE_SECONDS, _VERY_LATE_SHARE * longest)
+        if delay > max(_LATE_SECONDS, _LATE_SHARE * longest):
             self._late[rank] += 1
-            self.was_very_late = delay > max(_VERY_LATE_SECONDS, _VERY_LATE_SHARE * longest)
-            self._very_late[rank] += self.was_very_late and counts
-        if self._steps % _WINDOW or not self._very_late:
-            return None
-        ((rank, steps),) = self._very_late.most_common(1)
-        self._very_late.clear()
-        return rank if steps >= _VERY_LATE_IN_WINDOW else None
+            self._very_late[rank] += self.was_very_late and is_sure
+        is_slow = self._very_late[rank] == _VERY_LATE_IN_WINDOW
+        if self._steps % _WINDOW < steps:
+            self._very_late.clear()
+        return is_slow
 
     def slowest(self) -> tuple[float, int] | None:
         """Returns the share of the steps and the rank, if one was late in ten, and in most."""
@@ -311,6 +322,7 @@ class History:
     def __init__(self) -> None:
         self.syncs, self.pace = 0, Pace()
         self.gradients, self.buffers = GradientProbe(), BufferProbe()
+        self.next_message = 0  # The first sync at which the ranks have something to compare.
         self.findings: list[str] = []
 
     def report(self, group: Group, finding: str) -> None:
@@ -320,16 +332,16 @@ class History:
                 logger.warning(text)
 
 
-# Seconds of work in this step, and the rank: of the one that has worked longest. Then the seconds
+# The recent seconds of work, and the rank, of the one that has worked longest. Then the seconds
 # of all ranks, whether no device had work left, and the readings of the gradients and the buffers.
-# It is a plain tuple because on a small model, a nested record would show in the step.
-Message = tuple[float, int, float, bool, Reading, Reading]
+# It is no record because on a small model, even an empty one would show in the step.
+Message = tuple[float, int, float, bool, Reading, Reading] | None
 
 
-def message(group: Group, inventory: Inventory) -> Message:
+def message(group: Group, inventory: Inventory, tally: Tally | None) -> Message:
     """Returns this rank's part of the agreement, and changes nothing."""
-    if (tally := _find_tally(group, inventory)) is None:
-        return 0.0, group.rank, 0.0, False, None, None
+    if tally is None or tally.history.syncs + 1 < tally.history.next_message:
+        return None
     history, device = tally.history, inventory.manifest.accelerator
     gradients, buffers, pace = history.gradients, history.buffers, history.pace
     # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
@@ -337,7 +349,7 @@ def message(group: Group, inventory: Inventory) -> Message:
     if device is not None and pace.was_very_late:
         is_idle = torch.accelerator.current_stream(device).query()
     return (
-        seconds := pace.work_in_step(),
+        seconds := pace.recent_work(),
         group.rank,
         seconds,
         is_idle,
@@ -346,7 +358,9 @@ def message(group: Group, inventory: Inventory) -> Message:
     )
 
 
-def merge(messages: Sequence[Message]) -> Message:
+def merge(messages: Sequence[Any]) -> Message:
+    if None in messages:
+        return None
     seconds, ranks, totals, are_idle, gradients, buffers = zip(*messages)
     return (
         longest := max(seconds),
@@ -358,51 +372,61 @@ def merge(messages: Sequence[Message]) -> Message:
     )
 
 
-def note_sync(
-    group: Group,
-    inventory: Inventory,
-    options: Options,
-    merged: Message,
-    active_ranks: int,
-    grads: list[Any],
-    held: Holders,
-    pending: int,
-    reduced: int,
-    unused: int,
-) -> None:
-    """Counts a sync, while `grads` are still this rank's own. The masks are `CheckedSync`'s."""
-    longest, rank, total, are_idle, gradients, buffers = merged
-    tally = _find_tally(group, inventory) or _new_tally(group, inventory)
-    history, verify = tally.history, bool(options.verify)
+def count_sync(
+    group: Group, inventory: Inventory, tally: Tally | None, pending: int, reduced: int, unused: int
+) -> History | None:
+    """Counts a sync by the masks of `CheckedSync`. Returns a history if `compare_ranks` is due.
+
+    With `verify=False`, pass no `unused`.
+    """
+    tally = tally or _new_tally(group, inventory)
+    history = tally.history
     history.syncs += 1
     tally.syncs += 1
     tally.used.add(reduced)
-    if skipped := inventory.manifest.all_parameters & ~pending:
+    if skipped := inventory.manifest.all_parameters ^ pending:
         tally.skipped.add(skipped)
-    if unused and reduced and verify:
+    if unused and reduced:
         tally.missed.add(unused)
         suspects = unused & ~tally.settled if tally.syncs % _JUDGED_EVERY in (0, 1) else 0
         if suspects and (names := _find_forgotten(tally, inventory, suspects)):
             history.report(group, _FORGOTTEN.format(_listed(names)))
-    if (sync := history.syncs) > 1:
-        history.pace.note(longest)
+    return history if history.syncs >= history.next_message else None
 
+
+def compare_ranks(
+    group: Group,
+    inventory: Inventory,
+    options: Options,
+    history: History,
+    merged: Message,
+    active_ranks: int,
+    grads: list[Any],
+    held: Holders,
+    reduced: int,
+) -> None:
+    """Compares times, gradients and buffers. The `grads` must still be this rank's own."""
+    now, pace = history.syncs, history.pace
     # Beside an idle rank, any other looks slow, and has buffers that are further on.
     are_comparable = active_ranks == group.size > 1
-    if are_comparable and longest:
-        usual = (total - longest) / (group.size - 1)
-        slow = history.pace.compare(group.ranks[rank], longest, usual, are_idle and verify)
-        if slow is not None:
-            history.report(group, _SLOW_RANK.format(slow))
-    of_gradients, of_buffers = history.gradients, history.buffers
-    if not (are_comparable and verify):
-        for probe in (of_gradients, of_buffers):
+    gradients = buffers = None
+    if merged:
+        longest, rank, total, are_idle, gradients, buffers = merged
+        steps, rank = pace.note(now, longest), group.ranks[rank]
+        if are_comparable:
+            usual, is_sure = (total - longest) / (group.size - 1), are_idle and bool(options.verify)
+            if pace.compare(steps, rank, longest, usual, is_sure):
+                history.report(group, _SLOW_RANK.format(rank))
+
+    probes = history.gradients, history.buffers
+    if are_comparable and options.verify:
+        if probes[0].finds_equal(now, gradients, grads, held, reduced):
+            history.report(group, _SAME_GRADIENTS)
+        if names := probes[1].finds_different(now, buffers, inventory, options):
+            history.report(group, _BUFFERS_DIFFER.format(_listed(names)))
+    else:
+        for probe in probes:
             if probe.taken:
-                probe.rest(sync)
-        return
-    if sync >= of_gradients.due and of_gradients.finds_equal(sync, gradients, grads, held, reduced):
-        history.report(group, _SAME_GRADIENTS)
-    if sync >= of_buffers.due and (
-        names := of_buffers.finds_different(sync, buffers, inventory, options)
-    ):
-        history.report(group, _BUFFERS_DIFFER.format(_listed(names)))
+                probe.rest(now)
+    is_busy = now < pace.long_step_at + _WINDOW or probes[0].taken or probes[1].taken
+    history.next_message = now + (1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE)
