@@ -23,7 +23,7 @@ from .._options import Options
 from .inventory import Inventory, Target, named_parameters, scope_of
 from .probes import SYNCS_IN_A_ROW, BufferProbe, GradientProbe, Reading, merge_readings
 from .records import Holders, indices_in
-from .table import GroupRef, put, record_of, records_of
+from .table import GroupRef, put, records_of
 
 _SYNCS_WITHOUT_GRADIENT, _JUDGED_EVERY = 300, 50
 _MOST_TALLIES = 8  # Of one parameter.
@@ -198,8 +198,11 @@ _predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.Weak
 
 def find_tally(group: Group, inventory: Inventory) -> Tally | None:
     """Returns None before the first sync of just these parameters."""
-    usage: Usage | None = record_of(inventory.parameters[0]).usage if inventory.keys else None
-    for tally in usage.tallies if usage else ():
+    try:  # This is `record_of`, which would take longer than all the rest.
+        tallies: dict[Tally, int] = inventory.parameters[0].__dict__.record.usage.tallies  # type: ignore[attr-defined]
+    except (AttributeError, IndexError):
+        return None
+    for tally in tallies:
         if tally.keys == inventory.keys and tally.group() is group:
             return tally
     return None
