@@ -129,7 +129,7 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
-    tally = summary.find_tally(state.group, inventory)
+    tally, seen = summary.propose(state.group, inventory)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -141,7 +141,7 @@ def propose_sync(
         replicas=state.replicas.message(inventory, options.verify),
         past=past,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
-        seen=summary.message(state.group, inventory, tally),
+        seen=seen,
         extra=extra,
     )
     local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, tally)
@@ -204,8 +204,8 @@ class CheckedSync:
     def _note_for_summary(self) -> None:
         group, local, merged, reduced = self.state.group, self.local, self.merged, self.reduced
         inventory, options = local.inventory, local.options
-        unused = self.unused if options.verify else 0
-        if due := summary.count_sync(group, inventory, local.tally, self.pending, reduced, unused):
+        skipped, unused = merged.past.synced, self.unused if options.verify else 0
+        if due := summary.count_sync(group, inventory, local.tally, skipped, reduced, unused):
             ranks, grads = merged.weights.ranks, local.gradients.grads
             summary.compare_ranks(
                 group, inventory, options, due, merged.seen, ranks, grads, self.held, reduced

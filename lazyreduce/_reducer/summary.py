@@ -1,6 +1,6 @@
 """`summary`: what a target's syncs have shown so far, and the likely mistakes among that.
 
-Each sync adds `message` to its agreement, and then calls `count_sync` and, if that says so,
+Each sync calls `propose` before its agreement, and after it `count_sync` and, if that says so,
 `compare_ranks`. Nothing here communicates, waits for a device or holds a model. A steady step does
 no work for each parameter: it adds masks to its target's `Tally`, and `summary` reads a parameter's
 counts out of those. probes.py compares the gradients and the buffers.
@@ -32,7 +32,7 @@ _LATE_SHARE, _LATE_SECONDS = 1 / 5, 0.001
 _VERY_LATE_SHARE, _VERY_LATE_SECONDS = 1 / 3, 0.01
 _WINDOW, _VERY_LATE_IN_WINDOW = 100, 80  # In syncs.
 # Steps with less work than this are timed several at once, since timing each would slow them.
-_SHORT_STEP_SECONDS, _SHORT_STEPS_AT_ONCE = 0.003, 32
+_SHORT_STEP_SECONDS, _SHORT_STEPS_AT_ONCE = 0.003, 64
 
 FINDING = "lazyreduce has found a likely mistake: "
 _FORGOTTEN = (
@@ -155,15 +155,16 @@ class MaskCounter(list[int]):
 class Tally:
     """The counts of all syncs of one list of parameters in one group."""
 
-    def __init__(self, group: Group, keys: list[int], history: "History") -> None:
+    def __init__(self, group: Group, keys: list[int], history: "History", usual: int) -> None:
         self.group, self.keys, self.history, self.syncs = weakref.ref(group), keys, history, 0
         self.skipped, self.used, self.missed = MaskCounter(), MaskCounter(), MaskCounter()
+        self.usual, self.usual_syncs = usual, 0  # A mask that `used` leaves out, and its count.
         self.settled = 0  # The mask of those that were used, or judged for never being used.
 
     def add_to(self, counts: Counts, position: int) -> Counts:
         return Counts(
             counts.syncs + self.syncs - self.skipped.at(position),
-            counts.used + self.used.at(position),
+            counts.used + self.used.at(position) + (self.usual >> position & 1) * self.usual_syncs,
             counts.missed + self.missed.at(position),
         )
 
@@ -196,19 +197,7 @@ class Usage:
 _predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.WeakKeyDictionary()
 
 
-def find_tally(group: Group, inventory: Inventory) -> Tally | None:
-    """Returns None before the first sync of just these parameters."""
-    try:  # This is `record_of`, which would take longer than all the rest.
-        tallies: dict[Tally, int] = inventory.parameters[0].__dict__.record.usage.tallies  # type: ignore[attr-defined]
-    except (AttributeError, IndexError):
-        return None
-    for tally in tallies:
-        if tally.keys == inventory.keys and tally.group() is group:
-            return tally
-    return None
-
-
-def _new_tally(group: Group, inventory: Inventory) -> Tally:
+def _new_tally(group: Group, inventory: Inventory, reduced: int) -> Tally:
     owners = [part for _, part in inventory.scope.parts]
     has_owner = len(owners) == 1 and isinstance(owners[0], Hashable)
     has_owner = has_owner and not isinstance(owners[0], Tensor)
@@ -220,7 +209,7 @@ def _new_tally(group: Group, inventory: Inventory) -> Tally:
         by_name[spec.name] = record.usage
         usages.append(record.usage)
     known = (usage.histories.get(weakref.ref(group)) for usage in usages)
-    tally = Tally(group, inventory.keys, next(filter(None, known), None) or History())
+    tally = Tally(group, inventory.keys, next(filter(None, known), None) or History(), reduced)
     for position, usage in enumerate(usages):
         usage.join(tally, position)
     return tally
@@ -277,7 +266,7 @@ class Pace:
         self._began, self._worked_before = perf_counter(), stopwatch.worked
         self.seconds = self.worked = self.waited = 0.0
         self.was_very_late = False  # Whether some rank was, in the last step.
-        self.long_step_at = -_WINDOW  # The last sync that came after more than a short step.
+        self.has_long_steps_until = 0  # Up to this sync, each step is timed by itself.
         self._timed_at, self._steps = 1, 0
         self._late, self._very_late = Counter[int](), Counter[int]()
 
@@ -292,7 +281,7 @@ class Pace:
         self.waited += longest - own
         steps, self._timed_at = sync - self._timed_at, sync
         if longest > steps * _SHORT_STEP_SECONDS:
-            self.long_step_at = sync
+            self.has_long_steps_until = sync + 2  # One short step is not yet a change.
         return steps
 
     def compare(self, steps: int, rank: int, longest: float, usual: float, is_sure: bool) -> bool:
@@ -341,11 +330,21 @@ class History:
 Message = tuple[float, int, float, bool, Reading, Reading] | None
 
 
-def message(group: Group, inventory: Inventory, tally: Tally | None) -> Message:
-    """Returns this rank's part of the agreement, and changes nothing."""
-    if tally is None or tally.history.syncs + 1 < tally.history.next_message:
-        return None
-    history, device = tally.history, inventory.manifest.accelerator
+def propose(group: Group, inventory: Inventory) -> tuple[Tally | None, Message]:
+    """Returns these parameters' tally, if they have one, and this rank's part of the agreement."""
+    try:  # This is `record_of`, which would take longer than all the rest.
+        tallies = inventory.parameters[0].__dict__.record.usage.tallies  # type: ignore[attr-defined]
+    except (AttributeError, IndexError):
+        return None, None
+    for tally in tallies:
+        if tally.keys == inventory.keys and tally.group() is group:
+            is_due = tally.history.syncs + 1 >= tally.history.next_message
+            return tally, _message(group, inventory, tally.history) if is_due else None
+    return None, None
+
+
+def _message(group: Group, inventory: Inventory, history: History) -> Message:
+    device = inventory.manifest.accelerator
     gradients, buffers, pace = history.gradients, history.buffers, history.pace
     # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
     is_idle = device is None
@@ -376,18 +375,22 @@ def merge(messages: Sequence[Any]) -> Message:
 
 
 def count_sync(
-    group: Group, inventory: Inventory, tally: Tally | None, pending: int, reduced: int, unused: int
+    group: Group, inventory: Inventory, tally: Tally | None, skipped: int, reduced: int, unused: int
 ) -> History | None:
-    """Counts a sync by the masks of `CheckedSync`. Returns a history if `compare_ranks` is due.
+    """Counts a sync, and returns its history if `compare_ranks` is due.
 
-    With `verify=False`, pass no `unused`.
+    The masks are of the parameters that an earlier call has synced, that have a gradient on some
+    rank, and that should have had one.
     """
-    tally = tally or _new_tally(group, inventory)
+    tally = tally or _new_tally(group, inventory, reduced)
     history = tally.history
     history.syncs += 1
     tally.syncs += 1
-    tally.used.add(reduced)
-    if skipped := inventory.manifest.all_parameters ^ pending:
+    if reduced == tally.usual:  # On a small model, even adding a mask would show in the step.
+        tally.usual_syncs += 1
+    else:
+        tally.used.add(reduced)
+    if skipped:
         tally.skipped.add(skipped)
     if unused and reduced:
         tally.missed.add(unused)
@@ -431,5 +434,5 @@ def compare_ranks(
         for probe in probes:
             if probe.taken:
                 probe.rest(now)
-    is_busy = now < pace.long_step_at + _WINDOW or probes[0].taken or probes[1].taken
+    is_busy = now < pace.has_long_steps_until or probes[0].taken or probes[1].taken
     history.next_message = now + (1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE)

@@ -1,11 +1,14 @@
 """Real ranks for tests. They start once and serve many tests; a hang is a failure, not a wait."""
 
+import contextlib
 import functools
 import gc
 import importlib
+import logging
 import multiprocessing
 import os
 import pickle
+import re
 import tempfile
 import time
 import traceback
@@ -26,6 +29,10 @@ _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis
 _cuda_context = multiprocessing.get_context("spawn")
 
 DEADLINE = 60
+
+FINDING = "lazyreduce has found a likely mistake"
+# These tests train as a framework's users do, so a finding of the summary's is a false alarm there.
+_FRAMEWORK_TESTS = re.compile(r"tests/(integrations/|libraries/|\w+/test_\w*frameworks\.py)")
 
 
 class RankFailed(AssertionError):
@@ -188,7 +195,27 @@ def on_ranks(size, backend="gloo", **env):
 
 
 def _call(module, name, kwargs):
-    getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+    tests = importlib.import_module(module)
+    with logged_findings() as findings:
+        getattr(tests, name).__wrapped__(**kwargs)
+    assert not (findings and _FRAMEWORK_TESTS.search(tests.__file__)), findings
+
+
+@contextlib.contextmanager
+def logged_findings():
+    """Gives a list of the findings that this process logs inside."""
+    findings, logger = [], logging.getLogger("lazyreduce")
+
+    def note(record):
+        if record.getMessage().startswith(FINDING):
+            findings.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)  # A handler would keep logging from printing the other warnings.
+    try:
+        yield findings
+    finally:
+        logger.removeFilter(note)
 
 
 def from_all_ranks(value, group=None):
