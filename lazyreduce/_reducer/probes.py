@@ -74,6 +74,8 @@ class Probe:
 
 
 class GradientProbe(Probe):
+    """Compares the ranks' own gradients. It finds nothing where an overlap sends them all early."""
+
     def finds_equal(
         self, sync: int, merged: Reading, grads: list[Any], held: Holders, reduced: int
     ) -> bool:
@@ -114,6 +116,8 @@ def note_shared(tensors: Iterable[Any]) -> None:
 
 
 class BufferProbe(Probe):
+    """Compares the buffers that no sync moves: all as one at first, and then each by itself."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ids: dict[str, int] = {}  # Of the buffers in the latest sample, by name.
