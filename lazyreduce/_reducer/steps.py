@@ -17,7 +17,7 @@ import torch
 
 from .._errors import MismatchError
 from .._options import Options
-from . import books, explain, mesh
+from . import books, explain, mesh, summary
 from .agreement import Agreement, Proposal, agree
 from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
@@ -55,6 +55,7 @@ class SyncMessage(NamedTuple):
     replicas: ReplicaMessage
     past: GradientMessage
     inline: Inline
+    seen: Annotated[summary.Message, summary.merge]  # For `lazyreduce.summary`.
     extra: Any  # The entry point's own record.
 
 
@@ -68,6 +69,7 @@ class PreparedSync:
     occasion: Occasion
     earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
+    tally: summary.Tally | None
 
 
 class Outcome(NamedTuple):
@@ -130,6 +132,7 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
+    tally, seen = summary.propose(state.group, inventory)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -141,9 +144,10 @@ def propose_sync(
         replicas=state.replicas.message(inventory, options.verify),
         past=past,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
+        seen=seen,
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap)
+    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, tally)
     return Proposal("sync", options.terms(), inventory, message, local)
 
 
@@ -210,6 +214,8 @@ class CheckedSync:
     def _finish(self, owners: tuple[int, ...] | None, record: bool) -> Outcome:
         state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
         inventory, options = local.inventory, local.options
+        if self.pending:
+            self._note_for_summary()
         nbytes = self._reduce(owners) if self.pending else 0
         nbytes += add_early_results(state, inventory, merged.overlap, scaling, local.overlap)
         self._fill_in_zeros()
@@ -226,6 +232,16 @@ class CheckedSync:
         books.note_report(inventory.parameters, report)
         books.note_sync(state, inventory, options, local.occasion, merged.past, factor, record)
         return Outcome(report, factor)
+
+    def _note_for_summary(self) -> None:
+        group, local, merged, reduced = self.state.group, self.local, self.merged, self.reduced
+        inventory, options = local.inventory, local.options
+        skipped, unused = merged.past.synced, self.unused if options.verify else 0
+        if due := summary.count_sync(group, inventory, local.tally, skipped, reduced, unused):
+            ranks, grads = merged.weights.ranks, local.gradients.grads
+            summary.compare_ranks(
+                group, inventory, options, due, merged.seen, ranks, grads, self.held, reduced
+            )
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local

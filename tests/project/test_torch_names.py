@@ -206,6 +206,7 @@ def test_untracked_views_share_memory_but_no_version():
     assert flat.tolist() == [1, 1, 0, 0] and _torch.versions([first, second]) == [1, 0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="it falls back to a wrapper")
 def test_a_hook_is_kept_from_the_compiler_without_a_wrapper():
     def hook(tensor):
         return tensor
@@ -442,6 +443,13 @@ def test_norm_layers_are_found_through_cycles_and_subclasses():
     model = nn.Sequential(nn.LayerNorm(1), nn.Sequential(*norms))
     model[1].add_module("parent", model)
     assert _torch.norm_layers(model) == norms
+
+
+def test_a_buffer_tells_whether_it_is_persistent():
+    module = nn.Module()
+    module.register_buffer("saved", torch.ones(1))
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert _torch.is_persistent(module, "saved") and not _torch.is_persistent(module, "cache")
 
 
 def test_a_scalers_check_moves_no_version_of_a_gradient():
