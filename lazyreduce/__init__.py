@@ -14,7 +14,7 @@ from ._reducer.summary import Summary, summary
 from ._replicas import broadcast, check_replicas
 from ._sync import last_report, overlap, sync
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DistributedDataParallel",

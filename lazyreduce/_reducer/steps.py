@@ -23,7 +23,7 @@ from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
-from .inventory import Inventory, Scope, collect, named_parameters
+from .inventory import Inventory, Scope, collect, named_parameters, with_dtensors
 from .manifest import Manifest
 from .overlap import Overlap
 from .overlap_end import (
@@ -34,7 +34,7 @@ from .overlap_end import (
     sent_early,
 )
 from .plan import Scaling, Weights, scaling_of
-from .records import Holders, indices_in, joined, mask_of, union
+from .records import Holders, indices_in, joined, mask_at, mask_of, union
 from .reduce import Reduction
 from .report import Report
 from .state import GroupState, refuse_to_train_alone
@@ -69,6 +69,7 @@ class PreparedSync:
     occasion: Occasion
     earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
+    counted: Inventory  # What the summary counts, which includes the DTensors.
     tally: summary.Tally | None
 
 
@@ -132,7 +133,9 @@ def propose_sync(
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
-    tally, seen = summary.propose(state.group, inventory)
+    # The summary counts a sync on a mesh once, in the whole group, and so not in each part.
+    counted = with_dtensors(state.manifests, inventory) if inventory.dtensors else inventory
+    tally, seen = (None, None) if inventory.shards else summary.propose(state.group, counted)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -147,7 +150,7 @@ def propose_sync(
         seen=seen,
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, tally)
+    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, counted, tally)
     return Proposal("sync", options.terms(), inventory, message, local)
 
 
@@ -199,6 +202,7 @@ class CheckedSync:
 
     def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> Outcome:
         """With `owners`, only they get the dense results. Every rank must call this."""
+        self._note_for_summary()
         if not self.parts:
             return self._finish(owners, record)
         with mesh.calling(self.parts):
@@ -214,8 +218,6 @@ class CheckedSync:
     def _finish(self, owners: tuple[int, ...] | None, record: bool) -> Outcome:
         state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
         inventory, options = local.inventory, local.options
-        if self.pending:
-            self._note_for_summary()
         nbytes = self._reduce(owners) if self.pending else 0
         nbytes += add_early_results(state, inventory, merged.overlap, scaling, local.overlap)
         self._fill_in_zeros()
@@ -234,14 +236,32 @@ class CheckedSync:
         return Outcome(report, factor)
 
     def _note_for_summary(self) -> None:
-        group, local, merged, reduced = self.state.group, self.local, self.merged, self.reduced
-        inventory, options = local.inventory, local.options
-        skipped, unused = merged.past.synced, self.unused if options.verify else 0
-        if due := summary.count_sync(group, inventory, local.tally, skipped, reduced, unused):
+        group, local, merged = self.state.group, self.local, self.merged
+        counted, options = local.counted, local.options
+        masks = (
+            self._masks_with_parts() if self.parts else (self.pending, self.reduced, self.unused)
+        )
+        pending, reduced, unused = masks
+        if not pending:
+            return
+        skipped, unused = (
+            counted.manifest.all_parameters & ~pending,
+            unused if options.verify else 0,
+        )
+        if due := summary.count_sync(group, counted, local.tally, skipped, reduced, unused):
             ranks, grads = merged.weights.ranks, local.gradients.grads
             summary.compare_ranks(
-                group, inventory, options, due, merged.seen, ranks, grads, self.held, reduced
+                group, counted, options, due, merged.seen, ranks, grads, self.held, self.reduced
             )
+
+    def _masks_with_parts(self) -> Sequence[int]:
+        """Returns `pending`, `reduced` and `unused` as masks of all the counted parameters."""
+        position, masks = {key: i for i, key in enumerate(self.local.counted.keys)}, [0, 0, 0]
+        for sync in (self, *self.checked_parts):
+            keys = sync.local.inventory.keys
+            for n, mask in enumerate((sync.pending, sync.reduced, sync.unused)):
+                masks[n] |= mask_at(position[keys[i]] for i in indices_in(mask))
+        return masks
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._comm.group import Group
 from .._errors import abridge, logger
 from .._options import Options
@@ -107,7 +108,7 @@ def summary(target: Target) -> Summary:
     Args:
         target: A module, wrapped or not, or anything else that `sync` takes.
     """
-    names, parameters = named_parameters(scope_of(target))
+    names, parameters = named_parameters(scope_of(target), _torch.shards_behind_whole_tensors())
     syncs, shares, histories, seen = 0, {}, dict[History, None](), set()
     for name, parameter, record in zip(names, parameters, records_of(parameters)):
         if record.usage is not None and record not in seen:  # A tied one goes by its first name.

@@ -295,6 +295,8 @@ def test_distributed_checkpoints_pass_between_the_two_classes(writer):
     torch.testing.assert_close(
         optimizer.state_dict()["state"], trained_optimizer.state_dict()["state"]
     )
+    # torch 2.6 keeps the wrappers in a cache, for which a later `patch` would come too late.
+    getattr(dcp.state_dict._get_fqns, "cache_clear", lambda: None)()
 
 
 @on_ranks(2)

@@ -2,7 +2,9 @@
 
 import gc
 import io
+import logging
 import weakref
+from unittest import mock
 
 import mixture_of_experts
 import pytest
@@ -263,6 +265,23 @@ def test_a_mesh_keeps_no_model_alive():
     del model
     gc.collect()
     assert parameter() is None
+
+
+@on_ranks(4)
+def test_the_summary_counts_a_sync_once_and_logs_a_forgotten_layer_once():
+    model, group, rank = set_up("experts")
+    model(batch(0, rank), skipped=[1]).mean().backward()
+    grads = {parameter: parameter.grad for parameter in model.parameters()}
+    with mock.patch.object(logging.getLogger("lazyreduce"), "warning") as warning:
+        for _ in range(300):
+            for parameter, grad in grads.items():
+                parameter.grad = None if grad is None else grad.clone()
+            lazyreduce.sync(model, group=group)
+    summary = lazyreduce.summary(model)
+    assert summary.syncs == 300 and summary.usage["blocks.0.experts.weight"] == 1
+    assert summary.never_trained == lazyreduce.last_report(model).unused != ()
+    forgotten = [call for call in warning.call_args_list if "blocks.1" in call.args[0]]
+    assert len(forgotten) == (rank == 0)
 
 
 # Replicas
