@@ -61,7 +61,7 @@ class Proposal(Generic[Message, Kept]):
         return Envelope(digest, manifest.strides_digest, matched, self.message)
 
     def accepted(self, group: Group, merged: Envelope) -> "Agreement[Message, Kept] | None":
-        """None unless all ranks have proposed the same."""
+        """Returns the agreement, or None unless all ranks have proposed the same."""
         if merged.digest is DIFFERENT:
             return None
         if self.inventory is not None and self.inventory.globs:
@@ -117,12 +117,12 @@ def try_to_agree(
 
 
 def agree_on(group: Group, operation: str, terms: dict[str, Any], message: Message) -> Message:
-    """An agreement that is about no tensors."""
+    """Agrees on a call that has no tensors, and returns all ranks' messages as one."""
     return agree(group, operation, lambda _: Proposal(operation, terms, None, message, None)).merged
 
 
 class checking:
-    """For local work just before an agreement. A failure in it takes this rank's place there."""
+    """Goes around local work just before an agreement, so that all ranks hear if that raises."""
 
     def __init__(self, group: Group, operation: str) -> None:
         self._group, self._operation = group, operation
@@ -151,7 +151,7 @@ def raise_if_any_failed(
 
 
 def tell_of_failure(group: Group, operation: str, error: Exception) -> None:
-    """In place of this rank's next agreement, where the others raise. This rank goes on."""
+    """Makes the other ranks raise in their next agreement, while this rank goes on."""
     _merge(group, Envelope(None))
     group.failures(_reason(operation, error))
     group.note_heard(error)
@@ -184,7 +184,7 @@ def _merge(group: Group, envelope: Envelope) -> Envelope:
 def _exchange_views(
     group: Group, envelope: Envelope, proposal: Proposal[Any, Any]
 ) -> list[explain.View]:
-    """The first rank with each digest sends its manifest, for all that share it."""
+    """Returns each different proposal in full, as sent by the first rank that has made it."""
     digests, inventory, packed = group.exchange(envelope.digest), proposal.inventory, b""
     if digests.index(envelope.digest) == group.rank:
         shown = {name: shorten(repr(value), 80) for name, value in proposal.all_terms().items()}

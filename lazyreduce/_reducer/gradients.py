@@ -14,7 +14,7 @@ from .records import indices_in, mask_at, mask_of
 
 
 class GradientFormat(NamedTuple):
-    """Of a gradient that is sparse, or of another dtype than the manifest's."""
+    """Describes a rank's gradient that is sparse, or has another dtype than the manifest says."""
 
     rank: int
     position: int
@@ -26,13 +26,13 @@ class GradientFormat(NamedTuple):
 class LocalGradients(NamedTuple):
     grads: list[Any]  # Tensor or None; sparse ones are coalesced copies.
     present: int
-    may_need_copy: Sequence[int] = ()  # Before they can be written to.
+    may_need_copy: Sequence[int] = ()  # The positions of those that may be unfit to write to.
     formats: Sequence[GradientFormat] = ()
     unusual: int = 0  # The mask of those in `formats`.
 
 
 def find_gradients(manifests: Manifests, inventory: Inventory, rank: int) -> LocalGradients:
-    """Changes nothing: the ranks have not agreed yet."""
+    """Looks at this rank's gradients. It changes nothing, since the ranks have yet to agree."""
     manifest, strided = inventory.manifest, torch.strided
     grads: list[Any] = [parameter.grad for parameter in inventory.parameters]
     flags = [grad is not None for grad in grads]
@@ -75,7 +75,7 @@ def find_gradients(manifests: Manifests, inventory: Inventory, rank: int) -> Loc
 
 
 def _is_read_only(grad: Tensor) -> bool:
-    """In a graph, a lazy conjugate or negative, or one of autograd's zeros without memory."""
+    """Whether a gradient is in a graph, is a lazy conjugate or negative, or has no memory."""
     return (
         grad.requires_grad
         or grad.is_conj()
@@ -101,7 +101,7 @@ def some_values_of(grad: Any) -> Tensor:
 
 
 def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uninitialised, in the layout that autograd gives, on which fused optimizers rely."""
+    """Returns an uninitialised gradient with autograd's strides, which fused optimizers need."""
     shape, device = parameter.shape, parameter.device
     if parameter.layout is torch.strided and is_dense(parameter):
         return torch.empty_strided(shape, parameter.stride(), dtype=dtype, device=device)
@@ -123,7 +123,7 @@ def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
 
 
 def zero_gradients(inventory: Inventory, mask: int) -> None:
-    """Zeros of the kind that backward would have produced."""
+    """Gives the parameters in `mask` zeros of the kind that backward would have produced."""
     sparse = sparse_by_nature(inventory)
     for i in indices_in(mask):
         parameter, dtype = inventory.parameters[i], inventory.manifest.grad_dtypes[i]
@@ -136,7 +136,7 @@ def zero_gradients(inventory: Inventory, mask: int) -> None:
 
 
 def sparse_by_nature(inventory: Inventory) -> set[int]:
-    """The ids of the parameters that only sparse embeddings use, or that SparseAdam steps."""
+    """Returns the ids of the parameters that only sparse embeddings use, or SparseAdam steps."""
     uses: dict[bool, set[int]] = {True: set(), False: set()}
     for _, root in inventory.scope.modules:
         for module in root.modules():
@@ -184,7 +184,7 @@ def empty_coo(
 
 
 def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
-    """A COO tensor in the compressed layout of `tensor`, if that has one."""
+    """Converts a COO tensor to the compressed layout of `tensor`, if that has one."""
     if tensor.layout in (torch.strided, torch.sparse_coo):
         return sparse
     blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
@@ -193,7 +193,7 @@ def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
 
 
 def overlapping(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
-    """The positions of the strided tensors that overlap an earlier one, or a bystander."""
+    """Returns the positions of the tensors whose memory overlaps another's, or a bystander's."""
     addresses = set(map(storage_address, tensors))
     if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):
         return []

@@ -27,7 +27,7 @@ _local_shards: "weakref.WeakKeyDictionary[nn.Module, list[tuple[str, Tensor]]]" 
 
 @dataclass(frozen=True)
 class Scope:
-    """What a call is about. It can be looked at twice, as a generator cannot."""
+    """The modules, optimizers and tensors of a target. Unlike a generator, it can be reread."""
 
     parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each with its names' prefix.
     model: nn.Module | None = None  # Lends its names and its buffers to an optimizer.
@@ -40,7 +40,7 @@ class Scope:
 
 
 class Inventory(NamedTuple):
-    """The tensors, in the manifest's order."""
+    """A target's tensors as one call has found them. The lists are in the manifest's order."""
 
     scope: Scope
     manifest: Manifest
@@ -106,7 +106,10 @@ def _parts(target: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 def collect(
     manifests: Manifests, scope: Scope, options: Options, ignored: Collection[str] = ()
 ) -> Inventory:
-    """`ignored` names are computed on another rank, and left out here unless that loses data."""
+    """Finds the tensors that a call with these options covers.
+
+    The `ignored` names are computed on another rank, and left out here unless that loses data.
+    """
     exclude, with_buffers, modules = options.exclude, options.syncs_buffers, scope.modules
     for _, module in modules:
         exclude += marked_as_ignored(module)
@@ -237,7 +240,7 @@ def named_parameters(
 def _optimizer_entries(
     optimizer: Optimizer, model: nn.Module | None, shards: dict[int, Tensor] | None
 ) -> tuple[list[str], list[Tensor]]:
-    """Names are the model's; failing that the optimizer's own; failing that positions."""
+    """Names an optimizer's parameters as the model does, or the optimizer, or by position."""
     parameters = parameters_of(optimizer)
     names, tensors = walk([] if model is None else [("", model)], False)
     if shards:
@@ -258,7 +261,7 @@ def _optimizer_entries(
 
 
 def _statistics_of(norms: list[Any], excluded: set[int]) -> set[int]:
-    """The ids of the running statistics. A layer whose weight is a rank's own keeps its own."""
+    """Returns the ids of the running statistics, but for layers whose weight is excluded."""
     shared = [norm for norm in norms if not excluded or id(norm.weight) not in excluded]
     return {id(t) for n in shared for t in (n.running_mean, n.running_var, n.num_batches_tracked)}
 
@@ -316,7 +319,7 @@ def _drop_computed(
 def _entries(
     names: list[str], parameters: list[Tensor], buffer_names: list[str], buffers: list[Tensor]
 ) -> Entries:
-    """Each tensor once, with its first name and its least."""
+    """Lists each tensor once. A tied one is shown by its first name, and sorted by its least."""
     names, tensors = names + buffer_names, parameters + buffers
     ids = list(map(id, tensors))
     if len(set(ids)) == len(ids):
@@ -331,7 +334,7 @@ def _entries(
 
 
 def walk(modules: Iterable[tuple[str, nn.Module]], buffers: bool) -> tuple[list[str], list[Tensor]]:
-    """The parameters or the buffers of modules, each of which comes with its names' prefix."""
+    """Returns the names and the parameters, or buffers, of modules that each have a prefix."""
     names: list[str] = []
     tensors: list[Tensor] = []
     for prefix, module in modules:
@@ -340,7 +343,7 @@ def walk(modules: Iterable[tuple[str, nn.Module]], buffers: bool) -> tuple[list[
 
 
 def parameters_in(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """The leaves among them. A tied one comes once for each of its names."""
+    """Returns the modules' leaf parameters. A tied one comes once for each of its names."""
     return [p for p in walk([("", module) for module in modules], False)[1] if p.is_leaf]
 
 
@@ -357,7 +360,7 @@ def match_globs(globs: list[str], named: list[tuple[str, Tensor]]) -> dict[str, 
 
 
 def tensors_in(exclude: tuple[Any, ...]) -> list[Tensor]:
-    """The tensors that are given as such, or by their modules."""
+    """Returns the tensors in `exclude`, and those of the modules in it."""
     modules = [item for item in exclude if isinstance(item, nn.Module)]
     tensors = [item for item in exclude if isinstance(item, Tensor)]
     return tensors + [tensor for module in modules for _, tensor in named_tensors(module)]
@@ -373,13 +376,13 @@ def excluding_shards(exclude: tuple[Any, ...], shards: dict[int, Tensor]) -> tup
 
 
 def excluded_ids(module: nn.Module, exclude: tuple[Any, ...]) -> set[int]:
-    """The ids of the tensors that `exclude` selects, with globs going by this module's names."""
+    """Returns the ids of the tensors that `exclude` selects, with globs for this module's names."""
     matches = match_globs(globs_in(exclude), named_tensors(module))
     return ids_in((*exclude, *chain.from_iterable(matches.values())))
 
 
 def excluded_names(module: nn.Module, exclude: tuple[Any, ...]) -> set[str]:
-    """As torch names them, with the prefixes of wrappers."""
+    """Returns the names that torch gives the excluded tensors, with the prefixes of wrappers."""
     local, named = (
         excluded_ids(module, exclude),
         [*module.named_parameters(), *module.named_buffers()],
@@ -388,7 +391,7 @@ def excluded_names(module: nn.Module, exclude: tuple[Any, ...]) -> set[str]:
 
 
 def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:
-    """torch's class goes by these names, with the prefixes of wrappers."""
+    """Returns the tensors that have these names, with or without the prefixes of wrappers."""
     if not names:
         return ()
     named = [*module.named_parameters(), *module.named_buffers(), *named_tensors(module)]
@@ -396,6 +399,6 @@ def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:
 
 
 def marked_as_ignored(module: nn.Module) -> tuple[Tensor, ...]:
-    """The tensors that a model has asked DDP to leave alone. Only the whole model can ask that."""
+    """Returns the tensors that a whole model, and not a part of it, has asked DDP to ignore."""
     model = module.module if isinstance(module, _torch.TorchDDP) else module
     return ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))

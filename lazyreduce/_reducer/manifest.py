@@ -15,6 +15,8 @@ from .._torch import metadata_guard
 
 
 class Spec(NamedTuple):
+    """The description of one parameter or buffer."""
+
     key: str  # The least of a tied tensor's names, so that their order does not matter.
     name: str
     shape: torch.Size
@@ -26,7 +28,7 @@ class Spec(NamedTuple):
     is_buffer: bool
 
     def description(self) -> tuple[str, ...]:
-        """What must be equal on all ranks, as an error shows it."""
+        """Returns what must be equal on all ranks, in the words of an error."""
         dtypes = str(self.dtype)
         if self.grad_dtype != self.dtype:
             dtypes += f" with {self.grad_dtype} gradients"
@@ -53,13 +55,13 @@ class Manifest:
 
     @cached_property
     def parameters_digest(self) -> bytes:
-        """Of the parameters alone, with their strides."""
+        """A digest of the parameters and their strides, which leaves the buffers out."""
         specs = self.specs[: self.parameter_count]
         return digest_of([(s.key, s.description(), t) for s, t in zip(specs, self.strides)])
 
     @cached_property
     def all_parameters(self) -> int:
-        """As a mask."""
+        """The mask that has a bit for every parameter."""
         return (1 << self.parameter_count) - 1
 
     @cached_property
@@ -96,7 +98,7 @@ class Manifest:
         return {spec.key: spec.description() for spec in self.specs}
 
     def names(self, indices: list[int]) -> tuple[str, ...]:
-        """In the target's own order."""
+        """Returns the names of the tensors at these indices, in the target's own order."""
         return tuple(self.specs[i].name for i in sorted(indices, key=self.positions.__getitem__))
 
 
@@ -151,7 +153,7 @@ class Manifests:
         )
 
     def recognise(self, entries: Entries) -> Manifest | None:
-        """The manifest of ordinary tensors that are just like some that were described before."""
+        """Returns the manifest of plain tensors that are just like some described before, or None."""
         for seen in tuple(self._seen):
             if (
                 seen.names == entries.names

@@ -35,7 +35,7 @@ class _NotPlain(TypeError):
 
 
 def _describe(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
-    """The value in built-in types. A tuple's first item says what it stands for."""
+    """Returns the value in built-in types. A tuple's first item says what it stands for."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
@@ -85,7 +85,7 @@ class _Member(NamedTuple):
 
 
 def members_of(optimizer: Optimizer, inventory: Inventory) -> list[_Member]:
-    """The members in the manifest's order, which is the same on all ranks."""
+    """Returns the members in the manifest's order, which is the same on all ranks."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     entries = zip(inventory.manifest.specs, inventory.parameters)
     return [_Member(spec, p, groups[id(p)]) for spec, p in entries if id(p) in groups]
@@ -111,7 +111,7 @@ def layout_of(optimizer: Optimizer, inventory: Inventory) -> str:
 
 
 def _loads_if_sharded(optimizer: Optimizer) -> int | None:
-    """None if every rank holds all of the state. It looks through wrappers, ours among them."""
+    """Returns how often a sharded optimizer, wrapped or not, has loaded; None for any other."""
     if shards := vars(optimizer).get(SHARDS):
         return None if shards.state_is_whole else int(shards.loads)
     if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
@@ -143,7 +143,7 @@ def copy_optimizer(
     options: Options,
     source: int,
 ) -> None:
-    """Every rank must call this, with an optimizer of the same `layout_of`."""
+    """Copies settings and state from `source`. All ranks call this, with one `layout_of`."""
     group, members = state.group, members_of(optimizer, inventory)
     holders, stateful = _groups_of(members), _with_whole_state(optimizer, members)
     entries: list[tuple[Spec, Tensor]] = []

@@ -29,7 +29,7 @@ from .state import GroupState
 
 
 class Reduction:
-    """Of the `pending` parameters. `held` says which ranks have their gradients."""
+    """Sums the gradients of the `pending` parameters. `held` says which ranks have each."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class Reduction:
         inline: Inline,
         owners: tuple[int, ...] | None,
     ) -> int:
-        """Returns the payload in bytes."""
+        """Moves the gradients, writes the sums to `.grad`, and returns the payload in bytes."""
         dtypes, sums = self._resolve(formats, usual) if formats else ({}, {})
         dense = self._held.within(~mask_at(sums)) if sums else self._held
         if inline.has_all_of(dense.anywhere) and not dtypes:
@@ -153,7 +153,10 @@ class Reduction:
     def _resolve(
         self, formats: list[Any], usual: int
     ) -> tuple[dict[int, torch.dtype], dict[int, sparse.SparseSum]]:
-        """As in autograd, a sum is sparse only if all its terms are, and has their widest dtype."""
+        """Returns the dtypes of the unusual dense sums, and the sparse sums, by position.
+
+        As in autograd, a sum is sparse only if all its terms are, and has their widest dtype.
+        """
         group, by_parameter = self._state.group, dict[int, list[GradientFormat]]()
         for term in map(GradientFormat._make, formats):
             if self._held.anywhere >> term.position & 1:

@@ -97,7 +97,7 @@ def agree_on_sync(
     overlap: Overlap | None = None,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[SyncMessage, PreparedSync]:
-    """If `check` raises on some rank, the agreement raises on all."""
+    """Proposes a sync and agrees on it. If `check` raises on some rank, this raises on all."""
 
     def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
         inventory = collect(state.manifests, scope, options, ignored)
@@ -117,7 +117,7 @@ def propose_sync(
     *,
     extra: Any = None,
 ) -> Proposal[SyncMessage, PreparedSync]:
-    """Changes nothing, so a proposal that the others do not share can be dropped."""
+    """Words this rank's message. It changes nothing, so the proposal may still be dropped."""
     manifest, parameters, rank = inventory.manifest, inventory.parameters, state.group.rank
     # `torch.accelerator` cannot tell this in torch 2.6.
     if "cuda" in manifest.device_types and torch.cuda.is_current_stream_capturing():
@@ -201,7 +201,10 @@ class CheckedSync:
     checked_parts: Sequence["CheckedSync"] = ()
 
     def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> Outcome:
-        """With `owners`, only they get the dense results. Every rank must call this."""
+        """Moves the gradients, and notes what is synced. Every rank must call this.
+
+        With `owners`, only they get the dense results. For `record`, see `books.note_sync`.
+        """
         self._note_for_summary()
         if not self.parts:
             return self._finish(owners, record)

@@ -22,7 +22,7 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def copy_values(runner: BucketRunner, entries: Sequence[tuple[Spec, Tensor, int]]) -> None:
-    """Each tensor takes the value that it has on its source rank, bit for bit."""
+    """Gives each tensor the value that it has on its source rank, bit for bit."""
     dense = [(s, t, Route(source)) for s, t, source in entries if t.layout is torch.strided]
     _move(runner, dense, lambda dtype: dtype, 1.0)
     if len(dense) < len(entries):
@@ -32,7 +32,7 @@ def copy_values(runner: BucketRunner, entries: Sequence[tuple[Spec, Tensor, int]
 def average_values(
     runner: BucketRunner, entries: Sequence[tuple[Spec, Tensor]], share: float
 ) -> None:
-    """`share` is this rank's. At 0 its values are left out, NaNs too."""
+    """Averages tensors in place. With a `share` of 0, this rank's are left out, NaNs too."""
     if share == 0:
         for _, tensor in entries:
             tensor.data.zero_()
@@ -52,21 +52,21 @@ def _move(
     if runner.group.size == 1 or not entries:
         return
     tensors: list[Tensor] = []
-    items, stand_ins = [], []
+    items, copies = [], []
     for spec, tensor, route in entries:
         # Through .data, so that a graph which has saved a buffer stays valid.
         for part in inner_tensors(local(tensor).data):
             if 0 in part.stride() or part.is_conj() or part.is_neg():
-                stand_ins.append((part, torch.empty_like(part).copy_(part).contiguous()))
-                part = stand_ins[-1][1]
+                copies.append((part, torch.empty_like(part).copy_(part).contiguous()))
+                part = copies[-1][1]
             key = BucketKey(spec.place, part.dtype, wire_dtype(part.dtype), route)
             items.append(Item(len(tensors), part.numel(), key))
             tensors.append(part)
     runner.move(schedule(items, runner.bucket_mb), tensors, scale)
-    for part, stand_in in stand_ins:
+    for part, copy in copies:
         # An expanded tensor stores one element for all along such a dimension.
         stored = tuple(slice(None if stride else 1) for stride in part.stride())
-        part[stored].copy_(stand_in[stored])
+        part[stored].copy_(copy[stored])
 
 
 def _copy_sparse(runner: BucketRunner, entries: list[tuple[Spec, Tensor, int]]) -> None:

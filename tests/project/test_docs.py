@@ -57,7 +57,7 @@ def test_the_readme_script_runs_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.check_call([*pip, "install", "--no-deps", "--target", installed, wheel])
     (installed / "train.py").write_text(script_of(PAGES[0]) + "print(lazyreduce.__file__)")
     output = torchrun("train.py", cwd=installed)
-    assert output.count("Report(") == output.count(str(installed)) == 2
+    assert output.count("never trained") == output.count(str(installed)) == 2
     assert (installed / "lazyreduce" / "py.typed").exists()
 
 
