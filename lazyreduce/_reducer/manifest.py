@@ -153,7 +153,7 @@ class Manifests:
         )
 
     def recognise(self, entries: Entries) -> Manifest | None:
-        """Returns the manifest of plain tensors that are just like some described before, or None."""
+        """Returns the manifest of plain tensors just like some described before, or None."""
         for seen in tuple(self._seen):
             if (
                 seen.names == entries.names

@@ -119,7 +119,7 @@ class LazyReduceAccelerator(Accelerator):
 
 
 class _SettlingOptimizer(AcceleratedOptimizer):
-    """Waits for the other ranks before a step. `torch.save` stores this name, so it must stay."""
+    """Waits for the other ranks before a step. Files of format 2 have this name, so it must stay."""
 
     _coordinator: Coordinator | None = None
 
@@ -133,9 +133,10 @@ class _SettlingOptimizer(AcceleratedOptimizer):
         coordinator.after_step(self.optimizer)
         return result
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A copy has parameters of its own, which the accelerator does not know.
-        return {**super().__getstate__(), "_coordinator": None}
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy has parameters that the accelerator does not know, so it is Accelerate's own."""
+        state = {key: value for key, value in self.__getstate__().items() if key != "_coordinator"}
+        return object.__new__, (AcceleratedOptimizer,), state
 
 
 def _refuse_rivals(keywords: dict[str, Any]) -> None:

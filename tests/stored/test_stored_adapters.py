@@ -1,11 +1,12 @@
-"""An optimizer that the Accelerate adapter has prepared was saved under one of our names."""
+"""An optimizer that the Accelerate adapter has prepared is saved under no name of ours since format 3."""
 
+import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
-from stored.write_files import loss
+from stored.write_files import build, loss
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -22,3 +23,11 @@ def test_it_loads_with_its_state_and_steps_on(path):
     loss(model, 1).backward()
     optimizer.step()
     torch.testing.assert_close(bias, before - 0.1 * (0.9 * momentum + bias.grad))
+
+
+def test_a_new_file_does_not_name_lazyreduce():
+    from lazyreduce.integrations.accelerate import LazyReduceAccelerator
+
+    optimizer = LazyReduceAccelerator(cpu=True).prepare(torch.optim.SGD(build().parameters()))
+    assert "lazyreduce" in type(optimizer).__module__
+    assert b"lazyreduce" not in pickle.dumps(optimizer)
