@@ -54,13 +54,18 @@ _ON_A_SMALL_MODEL: dict[str, Switch] = {
     "inline gradients": lambda state: mock.patch.object(state.inline, "_table", lambda *_: None),
     "the inline table": lambda state: _uncached(state.inline, "_table"),
 }
+_IN_SHARED_MEMORY: dict[str, Switch] = {
+    "the agreement in shared memory": lambda state: mock.patch.object(
+        state.group.channel, "shortcut", None
+    ),
+}
 
 
 def measure(device: torch.device, seconds: float) -> dict[str, Any]:
     rows = {}
     for label, layers, width, transport, switches in (
         ("tiny", 500, 32, "auto", _ON_MANY_TENSORS),
-        ("rl", 3, 64, "auto", _ON_A_SMALL_MODEL),
+        ("rl", 3, 64, "auto", _ON_A_SMALL_MODEL | _IN_SHARED_MEMORY),
         ("rl, collective", 3, 64, "collective", _ON_A_SMALL_MODEL),
     ):
         progress(f"  {label}")
@@ -69,6 +74,7 @@ def measure(device: torch.device, seconds: float) -> dict[str, Any]:
         options: Any = {"group": dist.new_group(), "transport": transport}
         work = partial(lazyreduce.sync, model, **options)
         state = state_of(options["group"])
+        work()  # This opens the transports, which a switch would otherwise undo.
         for name, switch in switches.items():
             rows[f"{name}, on {label}"] = _with_and_without(
                 model, work, partial(switch, state), device, seconds / 8

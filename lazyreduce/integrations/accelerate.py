@@ -119,7 +119,7 @@ class LazyReduceAccelerator(Accelerator):
 
 
 class _SettlingOptimizer(AcceleratedOptimizer):
-    """Waits for the other ranks before a step. Files of format 2 have this name, so it must stay."""
+    """Waits for the other ranks before a step. Files of format 2 name it, so the name stays."""
 
     _coordinator: Coordinator | None = None
 
@@ -135,7 +135,8 @@ class _SettlingOptimizer(AcceleratedOptimizer):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy has parameters that the accelerator does not know, so it is Accelerate's own."""
-        state = {key: value for key, value in self.__getstate__().items() if key != "_coordinator"}
+        state = {**super().__getstate__()}
+        state.pop("_coordinator", None)
         return object.__new__, (AcceleratedOptimizer,), state
 
 

@@ -1,4 +1,4 @@
-"""An optimizer that the Accelerate adapter has prepared is saved under no name of ours since format 3."""
+"""Files of an optimizer that the Accelerate adapter has prepared."""
 
 import pickle
 from pathlib import Path
