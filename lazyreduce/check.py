@@ -16,8 +16,8 @@ import torch
 
 import lazyreduce
 
-from ._check import early, environment, parity, timing
-from ._check.ranks import gather, own_rank, say
+from ._check import parity, speed
+from ._check.ranks import describe, gather, own_rank, say
 
 __all__: list[str] = []
 
@@ -28,14 +28,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         chosen = lazyreduce.init(settings.backend, settings.timeout)
         device, stage = settings.device or chosen, "describing the ranks"
-        environment.describe(device)
+        describe(device)
         stage = "training against one process"
         problems = parity.compare_all(device)
         stage = "measuring overlap"
-        problems += early.measure_share(device)
+        problems += speed.measure_overlap(device)
         if settings.seconds:
             stage = "timing a step"
-            problems += timing.compare_with_ddp(device, settings.width, settings.seconds)
+            problems += speed.compare_with_ddp(device, settings.width, settings.seconds)
         say("", *problems, "FAILED" if problems else "PASSED")
         gather(None)  # A launcher ends all ranks when one fails, so none leaves before the report.
     except Exception:

@@ -1,19 +1,131 @@
-"""Trains each model through each entry point, and compares the weights with one process's."""
+"""Trains each model through each entry point, and compares the weights with a reference.
+
+The reference is the same training in one process, which sees the rows of all ranks.
+"""
 
 import copy
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import lazyreduce
 
 from .._comm.channel import to_bytes
 from .._errors import name_ranks
-from .models import MODELS, Model
+from .models import FEATURES, LAST, MODELS, Model, role_of
 from .ranks import count_ranks, gather, own_rank, say, summarize
-from .training import ENTRY_POINTS, EntryPoint, Share, shares_of_ranks, train_alone
+
+STEPS = 5  # An overlap sends early from its third step on.
+_MAX_NORM = 0.2
+
+
+class Share(NamedTuple):
+    """The data of one rank, or of all ranks with one role."""
+
+    role: int
+    rows: Tensor  # By step, row and feature.
+
+    @property
+    def weight(self) -> int:
+        return self.rows.shape[1]
+
+    def backward(self, forward: nn.Module, step: int, factor: float = 1) -> None:
+        (forward(self.rows[step], self.role, step) * factor).backward()
+
+
+def shares_of_ranks(size: int) -> list[Share]:
+    """Each rank has rows of its own, and their number depends on its role."""
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randn(size, STEPS, 2 + LAST, FEATURES, dtype=torch.float64, generator=generator)
+    roles = [role_of(rank, size) for rank in range(size)]
+    return [Share(role, theirs[:, : 2 + role]) for role, theirs in zip(roles, rows)]
+
+
+def _optimizer(model: Model) -> torch.optim.Optimizer:
+    """Returns SGD, since Adam hides a wrong scale. Its decay tells zeros from no gradient."""
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def _steps(model: Model, optimizer: torch.optim.Optimizer) -> Iterable[int]:
+    for step in range(STEPS):
+        model.begin_step(step)
+        optimizer.zero_grad()
+        yield step
+        optimizer.step()
+
+
+def _with_sync(model: Model, share: Share) -> None:
+    lazyreduce.broadcast(model)
+    for step in _steps(model, _optimizer(model)):
+        share.backward(model, step)
+        lazyreduce.sync(model, weight=share.weight)
+
+
+def _in_lockstep(model: Model, share: Share) -> None:
+    lazyreduce.broadcast(model)
+    turns = lazyreduce.lockstep(range(STEPS - (share.role == LAST)))
+    for step, (_, active) in zip(_steps(model, _optimizer(model)), turns, strict=True):
+        if active:
+            share.backward(model, step)
+        lazyreduce.sync(model, weight=share.weight * active)
+
+
+def _with_overlap(model: Model, share: Share) -> None:
+    lazyreduce.broadcast(model)
+    for step in _steps(model, _optimizer(model)):
+        with lazyreduce.overlap(model, weight=share.weight, transport="collective"):
+            share.backward(model, step)
+
+
+def _with_class(model: Model, share: Share) -> None:
+    wrapper = lazyreduce.DistributedDataParallel(model, weight=share.weight)
+    for step in _steps(model, _optimizer(model)):
+        share.backward(wrapper, step)
+
+
+def _with_optimizer(model: Model, share: Share, shard: bool = False) -> None:
+    optimizer = lazyreduce.wrap_optimizer(
+        _optimizer(model), model, max_grad_norm=_MAX_NORM, shard=shard, weight=share.weight
+    )
+    for step in _steps(model, optimizer):
+        share.backward(model, step)
+
+
+class EntryPoint(NamedTuple):
+    title: str
+    train: Callable[[Model, Share], None]
+    clips: bool = False
+    last_rank_runs_out: bool = False
+
+
+ENTRY_POINTS = (
+    EntryPoint("sync", _with_sync),
+    EntryPoint("lockstep", _in_lockstep, last_rank_runs_out=True),
+    EntryPoint("overlap", _with_overlap),
+    EntryPoint("class", _with_class),
+    EntryPoint("optimizer", _with_optimizer, clips=True),
+    EntryPoint("sharded", partial(_with_optimizer, shard=True), clips=True),
+)
+
+
+def train_alone(model: Model, shares: list[Share], like: EntryPoint) -> None:
+    """Trains the reference on all ranks' rows, with nothing of lazyreduce."""
+    roles = sorted({share.role for share in shares})
+    merged = [Share(r, torch.cat([s.rows for s in shares if s.role == r], 1)) for r in roles]
+    for step in _steps(model, _optimizer(model)):
+        has_run_out = like.last_rank_runs_out and step == STEPS - 1
+        present = [share for share in merged if not (has_run_out and share.role == LAST)]
+        for share in present:
+            share.backward(model, step, share.weight / sum(other.weight for other in present))
+        if like.clips:
+            nn.utils.clip_grad_norm_(model.parameters(), _MAX_NORM)
+
+
+# The comparison.
 
 
 def compare_all(device: torch.device) -> list[str]:

@@ -1,4 +1,8 @@
-"""Times a step of a static model, where DDP is at its best, and compares gradients with DDP's."""
+"""Checks speed: how much overlap sends early, and how long a step takes beside torch's DDP.
+
+If overlap sends nothing early, the gradients are right all the same, so no comparison of weights
+can show that it has turned itself off. The timed model is static, where DDP is at its best.
+"""
 
 import copy
 import statistics
@@ -11,10 +15,53 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import lazyreduce
 
-from .parity import error_of
-from .ranks import gather, own_rank, say
+from .._errors import name_ranks
+from .parity import STEPS, error_of
+from .ranks import count_ranks, gather, own_rank, say
 
-_LAYERS = 12
+_OVERLAP_LAYERS, _OVERLAP_WIDTH = 4, 64
+_BUCKET_MB = 2**-7  # Half a layer, so that no gradient is small enough to be left to the end.
+
+
+def measure_overlap(device: torch.device) -> list[str]:
+    """Prints the smallest share of any rank, and returns the problems, the same on every rank."""
+    if count_ranks() == 1:
+        say("", "Overlap: a single rank has nothing to send.")
+        return []
+    shares = gather(_share_sent_early(device))
+    say("", f"Overlap: {min(shares):.0%} of the gradients' bytes were sent early.")
+    if idle := [rank for rank, share in enumerate(shares) if not share]:
+        return [
+            f"overlap: nothing was sent early on {name_ranks(idle)}, so it hides no communication. "
+            "It needs the private channel, and a backend such as NCCL or Gloo of which lazyreduce "
+            "can open a second. Look for a warning above."
+        ]
+    return []
+
+
+def _share_sent_early(device: torch.device) -> float:
+    """Trains a static model, and returns the share of its gradients' bytes that went early."""
+    model = nn.Sequential(
+        *(nn.Linear(_OVERLAP_WIDTH, _OVERLAP_WIDTH) for _ in range(_OVERLAP_LAYERS))
+    ).to(device)
+    inputs = torch.ones(1, _OVERLAP_WIDTH, device=device)
+    lazyreduce.broadcast(model)
+    for _ in range(STEPS):
+        model.zero_grad()
+        # Shared memory, the default between CPUs of one host, never sends early.
+        with lazyreduce.overlap(model, transport="collective", bucket_mb=_BUCKET_MB):
+            model(inputs).sum().backward()
+            # Inside the block, a gradient that has been sent reads as NaN.
+            grads = [p.grad for p in model.parameters() if p.grad is not None]
+            are_sent = [grad.isnan().all() for grad in grads]
+    # Reading the flags waits for the device, which is safe only once every rank has sent its part.
+    early = sum(grad.nbytes for grad, is_sent in zip(grads, are_sent) if is_sent)
+    return early / sum(parameter.nbytes for parameter in model.parameters())
+
+
+# The time of a step.
+
+_TIMED_LAYERS = 12
 _STEPS_PER_TURN = 3
 _LEAST_ROUNDS = 3
 # All run the same kernels on the same values, TF32 or not. Only the order of the sum differs.
@@ -64,8 +111,11 @@ def compare_with_ddp(device: torch.device, width: int | None, seconds: float) ->
     slowest = {name: max(theirs[name] for theirs in medians) for name in contenders}
     best_ddp = min((slowest[name] for name in (_DDP, _VIEWS) if name in slowest), default=None)
 
-    mebibytes = _LAYERS * width * (width + 1) * 4 / 2**20
-    say("", f"A step of {_LAYERS} x Linear({width}), {mebibytes:.1f} MiB, on {rows} rows a rank")
+    mebibytes = _TIMED_LAYERS * width * (width + 1) * 4 / 2**20
+    say(
+        "",
+        f"A step of {_TIMED_LAYERS} x Linear({width}), {mebibytes:.1f} MiB, on {rows} rows a rank",
+    )
     say(f"(the slowest rank's median of {len(samples[_SYNC])} interleaved rounds)", "")
     for name, taken in slowest.items():
         ratio = f"  {taken / best_ddp:5.2f} x the faster DDP" if best_ddp else ""
@@ -75,7 +125,7 @@ def compare_with_ddp(device: torch.device, width: int | None, seconds: float) ->
 
 def _contenders(device: torch.device, width: int, rows: int) -> dict[str, _Contender]:
     torch.manual_seed(0)
-    layers = (part for _ in range(_LAYERS) for part in (nn.Linear(width, width), nn.Tanh()))
+    layers = (part for _ in range(_TIMED_LAYERS) for part in (nn.Linear(width, width), nn.Tanh()))
     model = nn.Sequential(*layers).to(device)
     torch.manual_seed(1 + own_rank())
     inputs = torch.randn(rows, width).to(device)
