@@ -1,1 +1,1 @@
-"""Joining a job and leaving it: the launcher, the devices, the rendezvous, and the exit."""
+"""Joins a job: reads the launcher's variables, chooses the devices, and meets the other ranks."""
