@@ -18,7 +18,7 @@ from ._reducer.state import GroupState, call
 from ._reducer.values import add_across_ranks
 from ._torch import is_dtensor, never_compiled
 
-_LONE = "the value"  # What errors call a value that is in no dict.
+_SINGLE_VALUE = "the value"  # What errors call a value that is in no dict.
 
 
 def _sums(lists: Sequence[list[float]]) -> list[float]:
@@ -60,12 +60,16 @@ def mean(value: Any, *, weight: float | Tensor = 1, group: GroupArgument = None)
         with checking(state.group, "mean"):
             share = check_number("weight", weight, allow_zero=True)
             is_dict = isinstance(value, Mapping)
-            named = {repr(key): item for key, item in value.items()} if is_dict else {_LONE: value}
+            named = (
+                {repr(key): item for key, item in value.items()}
+                if is_dict
+                else {_SINGLE_VALUE: value}
+            )
             values = {name: _checked(name, named[name]) for name in sorted(named)}
         if state.group.size > 1 or not share:
             note_shared(named.values())
             values = _average(state, values, share)
-    return {key: values[repr(key)] for key in value} if is_dict else values[_LONE]
+    return {key: values[repr(key)] for key in value} if is_dict else values[_SINGLE_VALUE]
 
 
 def _checked(name: str, value: Any) -> Any:

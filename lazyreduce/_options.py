@@ -79,7 +79,8 @@ class Options:
 
 
 DEFAULTS = Options()
-BUFFER_MODES = ("statistics", "broadcast", "mean", None)  # The class also has "forward".
+BUFFER_MODES = ("statistics", "broadcast", "mean", None)
+CLASS_BUFFER_MODES = ("forward", *BUFFER_MODES)  # Only a wrapper around forward can do the first.
 _LONGEST_WAIT = 1e9  # Thirty years. Much longer overflows torch's clocks.
 _NAMES = tuple(SyncOptions.__annotations__)
 _LOCAL = ("group", "weight", "exclude", "timeout")

@@ -270,6 +270,7 @@ def shards_behind_whole_tensors() -> dict[int, Tensor]:
 
 COMPILED_CHILD = "_orig_mod"
 DDP_BUILDS_REDUCER = "_ddp_init_helper"
+_IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
 def walk_module(
@@ -409,19 +410,19 @@ def is_persistent(module: nn.Module, name: str) -> bool:
 
 
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:
-    return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    return set(getattr(module, _IGNORED_BY_DDP, ()))
 
 
 @contextmanager
 def ignoring_in_ddp(module: nn.Module, names: set[str]) -> Iterator[None]:
     """Inside, the module asks DDP, and frameworks that imitate it, to leave these alone too."""
-    attribute, attributes = "_ddp_params_and_buffers_to_ignore", vars(module)
-    own = {attribute: attributes[attribute]} if attribute in attributes else {}
-    attributes[attribute] = [*names_ignored_by_ddp(module), *names]
+    attributes = vars(module)
+    own = {_IGNORED_BY_DDP: attributes[_IGNORED_BY_DDP]} if _IGNORED_BY_DDP in attributes else {}
+    attributes[_IGNORED_BY_DDP] = [*names_ignored_by_ddp(module), *names]
     try:
         yield
     finally:
-        del attributes[attribute]
+        del attributes[_IGNORED_BY_DDP]
         attributes.update(own)
 
 
@@ -483,12 +484,12 @@ def keep_from_notifying(joinable: Any) -> None:
 
 
 def notify_join(joinable: Any, is_first: bool) -> None:
-    stand_in: Any = SimpleNamespace(
+    view: Any = SimpleNamespace(
         _join_config=joinable._join_config._replace(is_first_joinable=is_first),
         join_device=joinable.join_device,
         join_process_group=joinable.join_process_group,
     )
-    Join.notify_join_context(stand_in)
+    Join.notify_join_context(view)
 
 
 # Autograd
@@ -496,6 +497,9 @@ def notify_join(joinable: Any, is_first: bool) -> None:
 current_graph_task: Callable[[], int] = _find("_C._current_graph_task_id")
 current_node: Callable[[], Node | None] = _find("_C._current_autograd_node")
 without_transforms: Callable[[], Any] = _find("_C._DisableFuncTorch")
+
+# The attributes that hold a leaf's hooks: those that run before `.grad` is written, and after.
+_PRE_HOOKS, _POST_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:
@@ -525,7 +529,7 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
     finally:
         leaf.requires_grad = was_trainable
     # `swap_tensors` leaves a tensor its hooks, but cuts autograd off from them.
-    name = "_post_accumulate_grad_hooks" if after else "_backward_hooks"
+    name = _POST_HOOKS if after else _PRE_HOOKS
     setattr(leaf, name, getattr(leaf, name))
     return handle
 
@@ -546,10 +550,7 @@ def hook_briefly(
 
     This is ten times as fast as registering and removing a hook on each.
     """
-    name, number = (
-        "_post_accumulate_grad_hooks" if after else "_backward_hooks",
-        next(_brief_hook_numbers),
-    )
+    name, number = _POST_HOOKS if after else _PRE_HOOKS, next(_brief_hook_numbers)
     tables = [table for leaf in leaves if (table := getattr(leaf, name)) is not None]
     for table in tables:
         table[number] = hook

@@ -60,7 +60,7 @@ class _Hop:
         self._usual_frames = _Frames(_HEADER.size + _LEAST_ROOM, senders)
         self.bytes_sent = 0
 
-    def cross(self, message: Any, recurring: bool) -> list[Any]:
+    def exchange(self, message: Any, recurring: bool) -> list[Any]:
         """Returns the message of each sender. Only a `recurring` message sizes later frames."""
         body = _encode(message)
         room = max(self._recent_room) if recurring else _LEAST_ROOM
@@ -115,9 +115,9 @@ class Channel:
         if self.shortcut and (bodies := self.shortcut(_encode(message))):
             return combine(list(map(marshal.loads, bodies)))
         for hop in self._upward:
-            message = combine(hop.cross(message, recurring))
+            message = combine(hop.exchange(message, recurring))
         for hop, leads in reversed(self._downward):
-            (message,) = hop.cross(message if leads else None, recurring)
+            (message,) = hop.exchange(message if leads else None, recurring)
         return message
 
     def _open(self) -> None:

@@ -212,9 +212,8 @@ class Watchdog:
                 return None
             lines = absent.reason.splitlines()
             if waited >= last_roll_call:
-                dead, announced = self._find_departed()
-                if announced or dead:
-                    return announced or self._death_of(dead)
+                if failure := self._failure_of_departed():
+                    return failure
                 headline = f"timed out after {timeout:g} s of waiting for other ranks."
                 cure = "Make the same calls on every rank, or raise timeout=."
                 return Failure(compose(headline, lines, cure), absent.lost)
@@ -239,15 +238,19 @@ class Watchdog:
         if isinstance(error, ConnectionError):
             deadline += _ORPHAN_SECONDS
         while True:
-            dead, announced = self._find_departed()
-            if announced or dead:
-                return announced or self._death_of(dead)
+            if failure := self._failure_of_departed():
+                return failure
             if time.monotonic() >= deadline:
                 # In a tree, a transfer may have broken on a rank that is no neighbour.
                 if dead := self._backends.disconnected_from_process_group():
                     return self._death_of(dead)
                 return self._with_note_on_store(f"a transfer failed: {shorten(str(error))}")
             time.sleep(self.heartbeat.roll_call_seconds / 16)
+
+    def _failure_of_departed(self) -> Failure | None:
+        """Returns the failure that a rank has announced, or else the death of a neighbour."""
+        dead, announced = self._find_departed()
+        return announced or (self._death_of(dead) if dead else None)
 
     def _find_departed(self) -> tuple[list[int], Failure | None]:
         """The neighbours that have died or exited, and why a rank gave up, if one has."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._comm.meshes import group_of
-from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
+from .._options import CLASS_BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from .._reducer.agreement import checking
 from .._reducer.books import note_replicas
 from .._reducer.comm_hook import CommHook
@@ -338,7 +338,7 @@ def _parameters_of(module: nn.Module) -> list[Tensor]:
 
 def _parse(given: dict[str, Any]) -> Options:
     """Checks the options of `sync`, and `buffers="forward"`, which only the class takes."""
-    buffers = check_choice("buffers", given.get("buffers", "forward"), ("forward", *BUFFER_MODES))
+    buffers = check_choice("buffers", given.get("buffers", "forward"), CLASS_BUFFER_MODES)
     return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 

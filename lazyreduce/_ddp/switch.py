@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .._errors import logger, shorten
-from .._options import BUFFER_MODES, GroupArgument, SyncOptions, check_choice, parse
+from .._options import CLASS_BUFFER_MODES, GroupArgument, SyncOptions, check_choice, parse
 from .._torch import DDP_BUILDS_REDUCER, TorchDDP, torchs_wrappers
 from . import module
 from .startup.sitecustomize import FOLDER, VARIABLE, UnusedWarning
@@ -28,7 +28,7 @@ from .startup.sitecustomize import FOLDER, VARIABLE, UnusedWarning
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_CHOICES_BEYOND_SYNC = {"overlap": (True, False), "buffers": ("forward", *BUFFER_MODES)}
+_CHOICES_BEYOND_SYNC = {"overlap": (True, False), "buffers": CLASS_BUFFER_MODES}
 # A child gets this in place of an option that holds objects of its parent.
 _LEFT_IN_PARENT = {"lost": True}
 

@@ -221,7 +221,7 @@ class Trigger:
 
     # The end of the pass.
 
-    def turn(self) -> tuple[bool, int]:
+    def sync_order(self) -> tuple[bool, int]:
         """Orders the syncs of several models in one pass, which the ranks may reach in any order.
 
         A model that is sending early goes first, since it may have taken the gradients of a layer
@@ -283,7 +283,7 @@ class _BackwardPass:
         next_nodes = [node for node, _ in outer_node.next_functions if node] if outer_node else []
         syncs = self._syncs
         if len(syncs) > 1:
-            syncs.sort(key=lambda entry: entry[0].turn())
+            syncs.sort(key=lambda entry: entry[0].sync_order())
         try:
             for trigger, pending in syncs:
                 if pending.is_due and next_nodes:

@@ -172,6 +172,10 @@ def index_for(gpus: Gpus, local_rank: int | None) -> int:
     return gpus.current if local_rank is None else local_rank % len(gpus.identities)
 
 
+def _gpus_by_rank(ranks: Sequence[Resources]) -> dict[int, Gpus]:
+    return {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
+
+
 def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int, int]:
     """The GPU of each rank on one host.
 
@@ -199,8 +203,7 @@ def _can_torch_guess(
     """
     return all(
         index_for(gpus, rank) == index_for(gpus, local_ranks[rank]) == indices[rank]
-        for rank, resources in enumerate(ranks)
-        if (gpus := resources.gpus)
+        for rank, gpus in _gpus_by_rank(ranks).items()
     )
 
 
@@ -209,7 +212,7 @@ def _advice_on_hidden_gpus(ranks: Sequence[Resources], indices: dict[int, int]) 
 
     NCCL reaches a GPU that CUDA_VISIBLE_DEVICES hides, but fails if a cgroup denies it.
     """
-    seen = {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
+    seen = _gpus_by_rank(ranks)
     hosts = ranks_by_value(seen, (ranks[rank].host_id or ranks[rank].host for rank in seen))
     for who in hosts.values():
         used = {seen[rank].identities[indices[rank]] for rank in who}
@@ -234,7 +237,7 @@ def _asked_backend(ranks: Sequence[Resources]) -> str | None:
 
 def _obstacles(ranks: Sequence[Resources], indices: dict[int, int]) -> list[str]:
     """Why the GPUs' own backend cannot be used, a line for each reason."""
-    seen = {rank: resources.gpus for rank, resources in enumerate(ranks) if resources.gpus}
+    seen = _gpus_by_rank(ranks)
     lines = []
     if without := [rank for rank in range(len(ranks)) if rank not in seen]:
         lines.append(f"no GPU is visible on {name_ranks(without)}")

@@ -194,8 +194,8 @@ class Shards:
 
         def propose(ignored: frozenset[str]) -> Proposal[StateMessage, Inventory]:
             inventory = collect(state.manifests, scope, options.without_buffers(), ignored)
-            notice = self.message(state, inventory)
-            return Proposal(operation, self.terms(), inventory, notice, inventory)
+            message = self.message(state, inventory)
+            return Proposal(operation, self.terms(), inventory, message, inventory)
 
         agreement = agree(state.group, operation, propose)
         inventory, stateful = agreement.local, agreement.merged.stateful
