@@ -1,4 +1,4 @@
-"""`clip_grad_norm_`, for gradients that are not all on every rank."""
+"""`clip_grad_norm_`, which clips by the norm over all ranks where each has only some gradients."""
 
 import math
 from typing import Annotated, Any, NamedTuple
@@ -17,9 +17,9 @@ from ._reducer.table import records_of
 
 
 class _Unsynced(NamedTuple):
-    """What would make the norm wrong, on any rank."""
+    """The message by which a rank reports unsynced gradients, which would make the norm wrong."""
 
-    names: Annotated[list[str], max]  # Of replicas whose gradient is still this rank's own.
+    names: Annotated[list[str], max]  # The replicated parameters whose gradient is not synced.
     is_all_unknown: Annotated[bool, all]  # No call has said which ranks share any parameter.
 
 

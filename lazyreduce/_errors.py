@@ -36,19 +36,19 @@ class PeerError(RuntimeError):
 
 
 class DriftWarning(UserWarning):
-    """With `verify="warn"`: the replicas differ, or were trained on gradients never synced."""
+    """The replicas differ, or were trained on unsynced gradients, and `verify` is "warn"."""
 
     __module__ = "lazyreduce"
 
 
 def warn_and_log(message: str, category: type[Warning]) -> None:
-    """Many scripts silence warnings."""
+    """Warns, and also logs the message, since many scripts turn Python's warnings off."""
     logger.warning(message)
     warnings.warn(message, category, stacklevel=3)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """'rank 3', or 'ranks 0-2, 5'."""
+    """Returns words such as 'rank 3' or 'ranks 0-2, 5'."""
     ordered = sorted(ranks)
     runs: list[list[int]] = []
     for rank in ordered:
@@ -70,7 +70,7 @@ def ranks_by_value(ranks: Iterable[int], values: Iterable[Value]) -> dict[Value,
 
 
 def abridge(items: Sequence[str], most: int = _MOST_SHOWN, total: int | None = None) -> list[str]:
-    """The first few items, then a count of the rest of `total`."""
+    """Returns the first `most` items, and a last one that counts the rest of `total`."""
     shown = list(items[:most])
     rest = (len(items) if total is None else total) - len(shown)
     return [*shown, f"... and {rest} more"] if rest else shown
@@ -81,4 +81,5 @@ def shorten(text: str, most: int = 300) -> str:
 
 
 def compose(headline: str, details: Iterable[str], cure: str) -> str:
+    """Lays out an error: a headline, indented details, and what to do about it."""
     return "\n".join([headline, *(f"  {line}" for line in details), cure])

@@ -90,7 +90,7 @@ def _export(**variables: object) -> None:
 
 
 def _leave(owner: int, device: torch.device) -> None:
-    """The exit handler. A forked child inherits it, so it acts only in the process `owner`."""
+    """Ends all groups at exit, but only in the process `owner`: a fork inherits this handler."""
     if os.getpid() != owner or not dist.is_initialized():
         return
     failed = has_uncaught_exception()

@@ -1,4 +1,4 @@
-"""Iteration over uneven data, equally often on all ranks."""
+"""`lockstep`, which makes all ranks iterate equally often over data of uneven length."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain

@@ -32,10 +32,10 @@ def _common_dtypes(lists: Sequence[list[str]]) -> list[Any]:
 class _Message(NamedTuple):
     """What a rank tells the others. The lists have an item for each value, by sorted name."""
 
-    digest: Annotated[bytes, same]  # Of the names and the shapes.
+    digest: Annotated[bytes, same]  # A hash of the names and the shapes.
     weight: Annotated[float, sum]
-    sums: Annotated[list[float], _sums]  # Of weight times value. They serve where none is a tensor.
-    dtypes: Annotated[list[Any], _common_dtypes]  # Of the results; "" for a number.
+    sums: Annotated[list[float], _sums]  # Weight times value; used where no rank has a tensor.
+    dtypes: Annotated[list[Any], _common_dtypes]  # The results' dtypes; "" for a number.
     accelerator: Annotated[str, max]  # The type of a device that holds a tensor; "" for none.
 
 
@@ -97,7 +97,10 @@ def _dtype_of(value: Any) -> str:
 
 
 def _average(state: GroupState, values: dict[str, Any], weight: float) -> dict[str, Any]:
-    """Numbers travel in the agreement, and all tensors in one transfer after it."""
+    """Averages the values.
+
+    Numbers travel in the agreement, and tensors in one transfer after it.
+    """
     shapes = {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
     devices = [v.device for v in values.values() if isinstance(v, Tensor) and not v.is_cpu]
     if devices:
@@ -132,7 +135,7 @@ def _average(state: GroupState, values: dict[str, Any], weight: float) -> dict[s
 
 
 def _mismatch(state: GroupState, mine: dict[str, tuple[tuple[int, ...], str]]) -> MismatchError:
-    """`mine` has each value's shape and dtype. Every rank must call this."""
+    """Builds the error from each rank's shapes and dtypes (`mine`). Every rank must call this."""
     everyone, lines = state.group.exchange(mine), []
     for name in sorted({name for theirs in everyone for name in theirs}):
         found = [theirs.get(name) for theirs in everyone]

@@ -1,4 +1,4 @@
-"""The options of `sync`, checked."""
+"""Defines the options of `sync`, and checks the values that a caller gives."""
 
 import dataclasses
 import difflib
@@ -74,7 +74,10 @@ class Options:
         return dataclasses.replace(self, buffers=None)
 
     def terms(self) -> dict[str, Any]:
-        """The options that must be equal on all ranks; `exclude` is compared by its effect."""
+        """Returns the options that must be equal on all ranks, by name.
+
+        `exclude` is not among them, since the ranks compare the tensors that it leaves.
+        """
         return dict(zip(_SHARED, _shared_values(self)))
 
 
@@ -89,7 +92,7 @@ _shared_values = attrgetter(*_SHARED)
 
 
 def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:
-    """`base` with the options that were given."""
+    """Checks the `given` options, and returns `base` with them filled in."""
     if not given:
         return base
     for name in given.keys() - _CHECKS.keys():
@@ -168,7 +171,7 @@ def _one_of(*choices: Any) -> Any:
 
 
 _CHECKS: dict[str, Any] = {
-    "group": lambda name, value: value,  # Its state checks it, before all else.
+    "group": lambda name, value: value,  # `call` has checked the group, before all else.
     "weight": partial(check_number, allow_zero=True),
     "loss_reduction": _one_of("mean", "sum"),
     "divisor": _optional_number,

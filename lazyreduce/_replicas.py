@@ -1,4 +1,4 @@
-"""Making the ranks' models equal, and checking that they are."""
+"""Makes the ranks' models equal (`broadcast`), and checks that they are (`check_replicas`)."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -40,7 +40,7 @@ def broadcast(
 ) -> None:
     """Copies the parameters and buffers of `target` from global rank `src` to all ranks.
 
-    Of an optimizer it also copies the settings, such as the learning rate, and the state unless
+    An optimizer's settings, such as the learning rate, are copied too, and so is its state unless
     that is sharded. By default `src` is the group's first rank. After PeerError, the copy may be
     partial.
 
@@ -139,7 +139,10 @@ def propose_buffers(
 def share_buffers(
     state: GroupState, module: nn.Module, options: Options, from_last: bool = False
 ) -> None:
-    """Does to the buffers what a sync does, without the gradients. "forward" broadcasts them."""
+    """Syncs a module's buffers without its gradients. `buffers="forward"` broadcasts them.
+
+    With `from_last`, the source is the last rank with a `weight` above 0, and not the first.
+    """
 
     def propose(ignored: frozenset[str]) -> Proposal[BufferSources, Inventory]:
         proposal = propose_buffers(state, module, options, ignored)
@@ -178,8 +181,8 @@ def check_replicas(
 ) -> None:
     """Raises MismatchError on every rank, naming the tensors whose values differ between ranks.
 
-    Of an optimizer it also compares the state and the settings. NaNs in the same places count as
-    equal. It reads every value, so call it now and then.
+    An optimizer's state and settings are compared too. NaNs in the same places count as equal.
+    The check reads every value, so call it now and then.
     """
     with call("check_replicas", {"group": group}) as state:
         with checking(state.group, "check_replicas"):

@@ -59,12 +59,13 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
         return synchronize(state, scope, checked, Occasion.SYNC)
 
 
-# The others may be waiting for a rank that has failed in a collective of the user's, and not come.
+# A rank whose block has raised waits only this long to tell the others. They may never come to hear
+# it, if they are waiting for this rank in a collective of the user's.
 _SECONDS_TO_TELL_OF_A_FAILURE = 30.0
 
 
 class overlap:
-    """Put it around backward, in place of `sync`, whose arguments and result it has.
+    """A block around backward that takes the place of `sync`, with the same arguments.
 
     Gradients that came on all ranks in the last steps are sent while backward goes on. Inside the
     block, `.grad` is undefined from the first backward on.
@@ -93,14 +94,17 @@ class overlap:
     def __enter__(self) -> "overlap":
         with call("overlap", self._call_options) as state:
             with checking(state.group, "overlap"):
-                if self._given is not None:  # Either may be a generator, and this a second use.
+                if self._given is not None:  # Read these once: they may hold generators.
                     self._scope, self._options = scope_of(self._given[0]), parse(self._given[1])
             self._given = self._report = None
             self._overlap = self._begin(state)
         return self
 
     def _begin(self, state: GroupState) -> Overlap | None:
-        """Unlike the class, a block may have other weights in each step, so the ranks tell them."""
+        """Agrees on the ranks' `weight`s, and starts to overlap. Returns None on a single rank.
+
+        Unlike the class, a block may have another `weight` in each step.
+        """
         if state.group.size == 1:
             return None
         options, weights = self._options, Weights.of(state.group.rank, self._options.weight)
@@ -134,7 +138,7 @@ class overlap:
 
 
 def last_report(target: Target) -> Report | None:
-    """The report of the latest sync of any of these parameters, by any entry point; or None.
+    """Returns the report of the latest sync of these parameters, by any entry point; or None.
 
     It does not communicate, so one rank alone may call it.
 

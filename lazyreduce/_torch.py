@@ -29,6 +29,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _find(path: str, fallback: Any = None) -> Any:
+    """Returns `torch.<path>`, or else `fallback`, or else a function that raises when called."""
+
     def missing(*_: Any) -> NoReturn:
         raise RuntimeError(
             f"lazyreduce needs torch.{path}, which torch {torch.__version__} lacks. Upgrade "
@@ -45,6 +47,7 @@ _disable_dynamo = _find("_disable_dynamo", torch.compiler.disable)
 
 
 def _caller(kind: type[Caller], method: str) -> Caller | None:
+    """Returns the nearest object of this `kind` whose `method` is on this thread's stack."""
     frame: Any = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
@@ -81,16 +84,17 @@ _USUAL_DTYPES |= {torch.complex128, torch.bool, torch.uint8, torch.int8, torch.i
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Each of the two lists has one dtype."""
+    """Copies each source into its target. The tensors within each list must share one dtype."""
     is_usual = targets[0].dtype in _USUAL_DTYPES and sources[0].dtype in _USUAL_DTYPES
     (_copy_at_once if is_usual else _copy_in_turn)(targets, sources)
 
 
 def metadata_guard(strided: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """A test that as many other tensors are like these, ten times as fast as one in Python.
+    """Returns a function that tests whether other tensors have the same metadata as these.
 
-    It compares class, dtype, device, shape, strides, `requires_grad`, layout and lazy flags such
-    as conjugation, and holds no tensor. None if this torch has no such test.
+    The test is ten times as fast as one in Python. It compares class, dtype, device, shape,
+    strides, `requires_grad`, layout and lazy flags such as conjugation, and holds no tensor.
+    Returns None if this torch has no such test.
     """
     try:
         guards: Any = torch._C._dynamo.guards.TensorGuards
@@ -104,20 +108,20 @@ _storage_users = _find("_C._storage_Use_Count", lambda _: 0)
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor is a view of it. False if this torch does not tell."""
-    storage = tensor.untyped_storage()  # This object is the second user.
+    """Returns whether no other tensor shares this one's memory; False if torch cannot tell."""
+    storage = tensor.untyped_storage()  # The tensor is one user, and this object another.
     return bool(_storage_users(storage._cdata) == 2)
 
 
 def sparse_values(sparse: Tensor) -> Tensor:
-    """Without coalescing."""
+    """Returns the values of a sparse tensor, without coalescing it."""
     return sparse.detach()._values() if sparse.is_sparse else sparse.detach().values()
 
 
 def before_each_operation(
     inspect: Callable[[list[Tensor], list[Tensor]], None],
 ) -> AbstractContextManager[Any]:
-    """Inside, `inspect` is given the tensors that an operation reads, and those it writes."""
+    """Returns a context that calls `inspect(read, written)` before each tensor operation."""
     from torch.utils._python_dispatch import TorchDispatchMode
     from torch.utils._pytree import tree_leaves
 
@@ -141,10 +145,10 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 def version(tensor: Tensor) -> int:
-    """Counts the writes to a tensor."""
+    """Returns the tensor's version, which goes up with each write in place."""
     try:
         return tensor._version
-    except RuntimeError:  # It was made in inference mode.
+    except RuntimeError:  # A tensor that was made in inference mode has no version.
         return 0
 
 
@@ -156,7 +160,7 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 
 def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
-    """None for each parameter that has no gradient."""
+    """Returns the version of each parameter's gradient, or None where there is no gradient."""
     grads = [parameter.grad for parameter in parameters]
     try:
         return [None if grad is None else grad._version for grad in grads]
@@ -165,7 +169,7 @@ def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """The plain tensors that hold the data of a wrapper subclass, such as a quantized weight."""
+    """Returns the plain tensors inside a wrapper subclass, such as a quantized weight."""
     if not hasattr(tensor := local(tensor), "__tensor_flatten__"):
         return [tensor]
     names, _ = tensor.__tensor_flatten__()
@@ -173,7 +177,7 @@ def inner_tensors(tensor: Tensor) -> list[Tensor]:
 
 
 def is_shard(tensor: Tensor) -> bool:
-    """Whether this is a parameter that the older FSDP or DeepSpeed has partitioned."""
+    """Returns whether this is a parameter that the older FSDP or DeepSpeed has partitioned."""
     marks = tensor.__dict__
     return "_fsdp_flattened" in marks or "_is_flat_param" in marks or "ds_id" in marks
 
@@ -182,7 +186,7 @@ def is_shard(tensor: Tensor) -> bool:
 
 
 def is_dtensor(tensor: Tensor) -> bool:
-    """Asking for the class itself would import torch.distributed.tensor, which is slow."""
+    """Tests for a DTensor without importing torch.distributed.tensor, which is slow to import."""
     kind = type(tensor)
     return kind is not Tensor and kind is not nn.Parameter and hasattr(tensor, "_local_tensor")
 
@@ -192,12 +196,12 @@ def local(tensor: Tensor) -> Tensor:
     if not is_dtensor(tensor):
         return tensor
     shard = tensor._local_tensor  # type: ignore[attr-defined]
-    # A collective that is still running has a wait, which returns the plain tensor.
+    # The result of a collective that is still running has a `wait`, which returns the plain tensor.
     return cast(Tensor, shard.wait() if hasattr(shard, "wait") else shard)
 
 
 def is_made_local(parameter: Tensor) -> bool:
-    """Whether `_pre_dp_module_transform` has put this parameter in the place of a DTensor."""
+    """Returns whether `_pre_dp_module_transform` has made this parameter of a DTensor."""
     return "_st_info" in parameter.__dict__
 
 
@@ -214,10 +218,10 @@ def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
 
 
 class FullySharded(NamedTuple):
-    """What `fully_shard` knows of one parameter, and the DTensor does not tell."""
+    """What `fully_shard` knows of one parameter, beyond what its DTensor shows."""
 
     mesh: DeviceMesh  # The ranks over which it reduces the gradient.
-    divisor: float  # What it divides their sum by, or 0 if that is not known.
+    divisor: float  # What it divides the sum by, or 0 if that is not known.
     has_unreduced_gradient: bool
     reshard: Callable[[], None]
 
@@ -254,9 +258,9 @@ def fully_sharded_parameters() -> dict[int, FullySharded]:
 
 
 def shards_behind_whole_tensors() -> dict[int, Tensor]:
-    """From a forward to its backward, `fully_shard` may put whole tensors in its module.
+    """Returns the DTensor behind each whole tensor of `fully_shard`, by the whole tensor's id.
 
-    Returns the DTensor that each of those stands for, by the whole tensor's id.
+    From a forward to its backward, `fully_shard` may put whole tensors in its module.
     """
     return {
         id(getattr(p._module_info.module, p._module_info.param_name)): p.sharded_param
@@ -322,7 +326,7 @@ def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], N
 
     A forward hook would reach the module's copies and files, and TorchScript would try to compile
     it. So this takes the slot of `Module.compile`, which torch leaves out of all those. Compiled
-    code that has inlined the module skips the slot too, so such a call is not noticed.
+    code that has inlined the module skips the slot too, so `notify` misses such a call.
     """
     weak_module = weakref.ref(module)
     watcher = _CallWatcher(weak_module, notify, vars(module).get(_CALL_OVERRIDE))
@@ -364,12 +368,15 @@ class _CallWatcher:
         return self.replaced or caller._call_impl
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A module with its own `__getstate__` may store the slot, which then holds None."""
+        """Pickles as None, since a module with its own `__getstate__` may store the slot."""
         return type(None), ()
 
 
 def _instances_of(kind: type, having: str) -> list[Any]:
-    """All in this process that have that attribute of their own. The search is slow."""
+    """Returns this process's instances of `kind` that have the attribute `having` themselves.
+
+    The search goes through the garbage collector, and is slow.
+    """
     kinds = [kind]
     for known in kinds:
         kinds += type.__subclasses__(known)
@@ -378,12 +385,12 @@ def _instances_of(kind: type, having: str) -> list[Any]:
 
 
 def torchs_wrappers() -> list[nn.Module]:
-    """All wrappers that torch's own class has built."""
+    """Returns all live wrappers that torch's own DDP class has built."""
     return _instances_of(TorchDDP, "reducer")
 
 
 def calling_wrapper() -> nn.Module | None:
-    """The wrapper, of torch's class or ours, whose forward is running in this thread."""
+    """Returns the DDP wrapper, torch's or ours, whose forward is running in this thread."""
     return _caller(TorchDDP, "forward")
 
 
@@ -392,7 +399,7 @@ def all_norm_layers() -> list[Any]:
 
 
 def norm_layers(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> list[nn.Module]:
-    """The batch and instance norms that have buffers.
+    """Returns the batch and instance norms that have buffers.
 
     `modules` takes several times as long, and this runs in every step.
     """
@@ -405,7 +412,7 @@ def norm_layers(module: nn.Module, ancestors: tuple[nn.Module, ...] = ()) -> lis
 
 
 def is_persistent(module: nn.Module, name: str) -> bool:
-    """Whether a module's own buffer is in its `state_dict`, without running that one's hooks."""
+    """Returns whether a module's own buffer is in its `state_dict`, without calling that."""
     return name not in getattr(module, "_non_persistent_buffers_set", ())
 
 
@@ -415,7 +422,7 @@ def names_ignored_by_ddp(module: nn.Module) -> set[str]:
 
 @contextmanager
 def ignoring_in_ddp(module: nn.Module, names: set[str]) -> Iterator[None]:
-    """Inside, the module asks DDP, and frameworks that imitate it, to leave these alone too."""
+    """Adds `names` to the tensors that DDP and its imitators ignore, while the block runs."""
     attributes = vars(module)
     own = {_IGNORED_BY_DDP: attributes[_IGNORED_BY_DDP]} if _IGNORED_BY_DDP in attributes else {}
     attributes[_IGNORED_BY_DDP] = [*names_ignored_by_ddp(module), *names]
@@ -427,7 +434,10 @@ def ignoring_in_ddp(module: nn.Module, names: set[str]) -> Iterator[None]:
 
 
 def run_buffer_hook(registered: Any, buffers: dict[str, Tensor]) -> Any:
-    """Returns its futures, or None. A graph that has saved a buffer stays valid."""
+    """Runs a DDP buffer hook, and returns its futures or None.
+
+    The buffers keep their versions, so a graph that has saved one stays valid.
+    """
     preserved = torch.autograd._unsafe_preserve_version_counter
     with torch.no_grad(), ExitStack() as stack:
         for buffer in buffers.values():  # torch 2.6 takes one at a time.
@@ -449,7 +459,10 @@ JOIN_CONFIG = "_join_config"
 
 
 def calling_join() -> Join | None:
-    """The one that is being made. It tells its joinables neither of itself nor of each other."""
+    """Returns the `Join` whose constructor is running in this thread.
+
+    A `Join` gives its joinables no reference to itself or to each other.
+    """
     return _caller(Join, "__init__")
 
 
@@ -458,18 +471,18 @@ def joinables_of(join: Join) -> list[Any]:
 
 
 def join_settings(join: Join) -> tuple[list[Any], bool, bool]:
-    """Its hooks, `enable` and `throw_on_early_termination`."""
+    """Returns a `Join`'s hooks, and its arguments `enable` and `throw_on_early_termination`."""
     return join._join_hooks, join._enable, join._throw_on_early_termination
 
 
 def optimizer_of_join_hook(hook: Any) -> Optimizer | None:
-    """The ZeroRedundancyOptimizer, if this is the hook of one that steps after backward."""
+    """Returns the hook's ZeroRedundancyOptimizer, if it has one that steps after backward."""
     is_zeros = type(hook).__name__ == "_ZeROJoinHook" and not hook.zero._overlap_with_ddp
     return hook.zero if is_zeros else None
 
 
 def has_been_in_join(joinable: Any) -> bool:
-    """From the making of an enabled Join until that of the next."""
+    """Returns whether the last `Join` that was made with this joinable was enabled."""
     return bool(joinable._join_config.enable)
 
 
@@ -479,11 +492,12 @@ def note_last_to_join(wrapper: Any, rank: int) -> None:
 
 
 def keep_from_notifying(joinable: Any) -> None:
-    """`Join.notify_join_context` then does nothing for it."""
+    """Makes `Join.notify_join_context` do nothing for this joinable."""
     joinable._join_config = joinable._join_config._replace(is_first_joinable=False)
 
 
 def notify_join(joinable: Any, is_first: bool) -> None:
+    """Calls `Join.notify_join_context` for a joinable that `keep_from_notifying` has silenced."""
     view: Any = SimpleNamespace(
         _join_config=joinable._join_config._replace(is_first_joinable=is_first),
         join_device=joinable.join_device,
@@ -503,14 +517,14 @@ _PRE_HOOKS, _POST_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def outside_transforms(tensor: Tensor) -> Tensor:
-    """The ordinary tensor that `torch.func` has wrapped."""
+    """Returns the ordinary tensor inside one that `torch.func` has wrapped."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
 
 
 def accumulator_of(leaf: Tensor) -> Node:
-    """The node that writes its `.grad`. It lives only while something holds it."""
+    """Returns the node that writes a leaf's `.grad`. It lives only while something holds it."""
     with torch.inference_mode(False), torch.enable_grad():
         # A sparse tensor has no views.
         node: Any = (leaf.view_as(leaf) if leaf.layout is torch.strided else leaf.clone()).grad_fn
@@ -520,7 +534,10 @@ def accumulator_of(leaf: Tensor) -> Node:
 
 
 def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
-    """Returns the handle. A frozen leaf keeps the hook for when it is unfrozen."""
+    """Hooks a leaf before or `after` its `.grad` is written, and returns the handle.
+
+    A frozen leaf keeps the hook for when it is unfrozen.
+    """
     was_trainable, leaf.requires_grad = leaf.requires_grad, True
     try:
         handle = (
@@ -540,7 +557,7 @@ def prepare_for_hooks(leaf: Tensor) -> None:
         hook_leaf(leaf, lambda _: None, after).remove()
 
 
-_brief_hook_numbers = itertools.count(-1, -1)  # torch's own count up from 0.
+_brief_hook_numbers = itertools.count(-1, -1)  # torch numbers its own hooks from 0 upwards.
 
 
 def hook_briefly(
@@ -597,7 +614,7 @@ def queue_callback(callback: Callable[[], None]) -> None:
 
 
 def leaf_being_written() -> Tensor | None:
-    """In a hook on a leaf: that leaf, unless `autograd.grad` only returns its gradient."""
+    """Returns the leaf whose hook is running, or None if `autograd.grad` leaves `.grad` alone."""
     node: Any = current_node()
     try:
         torch._C._will_engine_execute_node(node)
@@ -624,12 +641,12 @@ _is_profiling = _find("autograd._profiler_enabled", lambda: True)
 
 
 def never_compiled(function: Function) -> Function:
-    """Like `torch.compiler.disable`, but without importing the compiler along with us."""
+    """Works like `torch.compiler.disable`, but does not import the compiler along with us."""
     return cast(Function, _disable_dynamo(function))
 
 
 def never_compiled_hook(function: Function) -> Function:
-    """Like `never_compiled`, but it marks the function's code, and so adds no time to a call.
+    """Works like `never_compiled`, but marks the function's code, so a call takes no longer.
 
     The compiler still traces such a function where compiled code calls it.
     """
@@ -659,7 +676,7 @@ _NO_RANGE = nullcontext()
 
 
 def profiled(name: str) -> AbstractContextManager[Any]:
-    """A named range while the profiler runs, and nothing otherwise."""
+    """Returns a context that is a named range while the profiler runs, and else does nothing."""
     if _is_profiling():
         return torch.profiler.record_function(f"lazyreduce.{name}")
     return _NO_RANGE
@@ -669,7 +686,7 @@ def profiled(name: str) -> AbstractContextManager[Any]:
 
 
 def group_store(group: dist.ProcessGroup) -> "dist.Store | None":
-    """The group's own store, or None if the group is unknown or was destroyed."""
+    """Returns the group's own store, or None if the group is unknown or was destroyed."""
     entry = dist.distributed_c10d._world.pg_map.get(group)
     return entry[1] if entry else None
 
@@ -681,7 +698,7 @@ def group_backend(group: dist.ProcessGroup, device_type: str) -> Any:
 def group_timeout(group: dist.ProcessGroup, device_type: str) -> timedelta:
     try:
         return cast(timedelta, group_backend(group, device_type).options._timeout)
-    except (AttributeError, RuntimeError):  # Not every backend tells.
+    except (AttributeError, RuntimeError):  # Not every backend exposes its timeout.
         return dist.default_pg_timeout
 
 
@@ -690,10 +707,10 @@ def all_groups() -> list[dist.ProcessGroup]:
 
 
 def collectives_begun(device_type: str) -> int:
-    """How many collectives this rank has begun so far, in all of torch's groups."""
+    """Counts the collectives that this rank has begun so far, in all of torch's groups."""
     count = 0
     for group in all_groups():
-        # It may have no backend for the device, or one that does not count.
+        # A group may have no backend for the device, or one that does not count.
         with suppress(RuntimeError):
             count += group_backend(group, device_type)._get_sequence_number_for_group()
     return count
@@ -708,7 +725,10 @@ _GLOO_THREADS = 4  # One for each transfer in flight. With two, a link idles bet
 
 
 def gloo_options(interfaces: list[str], address: str | None) -> Any:
-    """Listens on the interfaces; or else on the address; or else on that of the host's name."""
+    """Returns Gloo options to listen on the `interfaces`, or else on the `address`.
+
+    With neither, Gloo listens on the address of the host's name.
+    """
     gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
@@ -719,6 +739,7 @@ def gloo_options(interfaces: list[str], address: str | None) -> Any:
 
 
 def gloo_options_like(backend: Any) -> Any:
+    """Returns Gloo options that listen where an existing Gloo backend does."""
     options = type(backend)._Options()
     options._devices = backend.options._devices
     options._threads = _GLOO_THREADS * len(options._devices)
@@ -729,7 +750,7 @@ _backend_numbers = itertools.count()  # torch tells a process's backends apart b
 
 
 def backend_maker(name: str, ranks: list[int], device: torch.device) -> Callable[..., Any] | None:
-    """What makes a backend of this name from a store, a rank, a size and a timeout.
+    """Returns a function that makes the named backend from a store, rank, size and timeout.
 
     The backend joins these global `ranks`, and serves this rank's `device`.
     """
@@ -774,6 +795,7 @@ def set_gloo_timeout(options: Any, timeout: timedelta) -> None:
 
 @contextmanager
 def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., Any]]]:
+    """Keeps the optimizer's step from running its post-hooks, and yields them to the caller."""
     hooks, optimizer._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks, {}
     try:
         yield list(hooks.values())
@@ -782,7 +804,7 @@ def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., An
 
 
 def all_optimizers() -> list[Optimizer]:
-    """All optimizers of this process, less mere wrappers of one."""
+    """Returns all optimizers of this process, except those that merely wrap another."""
     return _instances_of(Optimizer, "param_groups")
 
 
@@ -790,12 +812,15 @@ _TORCHS_OWN = frozenset(kind for kind in vars(torch.optim).values() if isinstanc
 
 
 def is_torchs_own(optimizer: Optimizer) -> bool:
-    """False for a subclass too, which may step in any way."""
+    """Returns whether the optimizer's class is in `torch.optim`.
+
+    A subclass does not count, since it may step in any way.
+    """
     return type(optimizer) in _TORCHS_OWN
 
 
 def has_optimizer_in_backward(parameter: Tensor) -> bool:
-    """From `_apply_optimizer_in_backward`."""
+    """Returns whether `_apply_optimizer_in_backward` has given this parameter an optimizer."""
     return "_in_backward_optimizers" in vars(parameter)
 
 
@@ -803,7 +828,10 @@ SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
 
 def calling_scaler() -> GradScaler | None:
-    """The scaler whose `step` is on the stack. Only a deprecated protocol hands it over."""
+    """Returns the scaler whose `step` is on the stack.
+
+    A scaler hands itself to the optimizer only by a deprecated protocol.
+    """
     return _caller(GradScaler, "step")
 
 
@@ -813,7 +841,7 @@ def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Optimizer) -> dict[torch.device, Tensor]:
-    """The flags from which `scaler.update` decides, to read or to overwrite."""
+    """Returns the flags from which `scaler.update` decides, to read or to overwrite."""
     state = scaler._per_optimizer_states[id(optimizer)]
     return cast(dict[torch.device, Tensor], state["found_inf_per_device"])
 

@@ -79,7 +79,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _interpreter_flags() -> list[str]:
-    """Such as the -u of torchrun. They may be joined to our own name, as in -um lazyreduce.run."""
+    """Returns the flags that Python was started with, such as the -u of torchrun.
+
+    The last may be joined to our own name, as in `-um lazyreduce.run`.
+    """
     *flags, last = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
     joined = (last.removesuffix("lazyreduce.run") or flags.pop()).removesuffix("m")
     return flags if joined == "-" else [*flags, joined]

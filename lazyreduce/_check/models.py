@@ -1,7 +1,7 @@
 """Small models that are awkward for data parallelism. Each returns its mean loss on some rows.
 
 What a model uses depends on the step and on the rank's role. There are four roles however many
-ranks there are, so that one process can stand in for all of them with four passes.
+ranks there are, so that one process can do the work of all of them in four passes.
 
 Matrix products are in float64, which a GPU never rounds to TF32. That allows a tolerance so tight
 that one wrong rank in thousands shows.
@@ -28,7 +28,7 @@ class Model(nn.Module):
     tolerance = 1e-8  # As a share of the largest change that training makes to a parameter.
 
     def begin_step(self, step: int) -> None:
-        """Runs on every rank, with or without data."""
+        """Changes the model before a step. It runs on every rank, with or without data."""
 
 
 class SkippedExperts(Model):
@@ -84,7 +84,7 @@ class TiedAndTransposed(Model):
 
 
 class LargeTensor(Model):
-    """Has a gradient that is too large to travel in a message or a bucket."""
+    """A model with a gradient that is too large to travel in a message or a bucket."""
 
     title = "large float32 tensor"
     tolerance = 1e-3
@@ -100,7 +100,7 @@ class LargeTensor(Model):
 
 
 class MixedDtypes(Model):
-    """Only two ranks use the bfloat16 part, since a sum over hundreds would be mostly rounding."""
+    """A model with a bfloat16 part. Only two ranks use it: a sum of hundreds is mostly rounding."""
 
     title = "mixed with bfloat16"
     tolerance = 0.1

@@ -46,7 +46,10 @@ def shares_of_ranks(size: int) -> list[Share]:
 
 
 def _optimizer(model: Model) -> torch.optim.Optimizer:
-    """Returns SGD, since Adam hides a wrong scale. Its decay tells zeros from no gradient."""
+    """Returns SGD, since Adam would hide a wrong scale.
+
+    Weight decay makes a gradient of zeros differ from no gradient.
+    """
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
@@ -179,7 +182,10 @@ def _build(kind: type[Model], seed: int) -> Model:
 
 
 def error_of(got: Tensor, wanted: Tensor, origin: Tensor | float = 0.0) -> float:
-    """The largest difference, as a share of how far `wanted` is from `origin`. NaN gives inf."""
+    """Returns the largest difference, as a share of `wanted`'s distance from `origin`.
+
+    NaN gives inf.
+    """
     difference = (got - wanted).abs().max().double()
     if difference == 0:
         return 0.0

@@ -42,7 +42,7 @@ def say(*lines: str) -> None:
 
 
 def summarize(values: Sequence[Hashable]) -> list[str]:
-    """A line for each value that some ranks have; only a few, however many ranks there are."""
+    """Returns a line for each distinct value with the ranks that have it, but only a few lines."""
     holders = ranks_by_value(range(len(values)), values)
     if len(holders) == 1:
         return [str(values[0])]
@@ -56,7 +56,7 @@ _VARIABLES = ("LAZYREDUCE_", "NCCL_", "TORCH_NCCL_", "GLOO_", "OMP_NUM_THREADS")
 
 
 def describe(device: torch.device) -> None:
-    """Prints the description. What needs no sync comes first, in case the first sync fails."""
+    """Prints the ranks' setup. What needs no sync comes first, in case the first sync fails."""
     backend = str(dist.get_backend_config()) if dist.is_initialized() else "none"
     variables = sorted(f"{k}={v}" for k, v in os.environ.items() if k.startswith(_VARIABLES))
     say("lazyreduce check", "")
@@ -102,7 +102,7 @@ def _device_name(device: torch.device) -> str:
 
 
 def _channel_and_transport(device: torch.device) -> dict[str, str]:
-    """How messages and tensors travel. Every rank must call this, as it may open a transport."""
+    """Names how messages and tensors travel. Every rank must call this: it may open a transport."""
     state = state_of(None)
     if state.group.link is None:
         return {"channel": "none", "transport": "none"}

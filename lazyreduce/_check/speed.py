@@ -24,7 +24,7 @@ _BUCKET_MB = 2**-7  # Half a layer, so that no gradient is small enough to be le
 
 
 def measure_overlap(device: torch.device) -> list[str]:
-    """Prints the smallest share of any rank, and returns the problems, the same on every rank."""
+    """Prints the least share that a rank sent early. Returns the problems, equal on all ranks."""
     if count_ranks() == 1:
         say("", "Overlap: a single rank has nothing to send.")
         return []
@@ -64,7 +64,8 @@ def _share_sent_early(device: torch.device) -> float:
 _TIMED_LAYERS = 12
 _STEPS_PER_TURN = 3
 _LEAST_ROUNDS = 3
-# All run the same kernels on the same values, TF32 or not. Only the order of the sum differs.
+# All contenders run the same kernels on the same values, TF32 or not. Only the order of the sum
+# differs.
 _TOLERANCE = 1e-2
 
 _ALONE, _DDP, _VIEWS = "no communication", "torch DDP", "torch DDP, bucket views"
@@ -101,7 +102,7 @@ class _Contender:
 
 
 def compare_with_ddp(device: torch.device, width: int | None, seconds: float) -> list[str]:
-    """Prints a table, and returns the problems. Being slower is not one."""
+    """Prints a table of step times, and returns the problems. Being slower is no problem."""
     width = width or (512 if device.type == "cpu" else 2048)
     rows = max(1, width // 4) if device.type == "cpu" else width
     contenders = _contenders(device, width, rows)

@@ -57,7 +57,7 @@ def _serve() -> None:
 
 
 def finishes(future: "Future[Any]", seconds: float = TICK_SECONDS) -> bool:
-    """Whether the future gets a result or an error within that time."""
+    """Returns whether the future gets a result or an error within that time."""
     return not wait([future], seconds).not_done
 
 

@@ -30,8 +30,8 @@ _REMEMBERED_MESSAGES = 8
 
 
 def to_bytes(contiguous: Tensor) -> bytes:
-    """A CPU tensor's memory as bytes, which torch offers only through NumPy."""
-    start, nbytes, step = contiguous.data_ptr(), contiguous.nbytes, 1 << 30  # It takes a C int.
+    """Returns a CPU tensor's memory as bytes, which torch offers only through NumPy."""
+    start, nbytes, step = contiguous.data_ptr(), contiguous.nbytes, 1 << 30  # A size is a C int.
     pieces = range(0, nbytes, step)
     return b"".join([ctypes.string_at(start + at, min(step, nbytes - at)) for at in pieces])
 
@@ -61,7 +61,10 @@ class _Hop:
         self.bytes_sent = 0
 
     def exchange(self, message: Any, recurring: bool) -> list[Any]:
-        """Returns the message of each sender. Only a `recurring` message sizes later frames."""
+        """Sends `message`, and returns that of each sender.
+
+        Only a `recurring` message changes the size of later frames.
+        """
         body = _encode(message)
         room = max(self._recent_room) if recurring else _LEAST_ROOM
         frames = self._usual_frames
@@ -98,8 +101,9 @@ class Channel:
         self._link = link
         # Both lists go from the bottom of the tree up. A small group has a single, upward hop.
         self._upward: list[_Hop] = []
-        self._downward: list[tuple[_Hop, bool]] = []  # With whether this rank is the sender.
-        # Shared memory sets this. It returns every rank's bytes, or None on all ranks.
+        self._downward: list[tuple[_Hop, bool]] = []  # The flag is set if this rank sends.
+        # The shared-memory transport sets this faster way. It returns every rank's bytes, or None
+        # on all ranks if a message is too long for it.
         self.shortcut: Callable[[bytes], list[Any] | None] | None = None
 
     @property
@@ -109,7 +113,7 @@ class Channel:
         return sum(hop.bytes_sent for hop in self._upward + downward)
 
     def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
-        """See `Group.merge`. Ranks that are in different calls still exchange equal frames."""
+        """Implements `Group.merge`. Ranks in different calls still exchange frames of one size."""
         if not self._upward:
             self._open()
         if self.shortcut and (bodies := self.shortcut(_encode(message))):

@@ -43,7 +43,7 @@ class Work:
         self._finish, self._handle = finish, handle
 
     def has_finished(self) -> bool:
-        """Whether the operation has ended, well or badly. It does not wait."""
+        """Returns whether the operation has ended, well or badly. It does not wait."""
         return self._handle is None or bool(self._handle.is_completed())
 
     def wait(self) -> None:
@@ -110,7 +110,7 @@ class Communicator:
         return self._launch("broadcast", flat, [flat], options)
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Work:
-        """Both tensors have an equal part for each rank."""
+        """Sends each rank its part of `sent`. Both tensors have an equal part for each rank."""
         options = _options(dist.AllToAllOptions, self.is_gloo)
         return self._launch("alltoall_base", sent, received, sent, [], [], options)
 
@@ -121,13 +121,19 @@ class Communicator:
         return self._launch("scatter", received, [received], parts, options)
 
     def gather_to_first(self, received: list[Tensor], sent: Tensor) -> Work:
-        """`received` is empty on all ranks but the first. The wait blocks the host, on NCCL too."""
+        """Gathers `sent` into the first rank's `received`. The other ranks pass an empty list.
+
+        The wait blocks the host, on NCCL too.
+        """
         parts = [received] if received else []
         options = _options(dist.GatherOptions, self.is_gloo, 0)
         return self._launch("gather", sent, parts, [sent], options, blocks_host=True)
 
     def all_gather(self, received: list[Tensor], sent: Tensor) -> Work:
-        """The wait blocks the host, on NCCL too. On Gloo, `all_to_all` takes fewer round trips."""
+        """Gathers `sent` into every rank's `received`.
+
+        The wait blocks the host, on NCCL too. On Gloo, `all_to_all` takes fewer round trips.
+        """
         return self._launch("allgather", sent, [received], [sent], blocks_host=True)
 
     def connect_for(self, numels: list[int], dtype: torch.dtype, device: torch.device) -> None:
@@ -165,7 +171,7 @@ class Communicator:
         return Work(partial(self._order_stream_after, handle, tensor.device, self._queued), handle)
 
     def _launch_on_nccl(self, method: str, tensor: Tensor, launch: Callable[[], Any]) -> Any:
-        """Returns NCCL's handle.
+        """Calls `launch`, and returns NCCL's handle.
 
         NCCL builds its communicator in the first launch, and connects each algorithm when an
         operation or a size first calls for it. Both block with no deadline. So the first launch of
@@ -185,7 +191,10 @@ class Communicator:
     def _order_stream_after(
         self, handle: Any, device: torch.device, queued: nccl.QueuedWork
     ) -> None:
-        """The host does not wait here, so it is torch's NCCL watchdog that keeps the time."""
+        """Makes the current stream wait for a collective.
+
+        The host does not wait here, so it is torch's NCCL watchdog that keeps the timeout.
+        """
         try:
             handle.wait()
             queued.note_awaited(handle, device)
@@ -195,7 +204,7 @@ class Communicator:
 
 @functools.cache
 def _options(kind: type, is_gloo: bool, root: int | None = None) -> Any:
-    """A collective's options. Backends only read them, so one object serves every call."""
+    """Returns a collective's options. Backends only read them, so one object serves every call."""
     options = kind()
     if root is not None:
         options.rootRank = root

@@ -24,7 +24,7 @@ LOG_EVERY_SECONDS = 60.0
 
 # A rank that has finished its last call may exit while its data is still on the way to us.
 _EXIT_GRACE_SECONDS = 5.0
-# A data loader's workers hold a dead rank's Gloo connections open until they notice, within 5 s.
+# A data loader's workers hold a dead rank's Gloo connections open for up to 5 s, until they exit.
 _ORPHAN_SECONDS = 10.0
 _INTACT = "The weights are intact: you can still save them, and then restart the job."
 _RESTART = "Do not save them; restart the job from its last checkpoint."
@@ -73,7 +73,7 @@ class Backends:
         return self._borrowed_gloo | {"cpu"} if has_messages else self._borrowed_gloo
 
     def departed(self) -> tuple[list[int], Failure | None]:
-        """The neighbours that disconnected without a reason, and the reason of one that gave it."""
+        """Returns the neighbours that disconnected with no reason, and any reason that one gave."""
         if not self.subgroups:
             return self.disconnected_from_process_group(), None
         gone = {rank: text for sub in self.subgroups for rank, text in sub.departed().items()}
@@ -82,7 +82,7 @@ class Backends:
         return silent, Failure.decode(reason) if reason else None
 
     def disconnected_from_process_group(self) -> list[int]:
-        """The ranks that the process group's Gloo has lost. It probes them all, which is slow."""
+        """Returns the ranks that the process group's Gloo has lost. Probing them all is slow."""
         for device_type in self.borrowed_gloo:
             return gloo.disconnected(self._backend_for(device_type), self._peers)
         return []
@@ -224,7 +224,7 @@ class Watchdog:
         return None
 
     def _time_allowed(self) -> tuple[float, float]:
-        """The timeout, and after how many seconds to hold the roll call that explains it."""
+        """Returns the timeout, and after how long to hold the roll call that explains it."""
         if gloo.TAKES_TIMEOUT_PER_CALL or not (self.is_connected and self._backends.borrowed_gloo):
             return self.timeout, self.timeout
         # Gloo's own timeout closes every connection, after which all ranks would look dead.
@@ -253,7 +253,7 @@ class Watchdog:
         return announced or (self._death_of(dead) if dead else None)
 
     def _find_departed(self) -> tuple[list[int], Failure | None]:
-        """The neighbours that have died or exited, and why a rank gave up, if one has."""
+        """Returns the neighbours that have died or exited, and why a rank gave up, if one has."""
         if self.failure is not None:  # Another thread has given up, and closed our connections.
             return [], self.failure
         dead, reason = self._backends.departed()

@@ -1,4 +1,4 @@
-"""The Gloo groups of the private channel, and the things for which Gloo has no interface.
+"""Builds the Gloo groups of the private channel, and polls, probes and aborts Gloo backends.
 
 Gloo connects every pair of a group's ranks. So a few ranks share one Gloo group, and many form a
 tree of subgroups. Consecutive ranks, which are usually on one host, make a subgroup whose first
@@ -40,7 +40,7 @@ def finishes(work: Any) -> bool:
 
 
 def disconnected(backend: Any, peers: Iterable[int]) -> list[int]:
-    """The peers whose connection has closed. Gloo refuses a receive from such a peer at once."""
+    """Returns the peers whose connection has closed. Gloo refuses a receive from those at once."""
     closed = []
     for peer in peers:
         try:
@@ -91,7 +91,7 @@ def needs_tree(size: int) -> bool:
 
 
 def places_of(rank: int, size: int) -> list[Place]:
-    """The subgroups that a rank is in, from the bottom up. It leads all but perhaps the last."""
+    """Returns the subgroups that a rank is in, bottom up. It leads all but perhaps the last."""
     places, stride = [], 1
     while stride < size and rank % stride == 0:
         span = stride * FAN_OUT
@@ -124,7 +124,7 @@ class Subgroup:
         self.backend.barrier().wait()
 
     def departed(self) -> dict[int, str]:
-        """The reason of each group rank whose connection has closed; empty if it sent none."""
+        """Returns the reason of each group rank whose connection has closed; "" if it sent none."""
         closed = disconnected(self.backend, self.place.peers)
         # A reason that arrived only in part lacks its final line break, and is dropped.
         texts = {peer: self._reasons[peer].value.rpartition(b"\n")[0] for peer in closed}

@@ -30,7 +30,7 @@ class Group:
         self.ranks = link.ranks if link else [own_rank]  # The global rank of each group rank.
         self.channel = Channel(link) if link else None
         self._raised_by_all: int | None = None  # The id of the error from `on_all_ranks`.
-        # The `EarlyTransfers` of overlap, which each agreement catches up on.
+        # Overlap's `EarlyTransfers`. Each agreement makes all ranks start the same ones.
         self.early: Any = None
 
     # Messages
@@ -50,7 +50,7 @@ class Group:
         return messages
 
     def failures(self, reason: str | None) -> dict[int, str]:
-        """Each rank passes why it has failed, or None. Returns the reasons by global rank."""
+        """Returns each failed rank's reason, by global rank. A rank that is well passes None."""
         own = [(self.ranks[self.rank], reason)] if reason else []
         return dict(self._merge(own, _concatenate, recurring=False))
 
@@ -105,7 +105,10 @@ class Group:
 
     @contextmanager
     def overwriting_weights(self) -> Iterator[None]:
-        """Inside, a PeerError does not say that the model's weights are intact."""
+        """Marks a block that writes to the parameters.
+
+        A PeerError inside the block does not say that they are intact.
+        """
         if self.link is None:
             yield
             return
@@ -117,12 +120,12 @@ class Group:
     # Backends
 
     def prefer_device(self, device: torch.device) -> None:
-        """Says where the parameters are. Without a private channel, messages travel there."""
+        """Records the parameters' device. Without a private channel, messages travel on it."""
         if self.link and device.type != "cpu" and device.type in self.link.backends.names:
             self.link.backends.device = device
 
     def backend_for(self, device: torch.device) -> str | None:
-        """The name of the process group's backend for that device. None if the rank is alone."""
+        """Names the process group's backend for the device. Returns None if the rank is alone."""
         return self.link.backends.names.get(device.type) if self.link else None
 
     def uses_nccl_for(self, device: torch.device) -> bool:

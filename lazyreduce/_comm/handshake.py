@@ -33,7 +33,7 @@ CONNECT_SECONDS = 10.0
 
 # Beside its connections, a Gloo device holds a listener, an event loop and a pipe.
 _DESCRIPTORS_PER_DEVICE = 6
-# For what other threads open meanwhile.
+# Other threads may open this many files while the channel connects.
 _SPARE_DESCRIPTORS = 16
 # Linux's requests for an interface's flags and address, and the flag of one that is running.
 _GET_FLAGS, _GET_ADDRESS, _RUNNING = 0x8913, 0x8915, 0x40
@@ -44,7 +44,7 @@ class _NoPrivateChannel(Exception):
 
 
 def peek(store: dist.Store, key: str) -> str:
-    """A key's value, or an empty string. `Store.get` would wait for a missing key."""
+    """Returns a key's value, or "" for a missing key, for which `Store.get` would wait."""
     return store.get(key).decode() if store.check([key]) else ""
 
 
@@ -56,16 +56,17 @@ def wants_private_channel() -> bool:
 
 
 class Handshake:
-    """The methods block until all ranks are there. Run them in the background.
+    """The steps by which the ranks meet in the store, and open the private channel.
 
-    Setting `cancelled` makes them raise.
+    A step blocks until all ranks are there, so run it in the background. Setting `cancelled` makes
+    it raise.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, cancelled: threading.Event) -> None:
         self._store, self._rank, self._size, self._cancelled = store, rank, size, cancelled
 
     def open_private_channel(self, prefix: str, wanted: bool, beside_nccl: bool) -> list[Subgroup]:
-        """This rank's subgroups, or an empty list unless every rank wants and gets the channel."""
+        """Returns this rank's subgroups, or none unless every rank wants and gets the channel."""
         store = dist.PrefixStore(prefix, self._store)
         address = None
         if wanted:
@@ -105,7 +106,7 @@ class Handshake:
         )
 
     def fresh_prefix(self) -> str:
-        """A prefix of the store that no earlier run has used, the same on all ranks.
+        """Returns a prefix of the store that no earlier run has used, the same on all ranks.
 
         The store may hold a prefix from before a restart. So each rank posts a random token under
         the one that it finds, and accepts that prefix only once rank 0 has echoed the token.
@@ -133,7 +134,7 @@ class Handshake:
         return prefix
 
     def absent(self) -> list[int]:
-        """The ranks for which `fresh_prefix` is waiting."""
+        """Returns the ranks for which `fresh_prefix` is waiting."""
         store, prefix = self._store, peek(self._store, "prefix")
         others = range(1, self._size) if prefix else ()
         return [rank for rank in others if not store.check([f"{prefix}/here/{rank}"])] or [0]
@@ -203,15 +204,16 @@ class Handshake:
 
 
 def chosen_interfaces() -> list[str]:
-    """The interfaces in GLOO_SOCKET_IFNAME. Like torch, it ignores a one-character value."""
+    """Returns the interfaces in GLOO_SOCKET_IFNAME. As in torch, one character is ignored."""
     names = os.environ.get("GLOO_SOCKET_IFNAME", "")
     return [name for name in names.split(",") if name] if len(names) > 1 else []
 
 
 def address_chosen_for_nccl() -> str | None:
-    """The IPv4 address of the first interface that NCCL_SOCKET_IFNAME admits, as NCCL takes it.
+    """Returns the IPv4 address of the first interface that NCCL_SOCKET_IFNAME admits.
 
-    The variable lists prefixes. A leading `^` excludes them, and `=` makes them whole names.
+    The variable is read as NCCL reads it. It lists prefixes. A leading `^` excludes them, and `=`
+    makes them whole names.
     """
     choice = os.environ.get("NCCL_SOCKET_IFNAME", "")
     if len(choice) < 2 or sys.platform != "linux":
@@ -226,7 +228,7 @@ def address_chosen_for_nccl() -> str | None:
 
 
 def _running_interfaces() -> dict[str, str]:
-    """The IPv4 address of each running interface, by name, in the kernel's order."""
+    """Returns the IPv4 address of each running interface, by name, in the kernel's order."""
     import fcntl
 
     found = {}
@@ -241,14 +243,14 @@ def _running_interfaces() -> dict[str, str]:
 
 
 def address_towards_store(store: dist.Store) -> str | None:
-    """This host's address on its route to the store, or None if the store is not a TCPStore."""
+    """Returns this host's address on its route to the store, or None if that is no TCPStore."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     return address_towards(store.host) if isinstance(store, dist.TCPStore) else None
 
 
 def address_towards(host: str) -> str | None:
-    """This host's address on its route to another. Connecting a datagram socket sends nothing."""
+    """Returns this host's address on its route to `host`. The datagram socket sends nothing."""
     with contextlib.suppress(OSError):
         # Gloo needs all ranks in one family, so all try IPv4 first.
         for family, kind, _, _, target in sorted(

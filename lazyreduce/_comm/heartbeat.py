@@ -130,7 +130,7 @@ class Heartbeat:
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
-        """Inside, the other ranks are told that this rank is here and waits for them."""
+        """Tells the other ranks, while the block runs, that this rank waits for them."""
         Heartbeat._waiting.append(self)
         try:
             yield
@@ -138,7 +138,7 @@ class Heartbeat:
             Heartbeat._waiting.remove(self)
 
     def statuses(self) -> list[str] | None:
-        """What each rank has posted last, or None if the store is silent."""
+        """Returns what each rank has posted last, or None if the store does not answer."""
         store, keys = self._raw_store, [f"status/{rank}" for rank in range(self._size)]
 
         def read() -> list[str]:
@@ -149,7 +149,7 @@ class Heartbeat:
         return self.store.ask(read)
 
     def announced_failure(self) -> Failure | None:
-        """Why another rank gave up, if one has."""
+        """Returns why another rank gave up, if one has."""
         return self._unless_stale(self.store.read("failure"))
 
     def announce(self, failure: Failure, *, repeat: bool) -> Failure:
@@ -198,13 +198,13 @@ class Heartbeat:
 
 
 class RollCall:
-    """Names the ranks that keep this one waiting. It goes on with that wait, `poll`, meanwhile."""
+    """Finds the ranks that keep this one waiting, and meanwhile goes on calling `poll`."""
 
     def __init__(self, heartbeat: Heartbeat, rank: int, ranks: list[int], poll: Poll) -> None:
         self._heartbeat, self._rank, self._ranks, self._poll = heartbeat, rank, ranks, poll
 
     def run(self) -> Failure | None:
-        """A line for each kind of absence, and the silent ranks; or None if the wait has ended."""
+        """Returns a line for each kind of absence, and the silent ranks; None if the wait ends."""
         return self._run_shared() if gloo.needs_tree(len(self._ranks)) else self._run_alone()
 
     def _run_alone(self) -> Failure | None:
@@ -226,7 +226,7 @@ class RollCall:
         return Failure(text, tuple(sorted(grouped.get(_NO_SIGN, ()))))
 
     def _run_shared(self) -> Failure | None:
-        """One rank claims the roll call and posts its result. Another takes over if it stalls.
+        """Lets one rank hold the roll call and post its result. Another takes over if it stalls.
 
         If every rank read every status, the store's load would grow with the square of the ranks.
         """

@@ -77,7 +77,7 @@ class Link:
         watchdog.is_connected = True
 
     def communicator_for(self, device_type: str) -> Communicator | None:
-        """The communicator that carries such tensors between all ranks, if there is one."""
+        """Returns the communicator that carries such tensors between all ranks, if there is one."""
         if device_type == "cpu" and self.carries_cpu_privately:
             return self.levels[0].communicator
         if device_type not in self._on_process_group and device_type in self.backends.names:
@@ -88,7 +88,7 @@ class Link:
         return self._on_process_group.get(device_type)
 
     def communicator_for_bytes(self) -> tuple[Communicator, torch.device]:
-        """A communicator of all ranks for data of the host's, and the device to put the data on."""
+        """Returns a communicator of all ranks for bytes, and the device to put the bytes on."""
         kind = "cpu" if self.carries_cpu_privately else self._message_device_type
         communicator = self.communicator_for(kind)
         assert communicator is not None
@@ -123,11 +123,11 @@ class Link:
         return Communicator(backends.second_nccl[-1], self.watchdog, backends.queued)
 
     def wait_for_future(self, future: "Future[Result]") -> Result:
-        """The result of a function from `in_background` that depends on the other ranks."""
+        """Waits under the watchdog for a function from `in_background`, and returns its result."""
         return cast(Result, self.watchdog.wait(partial(finishes, future), future.result))
 
     def wait_for_hook(self, future: Any) -> Any:
-        """The value of a torch future for collectives that the program's own code has started."""
+        """Waits under the watchdog for a communication hook's future, and returns its value."""
         for device_type in self.backends.names:  # A failure must release those collectives too.
             self.backends.borrow(device_type)
         # The future's own wait cannot be interrupted, and its error names no rank.
@@ -146,7 +146,7 @@ class Link:
             self.watchdog.exit_barrier.arrive()
 
     def wait_for_others_to_exit(self) -> None:
-        """Call this after `announce_exit`, and before aborting a healthy NCCL."""
+        """Waits until all ranks have called `announce_exit`, so that NCCL can be aborted safely."""
         if self.watchdog.exit_barrier and self.watchdog.failure is None:
             self.watchdog.exit_barrier.wait(
                 has_lost_a_rank=lambda: bool(self.backends.departed()[0]),
@@ -168,5 +168,5 @@ class Link:
 
 
 def has_uncaught_exception() -> bool:
-    """Whether the interpreter is exiting because of an exception."""
+    """Returns whether the interpreter is exiting because of an exception."""
     return hasattr(sys, "last_value")

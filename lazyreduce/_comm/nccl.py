@@ -1,4 +1,4 @@
-"""What NCCL needs and Gloo does not. "NCCL" stands for any backend that queues work on a device.
+"""Launches, tracks and aborts NCCL's work. "NCCL" means any backend that queues work on a device.
 
 On such a backend, `wait` orders a stream and does not block the host, so the optimizer's step is
 queued behind the collective. If a peer is lost, the device stands still until the backend is
@@ -18,7 +18,7 @@ from .. import _torch
 from .background import comes_true, finishes, in_background
 from .heartbeat import Heartbeat
 
-# Before an abort, the time for the kernels of a healthy backward pass that the host is ahead of.
+# Before an abort, how long the device gets to finish the kernels that the host has queued.
 DRAIN_SECONDS = 5.0
 # Even an abort can wait for the host's other ranks, or for a CUDA graph to be freed.
 ABORT_SECONDS = 10.0
@@ -29,22 +29,22 @@ EXIT_LINGER_SECONDS = 5.0
 
 
 def is_like_nccl(backend_name: str) -> bool:
-    """False for Gloo and MPI, whose `wait` blocks until the result is there."""
+    """Returns whether a backend queues its work. Gloo and MPI block until the result is there."""
     return backend_name not in ("gloo", "mpi")
 
 
 def backend_names_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """The name of the group's backend for each device type, such as {"cuda": "nccl"}."""
+    """Names the group's backend for each device type, such as {"cuda": "nccl"}."""
     return dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
 
 def backends_in_use() -> set[str]:
-    """The names of the backends of all process groups in this process."""
+    """Returns the names of the backends of all process groups in this process."""
     return {name for group in _torch.all_groups() for name in backend_names_of(group).values()}
 
 
 def current_stream(device: torch.device | None) -> Any:
-    """The device's current stream, or None if it has no streams."""
+    """Returns the device's current stream, or None if it has no streams."""
     if device is None or device.type == "cpu":
         return None
     has_streams = hasattr(getattr(torch, device.type, None), "Stream")
@@ -85,7 +85,7 @@ class QueuedWork:
         self._not_awaited.add(handle)
 
     def note_awaited(self, handle: Any, device: torch.device) -> None:
-        """Call this after `handle.wait()`, with the same stream still current."""
+        """Stops holding a handle. Call it after `handle.wait()`, with the same stream current."""
         if self.add_current_stream(device) or handle.is_completed():
             self._last_awaited.pop(device, None)
         else:
@@ -136,7 +136,7 @@ class ExitBarrier:
             self._add("ended", 1)
 
     def first_to_arrive(self) -> list[int]:
-        """The group rank that arrived first, if any has. A call would wait for it in vain."""
+        """Returns the group rank that arrived first, if any. A call would wait for it in vain."""
         rank = self._store.read(f"{self._prefix}/first-ended")
         return [int(rank)] if rank else []
 

@@ -26,12 +26,15 @@ class Transports:
         self._second: dict[str, Communicator | None] = {}  # None where opening one has failed.
 
     def choose(self, device_types: Iterable[str], choice: str) -> dict[str, Transport]:
-        """A transport for each device type, or none if the rank is alone. All ranks must ask."""
+        """Returns a transport for each device type; none if the rank is alone.
+
+        Every rank must call this, since it may open a transport.
+        """
         link = self._group.link
         return {kind: self._choose(link, kind, choice) for kind in device_types} if link else {}
 
     def second(self, device: torch.device, choice: str) -> Communicator | None:
-        """The communicator that carries transfers while backward runs, if there can be one.
+        """Returns the communicator for transfers while backward runs, or None if there is none.
 
         Every rank must call this, at a point where no collective of the program's is under way.
         Tensors that go through shared memory get none. That transport keeps a core busy, so

@@ -1,6 +1,6 @@
-"""The class that takes the place of torch's DDP, and the switch that makes torch's build ours."""
+"""Our replacement for torch's DDP class, and the switch that makes torch's class build it."""
 
-# Files of format 1 look for the class in this package.
+# Wrappers that were saved in format 1 (see `_stored.py`) look for the class in this package.
 from .module import DistributedDataParallel
 
 __all__ = ["DistributedDataParallel"]

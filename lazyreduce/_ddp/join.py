@@ -79,10 +79,10 @@ class Announcer:
         self._forwards_since_event += 1
 
     def after_forward(self, follower: int, awaits_backward: bool) -> None:
-        """Does nothing, unless joined ranks wait in torch's loop."""
+        """Does nothing here. `TorchLoopAnnouncer` overrides it."""
 
     def before_backward(self) -> None:
-        """Does nothing, unless joined ranks wait in torch's loop."""
+        """Does nothing here. `TorchLoopAnnouncer` overrides it."""
 
     def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Meeting | None:
         """Tells the joined ranks of an event of this active rank's, and waits for all ranks.
@@ -256,7 +256,7 @@ class ModelJoinHook(JoinHook):
             share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
 
     def _match_accumulated_gradients(self, state: GroupState, options: Options) -> None:
-        """Makes a joined rank keep the last sync's result just where the active ranks have kept it.
+        """Makes a joined rank keep the last sync's result only where the active ranks have.
 
         When they accumulate onto that result, averaging it again leaves it as it is only if every
         rank brings it.

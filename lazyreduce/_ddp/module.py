@@ -159,7 +159,7 @@ class DistributedDataParallel(TorchMembers):
         self.forward_sync_buffers = value
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As in torch, `hook(state, bucket)` reduces the dense gradients; here after backward."""
+        """Has `hook(state, bucket)` reduce the dense gradients, as in torch, but after backward."""
         self._options = with_comm_hook(self._options, state, hook)
 
     def _current_options(self) -> Options:
@@ -276,7 +276,7 @@ class DistributedDataParallel(TorchMembers):
     # Uneven inputs.
 
     def join(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes torch's arguments. Ranks that leave the block early go on serving the others."""
+        """Returns torch's `Join`, in which ranks that finish early go on serving the others."""
         return super().join(*args, **kwargs) if dist.is_initialized() else nullcontext()
 
     def join_hook(self, **kwargs: Any) -> ModelJoinHook:

@@ -39,8 +39,8 @@ _replaced: dict[str, tuple[Any, Any]] = {}  # Methods of torch's class: the old 
 def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> "Switch":
     """Makes torch's `DistributedDataParallel` and its subclasses build lazyreduce's wrapper.
 
-    It holds from the call on, whatever was imported before, and in the Python processes that this
-    one starts. Call it on every rank, before the program wraps its model.
+    The switch holds from the call on, whatever was imported before, and in the Python processes
+    that this one starts. Call it on every rank, before the program wraps its model.
 
     Each wrapper is given `overlap` and the options of `sync`. A call under another switch adds its
     options to those of that one. Raises RuntimeError if it comes too late for some wrapper.
@@ -62,7 +62,7 @@ def inherit(options: Mapping[str, Any], unused_warning: UnusedWarning | None) ->
 
 
 class Switch:
-    """What `patch` returns. Call `undo`, or use it as a context manager."""
+    """An active `patch`. Call `undo` to end it, or use it as a context manager."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Switch:
         _update_class_and_environment()
 
     def undo(self) -> None:
-        """From now on torch's class builds torch's wrappers. Those that exist stay as they are."""
+        """Makes torch's class build torch's wrappers again. Existing wrappers stay as they are."""
         self._end(has_failed=False)
 
     def _end(self, has_failed: bool) -> None:
@@ -142,7 +142,10 @@ def _has_foreign_constructor() -> bool:
 
 
 def _has_fork_server() -> bool:
-    """A fork server's children get the environment of the time when the server was started."""
+    """Returns whether multiprocessing's fork server is running.
+
+    Its children get the environment of the time when it was started.
+    """
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     return getattr(server, "_forkserver_pid", None) is not None
 
@@ -179,7 +182,7 @@ def _replace(name: str, replacement: Callable[..., None]) -> None:
 
 
 def _build_wrapper(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
-    """The constructor of torch's class under the switch."""
+    """Serves as the constructor of torch's class while a switch is on."""
     options = _active_options()
     if lost := [name for name, value in options.items() if value == _LEFT_IN_PARENT]:
         raise RuntimeError(
@@ -231,9 +234,10 @@ class _Switched(module.DistributedDataParallel):
 
 
 class _EqualToTorchs(ABCMeta):
-    """Many scripts find a wrapper by `type(model) in (DataParallel, DistributedDataParallel)`.
+    """A metaclass that makes our class compare equal to torch's.
 
-    A subclass cannot have this: the compiler finds `super()` by equality, and would never end.
+    Many scripts find a wrapper by `type(model) in (DataParallel, DistributedDataParallel)`. A
+    subclass must not be equal: the compiler finds `super()` by equality, and would never end.
     """
 
     def __eq__(cls, other: object) -> bool:
@@ -272,7 +276,7 @@ def switched_class(asked_for: type) -> type:
 
 
 def _pickle_switched_class(kind: Any) -> Any:
-    """A class that the program has derived from a wrapper's type is stored by its own name."""
+    """Tells pickle how to store our class. A program's subclass of it is stored by name."""
     return (switched_class, (TorchDDP,)) if kind is DistributedDataParallel else kind.__qualname__
 
 
@@ -309,7 +313,10 @@ def _encode(value: Any) -> Any:
 
 
 def _repair_python_path() -> None:
-    """Warns if the program has overwritten PYTHONPATH. Removing our variable is deliberate."""
+    """Restores our folder, with a warning, if the program has overwritten PYTHONPATH.
+
+    A program that has removed our variable meant to, and is left alone.
+    """
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     if _active and os.environ.get(VARIABLE) and FOLDER not in paths:
         logger.warning(

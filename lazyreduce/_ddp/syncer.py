@@ -1,4 +1,4 @@
-"""The class's sync at the end of a backward pass. All of the class's use of overlap is here."""
+"""Runs the sync of the DDP class at the end of a backward pass, with or without overlap."""
 
 import weakref
 from collections.abc import Callable, Iterable
@@ -48,12 +48,13 @@ class Syncer:
     def __init__(self, overlaps: bool) -> None:
         self.overlaps = overlaps
         self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
-        self.tracker: Tracker | None = None  # Makes the table notice a sum that is synced twice.
+        self.tracker: Tracker | None = None  # Lets the table detect a sum that is synced twice.
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self._forecast: Forecast | None = None
-        self._is_too_small = False  # As of the last sync, so all ranks have the same.
+        # Whether the model was too small to overlap in the last sync. All ranks agree on that.
+        self._is_too_small = False
         self._buffer_futures: list[Any] = []
 
     @property
@@ -83,7 +84,7 @@ class Syncer:
                 self._overlap = weakref.ref(pending.overlap)
 
     def may_be_sending(self) -> bool:
-        """Whether the group's early buckets are this module's. All ranks answer alike."""
+        """Returns whether the group's early buckets are this module's. All ranks answer alike."""
         if self._forecast is None or (early := state_of(self._options.group).group.early) is None:
             return False
         return early.forecast is self._forecast and bool(early.buckets)
@@ -167,7 +168,7 @@ def check_before_first_backward(
 
 
 def _refuse_lost_gradients(lost: set[int], inventory: Inventory) -> None:
-    """`lost` has the ids of the parameters whose gradient this pass wrote, and which is gone."""
+    """Raises if a gradient that this pass wrote is gone. `lost` has those parameters' ids."""
     if found := [i for i, parameter in enumerate(inventory.parameters) if id(parameter) in lost]:
         raise RuntimeError(
             "an optimizer or a hook used up gradients inside backward, before the sync. "

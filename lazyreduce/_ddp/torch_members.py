@@ -1,4 +1,4 @@
-"""The members of torch's DDP that subclasses, frameworks and scripts reach for, most private.
+"""The members of torch's DDP, mostly private, that subclasses, frameworks and scripts use.
 
 They translate torch's names into the methods of our class, which derives from `TorchMembers`.
 tests/api/test_ddp_members.py lists every member of torch's class, and what becomes of it.
@@ -79,7 +79,10 @@ class _Logger:
 
 
 class _NeverRebuilt:
-    """ZeroRedundancyOptimizer's hook steps only once buckets are rebuilt, which ours never are."""
+    """A value of `_has_rebuilt_buckets` that raises when it is tested.
+
+    ZeroRedundancyOptimizer's hook steps only once buckets are rebuilt, which ours never are.
+    """
 
     def __bool__(self) -> NoReturn:
         raise NotImplementedError(
@@ -88,7 +91,10 @@ class _NeverRebuilt:
 
 
 def _call(module: Any, inputs: Any, kwargs: Any) -> Any:
-    """The compiler begins a graph here. It would pass over a `forward` that is torch's own."""
+    """Calls the module from a frame of ours, at which the compiler can begin a graph.
+
+    The compiler would pass over a `forward` that is torch's own.
+    """
     return module(*inputs, **kwargs)
 
 

@@ -50,10 +50,12 @@ class Trigger:
         self._wrapper, self._syncer = weakref.ref(wrapper), syncer
         self._module: Callable[[], nn.Module | None] = _nothing
         self._parameter_hooks = ModelHooks(self._parameter_written)
-        # By the leaf's id. Only the leaf holds its hook, so the entry goes with the leaf.
+        # The hooks on returned leaves, by the leaf's id. Only a leaf holds its hook, so an entry
+        # ends with its leaf.
         self._leaf_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._arming_thread: int | None = None  # Calls in other threads raise no doubt.
-        self._has_called_module = self._has_run_in_no_sync = False  # Since the arming.
+        # What the program has done since the wrapper was last armed.
+        self._has_called_module = self._has_run_in_no_sync = False
         self._stop_watching_calls: Callable[[], None] = _nothing
         # The running backward pass, and this model's record in it.
         self._pass: Callable[[], _BackwardPass | None] = _nothing
@@ -118,7 +120,10 @@ class Trigger:
             self._has_called_module |= self._has_trainable_parameter()
 
     def _hook_returned_leaf(self, leaf: Tensor) -> None:
-        """Hooks an output such as a zero for an empty batch. It may live on, so it counts once."""
+        """Hooks an output that is a leaf, such as a zero for an empty batch.
+
+        The leaf may outlive the step, so its hook runs only once.
+        """
         if id(leaf) in self._leaf_hooks:
             return
         weak_self = weakref.ref(self)
@@ -177,7 +182,7 @@ class Trigger:
             pending.written.append(parameter)
 
     def _accumulates_in_no_sync(self) -> bool:
-        """Whether this pass and a forward since the arming both run in `no_sync()`.
+        """Returns whether this pass and a forward since the arming both run in `no_sync()`.
 
         Such a pass must not wait, since the arming may have been one rank's validation.
         """
@@ -242,7 +247,10 @@ class Trigger:
         self._syncer.finish(pending)
 
     def defer_to_outer_pass(self, inner: PendingSync, next_nodes: list[Any]) -> None:
-        """Only a hook can enter the outer pass, so one waits on each node that it runs next."""
+        """Leaves the sync of a checkpoint's inner pass to the pass around it.
+
+        Only a hook can enter the outer pass, so one waits on each node that it runs next.
+        """
 
         @_torch.never_compiled_hook
         def enter_outer_pass(_: Any) -> None:

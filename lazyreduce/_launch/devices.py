@@ -35,7 +35,10 @@ class Gpus:
 
 
 def visible_gpus() -> Gpus | None:
-    """None if there is no GPU, or only one without a backend of its own, such as Apple's."""
+    """Returns the GPUs that this process sees, or None if there are none.
+
+    A GPU without a backend of its own, such as Apple's, does not count.
+    """
     if not torch.accelerator.is_available():
         return None
     accelerator = torch.accelerator.current_accelerator()
@@ -59,7 +62,7 @@ def select(gpus: Gpus | None, index: int | None) -> torch.device:
 
 
 def _identities(device_type: str) -> tuple[str, ...]:
-    """A name for each visible GPU. A launcher may show each task another GPU at index 0."""
+    """Names each visible GPU. An index would not do: each task may see another GPU at 0."""
     describe = getattr(
         torch.get_device_module(device_type), "get_device_properties", lambda _: None
     )
@@ -78,7 +81,7 @@ def _identities(device_type: str) -> tuple[str, ...]:
 
 
 def _numbers_on_host(device_type: str, count: int) -> list[str]:
-    """The GPUs' numbers before any masking, for a driver that gives them no distinct UUIDs."""
+    """Returns the GPUs' numbers before masking, for a driver that gives no distinct UUIDs."""
     masks = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK"
     for mask in (*masks, f"{device_type.upper()}_VISIBLE_DEVICES"):
         if len(listed := os.environ.get(mask, "").replace(",", " ").split()) == count:
@@ -163,12 +166,12 @@ def place(ranks: Sequence[Resources]) -> list[Placement]:
 
 
 def can_use(gpus: Gpus, backend: str) -> bool:
-    """Whether the gradients of a rank whose world has this backend may be on its GPU."""
+    """Returns whether the gradients of a rank whose world has this backend may be on its GPU."""
     return any(_backend_for(gpus.type, name) for name in (backend, "gloo"))
 
 
 def index_for(gpus: Gpus, local_rank: int | None) -> int:
-    """The index of the GPU that a rank takes. Without a local rank it keeps its current one."""
+    """Returns the index of a rank's GPU. Without a local rank, it keeps its current one."""
     return gpus.current if local_rank is None else local_rank % len(gpus.identities)
 
 
@@ -177,7 +180,7 @@ def _gpus_by_rank(ranks: Sequence[Resources]) -> dict[int, Gpus]:
 
 
 def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int, int]:
-    """The GPU of each rank on one host.
+    """Returns the GPU of each rank on one host.
 
     Ranks without a local rank keep their current GPUs, unless two would have the same.
     """
@@ -195,7 +198,7 @@ def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int,
 def _can_torch_guess(
     ranks: Sequence[Resources], indices: dict[int, int], local_ranks: dict[int, int]
 ) -> bool:
-    """Whether torch finds every rank's GPU without `device_id`, which has a price.
+    """Returns whether torch finds every rank's GPU without `device_id`, which has a price.
 
     Its guess is the global rank, or from torch 2.15 the local rank, modulo the number of GPUs.
     With `device_id`, torch 2.7.0 can hang in NCCL's non-blocking mode, and up to 2.14 the ranks
@@ -208,7 +211,7 @@ def _can_torch_guess(
 
 
 def _advice_on_hidden_gpus(ranks: Sequence[Resources], indices: dict[int, int]) -> str | None:
-    """Advice for a failure to connect, if the ranks of some host do not see each other's GPUs.
+    """Returns advice for a failure to connect, if a host's ranks do not see each other's GPUs.
 
     NCCL reaches a GPU that CUDA_VISIBLE_DEVICES hides, but fails if a cgroup denies it.
     """
@@ -236,7 +239,7 @@ def _asked_backend(ranks: Sequence[Resources]) -> str | None:
 
 
 def _obstacles(ranks: Sequence[Resources], indices: dict[int, int]) -> list[str]:
-    """Why the GPUs' own backend cannot be used, a line for each reason."""
+    """Returns a line for each reason why the GPUs' own backend cannot be used."""
     seen = _gpus_by_rank(ranks)
     lines = []
     if without := [rank for rank in range(len(ranks)) if rank not in seen]:
@@ -266,7 +269,7 @@ def _warning(gpus: Gpus, backend: str, obstacles: list[str]) -> str | None:
 
 
 def _backend_names(backend: str) -> list[str]:
-    """The backends in a string such as 'nccl' or 'cpu:gloo,cuda:nccl'."""
+    """Returns the backends in a string such as 'nccl' or 'cpu:gloo,cuda:nccl'."""
     return [part.rpartition(":")[2] for part in backend.split(",")]
 
 

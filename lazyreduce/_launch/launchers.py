@@ -112,7 +112,7 @@ def find_launch(env: Environment = os.environ) -> Launch | None:
 
 
 def has_unjoined_tasks(env: Environment = os.environ) -> bool:
-    """Whether WORLD_SIZE=1 keeps this task apart from others that were started with it."""
+    """Returns whether WORLD_SIZE=1 keeps this task apart from others that were started with it."""
     return env.get("WORLD_SIZE") == "1" and _cluster_launcher(env) is not None
 
 
@@ -121,12 +121,12 @@ def local_rank(env: Environment = os.environ) -> int | None:
 
 
 def first_host(hosts: str) -> str:
-    """The first host of a list in SLURM's syntax, such as `rack[1-2]-gpu[07,09-12],spare`."""
+    """Returns the first host of a SLURM list, such as `rack[1-2]-gpu[07,09-12],spare`."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).split(",")[0]
 
 
 def _cluster_launcher(env: Environment) -> _Launcher | None:
-    """The launcher, other than torchrun, that started this process as one of several."""
+    """Returns the launcher, other than torchrun, that started this process as one of several."""
     for launcher in _CLUSTER_LAUNCHERS:
         if env.get(launcher.mark) and env.get(launcher.rank):
             if launcher is _SRUN and _is_typed_into_a_shell(env):
@@ -139,7 +139,7 @@ def _cluster_launcher(env: Environment) -> _Launcher | None:
 
 
 def _is_typed_into_a_shell(env: Environment) -> bool:
-    """Whether the script was started from a SLURM shell or batch script, and not as a task.
+    """Returns whether the script was started from a SLURM shell or batch script, and not as a task.
 
     `srun -n 4 --pty bash` is a step of four tasks, of which only the first runs anything.
     """
@@ -153,7 +153,7 @@ def _is_typed_into_a_shell(env: Environment) -> bool:
 def _ranks_and_size(
     env: Environment, launcher: _Launcher, size: int
 ) -> tuple[int, int, int | None]:
-    """This task's rank, the job's size, and the local rank if the launcher gives one."""
+    """Returns this task's rank, the job's size, and the local rank if the launcher gives one."""
     rank = _number(env, launcher.rank) or 0
     if not 0 <= rank < size:
         raise RuntimeError(

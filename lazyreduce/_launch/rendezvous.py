@@ -159,7 +159,10 @@ class _Rendezvous:
         self._fresh: dist.Store | None = None
 
     def join(self, mine: Resources) -> tuple[dist.Store, dict[str, Any]]:
-        """Blocks until all ranks are there, so it runs in the background until `cancelled`."""
+        """Waits for all ranks, and returns the group's store and this rank's answer.
+
+        It blocks, so run it in the background. Setting `cancelled` makes it raise.
+        """
         store: Any = dist.PrefixStore(self._handshake.fresh_prefix(), self._store)
         self._fresh = store
         store.set(f"resources/{self._rank}", json.dumps(asdict(mine)))

@@ -1,1 +1,1 @@
-"""The optimizer wrapper."""
+"""The optimizer that `wrap_optimizer` returns, and the sharding of its state."""

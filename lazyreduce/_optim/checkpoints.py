@@ -1,4 +1,4 @@
-"""A sharded optimizer's state, to and from the plain optimizer's `state_dict`."""
+"""Converts a sharded optimizer's state to and from the plain optimizer's `state_dict`."""
 
 import io
 from collections import defaultdict
@@ -105,5 +105,5 @@ def _serialize(state: Any) -> memoryview:
 
 
 def _deserialize(data: memoryview | bytearray, *, is_own: bool) -> Any:
-    """Unpickling can run any code, so bytes from the network may hold only plain values."""
+    """Loads bytes onto the CPU. Another rank's may hold only plain values: pickles run code."""
     return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not is_own)

@@ -1,8 +1,8 @@
 """Guards an optimizer's own methods, such as SAM's `first_step`, which the wrapper forwards.
 
-Only some ranks may call one, so it cannot sync. It is stopped before its first write to a weight if
-that write would differ between the ranks. The check of steps (unsynced.py) cannot do this: such a
-method need not call `step`, so no hook of the optimizer's sees it.
+A program may call such a method on only some ranks, so the method cannot sync. It is stopped before
+its first write to a parameter if that write would differ between the ranks. The check of steps in
+`_reducer/` cannot do this: the method need not call `step`, so no hook of the optimizer's sees it.
 """
 
 import functools
@@ -27,6 +27,8 @@ def has_own_methods(optimizer: Optimizer) -> bool:
 
 
 def guarded(method: Any, scope: Scope, options: Options, sharded: bool) -> Callable[..., Any]:
+    """Wraps `method` so that it raises before a write that would make the replicas differ."""
+
     @functools.wraps(method)
     def run(*args: Any, **kwargs: Any) -> Any:
         state = state_of(options.group)

@@ -1,4 +1,4 @@
-"""A gradient scaler's check for overflow, made for all ranks together."""
+"""Makes a gradient scaler check for overflow on all ranks together."""
 
 import torch
 from torch import Tensor
@@ -38,11 +38,11 @@ def refuse_float16(optimizer: Optimizer) -> None:
 def find_overflow(
     state: GroupState, scaler: GradScaler, optimizer: Optimizer, unscale: bool, transport: str
 ) -> Tensor:
-    """Returns 1 if any rank has an inf or a NaN, or else 0. `scaler.update` goes by this too."""
+    """Returns 1 if any rank has an inf or a NaN, or else 0. `scaler.update` sees the same."""
     if unscale:
         scaler.unscale_(optimizer)
     elif not _torch.has_unscaled(scaler, optimizer):
-        _torch.check_overflow(scaler, optimizer)  # What it found before the sync is void.
+        _torch.check_overflow(scaler, optimizer)  # Its check before the sync no longer holds.
     flags = _torch.overflow_flags(scaler, optimizer)
     found = torch.zeros_like(_torch.current_scale(scaler))
     for flag in flags.values():

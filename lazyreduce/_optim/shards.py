@@ -67,7 +67,7 @@ def check_shardable(optimizer: Optimizer, is_vouched_for: bool) -> None:
 
 
 class StateMessage(NamedTuple):
-    """What a rank says of its share. The masks are of the manifest's parameters."""
+    """What a rank tells the others of its optimizer state. A mask has a bit for each parameter."""
 
     stateful: Holders  # Which ranks hold optimizer state for which parameters.
     expected: Annotated[int, union]  # What had state on some rank of an earlier group.
@@ -90,18 +90,20 @@ class Shards:
     """
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)  # It holds this object, through the hooks.
+        self._optimizer = weakref.ref(optimizer)  # The optimizer's hooks hold this object.
         self.state_is_whole = False
         self._is_stepping = False
         self.loads = 0
         self._last_group: Callable[[], GroupState | None] = lambda: None
-        self._with_state: tuple[list[Tensor], int] = [], 0  # On any rank of that group.
+        # The parameters, and a mask of those that had state on any rank of that group.
+        self._with_state: tuple[list[Tensor], int] = [], 0
         self._had_own_state = False
         self._to_send_back: dict[int, int] = {}
         self._same_strides = False
-        # Each with its gradient's dtype; or, if that was sparse, with an empty one.
+        # The parameters whose gradients `keep_own` has dropped. Each comes with its gradient's
+        # dtype or, if the gradient was sparse, with an empty sparse gradient.
         self._dropped: list[tuple[Tensor, Any]] = []
-        # On the optimizer itself, since the caller may still hold that, or wrap it again.
+        # The hooks go on the plain optimizer, since the caller may still use that, or wrap it anew.
         optimizer.register_state_dict_pre_hook(self._refuse_partial_state, prepend=True)
         optimizer.register_load_state_dict_post_hook(self._loaded_whole)
         optimizer.register_step_pre_hook(self._refuse_unsharded_step)
@@ -122,13 +124,13 @@ class Shards:
             raise RuntimeError(PARTIAL_STATE)
 
     def terms(self) -> dict[str, Any]:
-        # A rank that loads alone keeps its share, and the rest would be lost unnoticed.
+        # A rank that loads alone keeps its share, and the rest would be lost silently.
         return {"shard": True, "calls of load_state_dict": self.loads}
 
     def message(
         self, state: GroupState, inventory: Inventory, verify: Verify = False
     ) -> StateMessage:
-        """Returns this rank's part of an agreement. With `verify`, it is that of a step."""
+        """Returns this rank's part of an agreement. A step passes `verify`, to compare replicas."""
         parameters = inventory.parameters
         strided = [i for i, p in enumerate(parameters) if p.layout is torch.strided]
         for position in overlapping([parameters[i] for i in strided]):
@@ -154,10 +156,10 @@ class Shards:
         wanted: int,
         verify: Verify,
     ) -> None:
-        """Raises if the ranks' settings differ, or the `wanted` weights, which the step overwrites.
+        """Raises if the ranks differ in their settings, or in the parameters of the mask `wanted`.
 
-        Afterwards the replicas would be equal, though mixed from several ranks' edits and learning
-        rates. Every rank must call this.
+        The step overwrites those parameters. Afterwards the replicas would be equal, though mixed
+        from several ranks' edits and learning rates. Every rank must call this.
         """
         if not (replicas := state.replicas).checks_sharded_step(verify):
             return
@@ -207,7 +209,7 @@ class Shards:
         return inventory, {i: owners[i] for i in indices_in(stateful.anywhere)}
 
     def remember(self, state: GroupState, inventory: Inventory, stateful: int) -> None:
-        """Notes which parameters have state on any rank, so that losing some is noticed."""
+        """Records which parameters have state on any rank, to detect a later loss of some."""
         self._last_group, self._with_state = weakref.ref(state), (inventory.parameters, stateful)
         self._had_own_state = bool(self.optimizer.state)
 
@@ -289,7 +291,7 @@ class Shards:
             raise_if_any_failed(state.group, "step", failure, _partly_stepped)
 
         def finish() -> Any:
-            # The drift watch samples again, since only now ought the weights to be equal.
+            # Sample the weights for drift again, since only now ought they to be equal.
             sample_after_step(self.optimizer, parameters_of(self.optimizer))
             for hook in hooks:
                 hook(self.optimizer, (self.optimizer,), {})
@@ -332,7 +334,7 @@ def _shared_groups(optimizer: Optimizer, inventory: Inventory) -> list[dict[str,
 
 
 def _settings_digest(optimizer: Optimizer, inventory: Inventory) -> bytes:
-    """Hashes the settings. Plain ones take a short way, since this runs in every step."""
+    """Hashes the settings. Plain values take a fast path, since this runs in every step."""
     values = [list(map(g.get, optimizer.defaults)) for g in _shared_groups(optimizer, inventory)]
     try:
         return zlib.crc32(marshal.dumps(values, 2)).to_bytes(4, "big")

@@ -146,7 +146,9 @@ class _StepMessage(NamedTuple):
 
 
 class WrappedOptimizer(Optimizer):
-    """Made by `wrap_optimizer`. Other attributes, hooks and state are the wrapped optimizer's.
+    """The optimizer that `wrap_optimizer` returns.
+
+    Its hooks, its state and any attribute not listed here are those of the plain optimizer.
 
     Attributes:
         optimizer: The plain optimizer.
@@ -189,7 +191,7 @@ class WrappedOptimizer(Optimizer):
 
     @never_compiled
     def sync(self, **options: "Unpack[SyncOptions]") -> Report:
-        """Averages the gradients now, on every rank, with these options over the wrapper's.
+        """Averages the gradients now. Call it on every rank. The options override the wrapper's.
 
         `step()` does not send them again unless a backward pass has run or a `.grad` was replaced.
         """
@@ -200,7 +202,10 @@ class WrappedOptimizer(Optimizer):
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """With a closure, each evaluation is synced, and the loss is averaged as the gradients."""
+        """Syncs, clips and steps. Call it on every rank.
+
+        With a closure, each evaluation is synced, and the loss is averaged as the gradients are.
+        """
         is_scaled = vars(self).pop("_scaler_is_calling", False)
         if closure is not None and not is_scaled and self._shards is None:
             return self._step_with(closure, kwargs)
@@ -221,7 +226,7 @@ class WrappedOptimizer(Optimizer):
     def _step_with(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
         evaluated, state = False, state_of(self._options.group)
         if self._options.verify and state.group.size > 1 and not self._has_stepped:
-            # It may move the weights apart, as SAM does, before it calls the closure.
+            # The optimizer may move the weights apart, as SAM does, before it calls the closure.
             state.replicas.pin(collect(state.manifests, self._scope, self._options))
 
         def synced_closure() -> Any:
@@ -362,15 +367,18 @@ class WrappedOptimizer(Optimizer):
         self._tracker.follow_writes()
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the plain optimizer's. With `shard=True` it raises: use `full_state_dict`."""
+        """Returns the plain optimizer's state.
+
+        With `shard=True` it raises: use `full_state_dict`.
+        """
         return self.optimizer.state_dict()
 
     @never_compiled
     def full_state_dict(self) -> dict[str, Any] | None:
-        """Call it on all ranks. The first gets the plain optimizer's `state_dict`, on the CPU.
+        """Returns the plain optimizer's `state_dict`, on the CPU, to the first rank.
 
-        The others get None. It works with and without `shard`, and raises where it would lose
-        another rank's state for excluded parameters.
+        Call it on every rank; the others get None. It works with and without `shard`, and raises
+        where it would lose another rank's state for excluded parameters.
         """
         with self._call("full_state_dict", {}) as state:
             with checking(state.group, "full_state_dict"):
@@ -401,7 +409,7 @@ class WrappedOptimizer(Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FROM_SCALER:
-            # The values are of local gradients; we ask the scaler itself after the sync.
+            # These values describe the local gradients, so we ask the scaler again after the sync.
             vars(self)["_scaler_is_calling"] = True
         elif name in vars(self) or callable(getattr(type(self), name, None)):
             vars(self)[name] = value  # A scheduler patches `step`.
@@ -415,7 +423,7 @@ class WrappedOptimizer(Optimizer):
             delattr(self.optimizer, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A file holds none of our private classes, so that those are free to change."""
+        """Returns a state without our private classes, so that a file does not depend on them."""
         if self._shards:
             raise RuntimeError(PARTIAL_STATE)
         options = {name: getattr(self._options, name) for name in SyncOptions.__annotations__}
