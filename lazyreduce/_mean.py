@@ -18,7 +18,7 @@ from ._reducer.state import GroupState, call
 from ._reducer.values import add_across_ranks
 from ._torch import is_dtensor, never_compiled
 
-_LONE = "the value"  # What errors call a value that is in no dict.
+_SINGLE_VALUE = "the value"  # What errors call a value that is in no dict.
 
 
 def _sums(lists: Sequence[list[float]]) -> list[float]:
@@ -32,10 +32,10 @@ def _common_dtypes(lists: Sequence[list[str]]) -> list[Any]:
 class _Message(NamedTuple):
     """What a rank tells the others. The lists have an item for each value, by sorted name."""
 
-    digest: Annotated[bytes, same]  # Of the names and the shapes.
+    digest: Annotated[bytes, same]  # A hash of the names and the shapes.
     weight: Annotated[float, sum]
-    sums: Annotated[list[float], _sums]  # Of weight times value. They serve where none is a tensor.
-    dtypes: Annotated[list[Any], _common_dtypes]  # Of the results; "" for a number.
+    sums: Annotated[list[float], _sums]  # Weight times value; used where no rank has a tensor.
+    dtypes: Annotated[list[Any], _common_dtypes]  # The results' dtypes; "" for a number.
     accelerator: Annotated[str, max]  # The type of a device that holds a tensor; "" for none.
 
 
@@ -60,12 +60,16 @@ def mean(value: Any, *, weight: float | Tensor = 1, group: GroupArgument = None)
         with checking(state.group, "mean"):
             share = check_number("weight", weight, allow_zero=True)
             is_dict = isinstance(value, Mapping)
-            named = {repr(key): item for key, item in value.items()} if is_dict else {_LONE: value}
+            named = (
+                {repr(key): item for key, item in value.items()}
+                if is_dict
+                else {_SINGLE_VALUE: value}
+            )
             values = {name: _checked(name, named[name]) for name in sorted(named)}
         if state.group.size > 1 or not share:
             note_shared(named.values())
             values = _average(state, values, share)
-    return {key: values[repr(key)] for key in value} if is_dict else values[_LONE]
+    return {key: values[repr(key)] for key in value} if is_dict else values[_SINGLE_VALUE]
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -93,7 +97,10 @@ def _dtype_of(value: Any) -> str:
 
 
 def _average(state: GroupState, values: dict[str, Any], weight: float) -> dict[str, Any]:
-    """Numbers travel in the agreement, and all tensors in one transfer after it."""
+    """Averages the values.
+
+    Numbers travel in the agreement, and tensors in one transfer after it.
+    """
     shapes = {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
     devices = [v.device for v in values.values() if isinstance(v, Tensor) and not v.is_cpu]
     if devices:
@@ -128,7 +135,7 @@ def _average(state: GroupState, values: dict[str, Any], weight: float) -> dict[s
 
 
 def _mismatch(state: GroupState, mine: dict[str, tuple[tuple[int, ...], str]]) -> MismatchError:
-    """`mine` has each value's shape and dtype. Every rank must call this."""
+    """Builds the error from each rank's shapes and dtypes (`mine`). Every rank must call this."""
     everyone, lines = state.group.exchange(mine), []
     for name in sorted({name for theirs in everyone for name in theirs}):
         found = [theirs.get(name) for theirs in everyone]

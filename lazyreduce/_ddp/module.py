@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._comm.meshes import group_of
-from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
+from .._options import CLASS_BUFFER_MODES, Options, SyncOptions, check_choice, parse
 from .._reducer.agreement import checking
 from .._reducer.books import note_replicas
 from .._reducer.comm_hook import CommHook
@@ -159,7 +159,7 @@ class DistributedDataParallel(TorchMembers):
         self.forward_sync_buffers = value
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As in torch, `hook(state, bucket)` reduces the dense gradients; here after backward."""
+        """Has `hook(state, bucket)` reduce the dense gradients, as in torch, but after backward."""
         self._options = with_comm_hook(self._options, state, hook)
 
     def _current_options(self) -> Options:
@@ -276,7 +276,7 @@ class DistributedDataParallel(TorchMembers):
     # Uneven inputs.
 
     def join(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes torch's arguments. Ranks that leave the block early go on serving the others."""
+        """Returns torch's `Join`, in which ranks that finish early go on serving the others."""
         return super().join(*args, **kwargs) if dist.is_initialized() else nullcontext()
 
     def join_hook(self, **kwargs: Any) -> ModelJoinHook:
@@ -338,7 +338,7 @@ def _parameters_of(module: nn.Module) -> list[Tensor]:
 
 def _parse(given: dict[str, Any]) -> Options:
     """Checks the options of `sync`, and `buffers="forward"`, which only the class takes."""
-    buffers = check_choice("buffers", given.get("buffers", "forward"), ("forward", *BUFFER_MODES))
+    buffers = check_choice("buffers", given.get("buffers", "forward"), CLASS_BUFFER_MODES)
     return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 
