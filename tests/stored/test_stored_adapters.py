@@ -1,6 +1,6 @@
 """Files of an optimizer that the Accelerate adapter has prepared."""
 
-import pickle
+import copy
 from pathlib import Path
 
 import pytest
@@ -30,4 +30,6 @@ def test_a_new_file_does_not_name_lazyreduce():
 
     optimizer = LazyReduceAccelerator(cpu=True).prepare(torch.optim.SGD(build().parameters()))
     assert "lazyreduce" in type(optimizer).__module__
-    assert b"lazyreduce" not in pickle.dumps(optimizer)
+    saved = copy.copy(optimizer)  # This goes the way of pickle.
+    assert type(saved) is accelerate.optimizer.AcceleratedOptimizer
+    assert "_coordinator" not in vars(saved) and saved.optimizer is optimizer.optimizer

@@ -110,6 +110,7 @@ class Stream(torch.Stream):
         with races.lock:
             self = super().__new__(cls, stream_id=len(_streams), device_index=0, device_type=kind)
             self.clock, self._polls, self._outer = {}, 0, []
+            self._polled_at = None
             _streams.append(self)
         return self
 
@@ -131,6 +132,8 @@ class Stream(torch.Stream):
         _finish(self.clock)
 
     def query(self):
+        if self._polled_at != _launched:  # Only polls with no kernel between them are a wait.
+            self._polled_at, self._polls = _launched, 0
         self._polls += not _has_finished(self.clock)
         if self._polls >= _SPINS:
             self.synchronize()
