@@ -99,8 +99,12 @@ def _by_hand(reducer: Callable[[list[nn.Parameter]], None], model: nn.Module) ->
 
 
 @cache
-def as_between_hosts() -> dict[str, Any]:
-    """On a group of its own: once a group has opened shared memory, its agreements go there."""
+def as_between_hosts(user: str = "") -> dict[str, Any]:
+    """Returns the options for collectives alone, with one process group for each `user`.
+
+    Once a group has opened shared memory, its agreements go there. And a group overlaps only the
+    model that it expects next, which it cannot foresee among contenders in a shuffled order.
+    """
     return {"transport": "collective", "group": dist.new_group()}
 
 
@@ -114,12 +118,13 @@ def _lazy(model: nn.Module, set_to_none: bool = True, **options: Any) -> Step:
 
 
 def _block(model: nn.Module, **options: Any) -> Step:
-    options = _options(model, **as_between_hosts(), **options)
+    options = _options(model, **as_between_hosts(f"block {options}"), **options)
     return _Loop(model, around_backward=partial(lazyreduce.overlap, model, **options))
 
 
 def _class(model: nn.Module, overlap: bool = True) -> Step:
-    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=overlap, **as_between_hosts()))
+    options = as_between_hosts(f"class {overlap}")
+    return _Loop(lazyreduce.DistributedDataParallel(model, overlap=overlap, **options))
 
 
 def reducers(workload: Workload, device: torch.device) -> dict[str, Contender]:
