@@ -51,8 +51,8 @@ _ON_MANY_TENSORS: dict[str, Switch] = {
     "bucket views": lambda state: mock.patch.object(state.staging, "_buckets", _Forgetful()),
 }
 _ON_A_SMALL_MODEL: dict[str, Switch] = {
-    "inline gradients": lambda state: mock.patch.object(state.inline, "_table", lambda *_: None),
-    "the inline table": lambda state: _uncached(state.inline, "_table"),
+    "inline gradients": lambda state: mock.patch.object(state.inline, "_rows_for", lambda *_: None),
+    "the inline rows": lambda state: _uncached(state.inline, "_rows_for"),
 }
 _IN_SHARED_MEMORY: dict[str, Switch] = {
     "the agreement in shared memory": lambda state: mock.patch.object(
