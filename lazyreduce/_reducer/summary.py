@@ -202,13 +202,14 @@ def _new_tally(group: Group, inventory: Inventory, reduced: int) -> Tally:
     owners = [part for _, part in inventory.scope.parts]
     has_owner = len(owners) == 1 and isinstance(owners[0], Hashable)
     has_owner = has_owner and not isinstance(owners[0], Tensor)
-    by_name, usages = _predecessors.setdefault(owners[0], {}) if has_owner else {}, []
+    by_name, usages = _predecessors.get(owners[0], {}) if has_owner else {}, []
     for spec, record in zip(inventory.manifest.specs, records_of(inventory.parameters)):
         if record.usage is None:
             old = by_name.get(spec.name) or Usage()
             record.usage = Usage(old.counts(), {}, old.histories.copy(), old.is_judged)
-        by_name[spec.name] = record.usage
         usages.append(record.usage)
+    if has_owner:  # Names that are gone are dropped, or a model that keeps changing would leak.
+        _predecessors[owners[0]] = {s.name: u for s, u in zip(inventory.manifest.specs, usages)}
     known = (usage.histories.get(weakref.ref(group)) for usage in usages)
     tally = Tally(group, inventory.keys, next(filter(None, known), None) or History(), reduced)
     for position, usage in enumerate(usages):

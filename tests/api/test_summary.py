@@ -405,3 +405,12 @@ def test_a_probe_of_many_buffers_adds_no_round_trip():
     with mock.patch.object(_Hop, "_send", autospec=True, side_effect=_Hop._send) as sent:
         train(model, 140)
     assert sent.call_count == 140
+
+
+def test_nothing_is_kept_of_a_parameter_that_has_left_the_model():
+    model = nn.ParameterDict()
+    for step in range(30):
+        model.clear()
+        model[f"added{step}"] = torch.zeros(1)
+        lazyreduce.sync(model)
+    assert list(lazyreduce._reducer.summary._predecessors[model]) == ["added29"]

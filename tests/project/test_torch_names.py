@@ -165,6 +165,7 @@ class Doubling(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_watched_module_can_be_scripted():
     _torch.watch_calls(module := Doubling(), lambda: None)
     _torch.hide_watchers_from_script(module)
