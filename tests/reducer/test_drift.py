@@ -191,7 +191,8 @@ def load_through_data(device):
 @on_ranks(2)
 def test_a_sharded_step_finds_an_edit_to_a_weight_that_is_stepped_only_later():
     model = mlp(4, 4, 4)
-    loop = Loop(model, "sharded")
+    # In a used group, the rotating spot check might come to that weight a step sooner.
+    loop = Loop(model, "sharded", group=dist.new_group())
     loop.run(1)
     model[2].requires_grad_(False).bias.add_(dist.get_rank())
     loop.run(1)
