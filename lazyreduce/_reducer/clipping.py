@@ -51,14 +51,13 @@ class _Tally:
 
     def __init__(self, state: GroupState, norm_type: float) -> None:
         self.norm_type = norm_type
-        self._ranks, self._own_rank = {*state.group.ranks}, state.group.ranks[state.group.rank]
+        self._ranks = ranks = {*state.group.ranks}
+        own_rank = state.group.ranks[state.group.rank]
         self.counted: dict[tuple[Ranks, ...], list[Tensor]] = {(): []}
         self.outer_groups: dict[Ranks, dist.ProcessGroup] = {}
         self._lines = functools.cache(ranks_along)
-        self._is_first = functools.cache(self._is_first_of)
-
-    def _is_first_of(self, ranks: Ranks) -> bool:
-        return min(self._ranks.intersection(ranks)) == self._own_rank
+        # A cached method would make a cycle, which would keep the gradients alive.
+        self._is_first = functools.cache(lambda among: min(ranks.intersection(among)) == own_rank)
 
     def add(self, parameter: Any) -> None:
         """Counts the gradient if this rank is the first in each set of ranks that have a copy."""

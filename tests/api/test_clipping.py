@@ -1,6 +1,8 @@
 """The norm over all ranks, for plain parameters. The tests of meshes have it for DTensors."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -116,3 +118,16 @@ def test_grad_norm_is_infinite_after_a_step_that_the_scaler_has_skipped():
         scaler.step(optimizer)
         scaler.update()
         assert optimizer.grad_norm == factor
+
+
+def test_clipped_gradients_are_freed_without_a_garbage_collection():
+    model = model_with(a=3)
+    lazyreduce.clip_grad_norm_(model_with(a=3), 1)  # The first call imports modules.
+    grad = weakref.ref(model["a"].grad)
+    gc.disable()
+    try:
+        lazyreduce.clip_grad_norm_(model, 1)
+        model.zero_grad()
+        assert grad() is None
+    finally:
+        gc.enable()
