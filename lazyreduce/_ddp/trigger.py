@@ -25,16 +25,13 @@ from torch import Tensor, nn
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
 from .._reducer.inventory import local_shards_of
+from .._reducer.table import nobody
 from .syncer import PendingSync, Syncer
 
 _MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
 
 _trigger_numbers = itertools.count()
 _passes_by_task: "weakref.WeakValueDictionary[int, _BackwardPass]" = weakref.WeakValueDictionary()
-
-
-def _nothing() -> None:
-    """Serves as a weak reference whose object is gone."""
 
 
 class Trigger:
@@ -48,7 +45,7 @@ class Trigger:
         self._number = next(_trigger_numbers)
         self.is_armed = self.has_seen_backward = self._has_synced = False
         self._wrapper, self._syncer = weakref.ref(wrapper), syncer
-        self._module: Callable[[], nn.Module | None] = _nothing
+        self._module: Callable[[], nn.Module | None] = nobody
         self._parameter_hooks = ModelHooks(self._parameter_written)
         # The hooks on returned leaves, by the leaf's id. Only a leaf holds its hook, so an entry
         # ends with its leaf.
@@ -56,10 +53,10 @@ class Trigger:
         self._arming_thread: int | None = None  # Calls in other threads raise no doubt.
         # What the program has done since the wrapper was last armed.
         self._has_called_module = self._has_run_in_no_sync = False
-        self._stop_watching_calls: Callable[[], None] = _nothing
+        self._stop_watching_calls: Callable[[], None] = nobody
         # The running backward pass, and this model's record in it.
-        self._pass: Callable[[], _BackwardPass | None] = _nothing
-        self._pending: Callable[[], PendingSync | None] = _nothing
+        self._pass: Callable[[], _BackwardPass | None] = nobody
+        self._pending: Callable[[], PendingSync | None] = nobody
 
     @property
     def is_in_backward(self) -> bool:
@@ -99,12 +96,12 @@ class Trigger:
     def disarm(self) -> None:
         self.is_armed = False
         self._stop_watching_calls()
-        self._stop_watching_calls = _nothing
+        self._stop_watching_calls = nobody
 
     def detach(self) -> None:
         """Lets go of the module, so that not even a pass through earlier outputs syncs."""
         self.disarm()
-        self._module = _nothing
+        self._module = nobody
         self._parameter_hooks.follow([])
 
     def _arm_anew(self) -> None:
@@ -239,7 +236,7 @@ class Trigger:
         return self._syncer.is_on_mesh
 
     def leave_pass(self) -> None:
-        self._pass = self._pending = _nothing
+        self._pass = self._pending = nobody
 
     def sync(self, pending: PendingSync) -> None:
         self.disarm()
