@@ -7,10 +7,12 @@ import gc
 import itertools
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import reduce
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
@@ -159,9 +161,17 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
         return list(map(version, tensors))
 
 
+_GRAD = attrgetter("grad")
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
+    """Returns each parameter's `.grad`, which may be None."""
+    return list(map(_GRAD, parameters))
+
+
 def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
     """Returns the version of each parameter's gradient, or None where there is no gradient."""
-    grads = [parameter.grad for parameter in parameters]
+    grads = gradients_of(parameters)
     try:
         return [None if grad is None else grad._version for grad in grads]
     except RuntimeError:
@@ -551,30 +561,27 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
     return handle
 
 
-def prepare_for_hooks(leaf: Tensor) -> None:
-    """Gives a leaf the tables of hooks that `hook_briefly` writes to."""
-    for after in (False, True):
-        hook_leaf(leaf, lambda _: None, after).remove()
-
-
 _brief_hook_numbers = itertools.count(-1, -1)  # torch numbers its own hooks from 0 upwards.
 
 
 def hook_briefly(
     leaves: Sequence[Tensor], hook: Callable[[Tensor], None], after: bool
 ) -> Callable[[], None]:
-    """Hooks prepared leaves until the returned function is called, behind their other hooks.
+    """Hooks leaves until the returned function is called, behind their other hooks.
 
-    This is ten times as fast as registering and removing a hook on each.
+    This is several times as fast as registering and removing a hook on each.
     """
     name, number = _POST_HOOKS if after else _PRE_HOOKS, next(_brief_hook_numbers)
-    tables = [table for leaf in leaves if (table := getattr(leaf, name)) is not None]
-    for table in tables:
+    tables = [getattr(leaf, name) or OrderedDict() for leaf in leaves]
+    for leaf, table in zip(leaves, tables):
         table[number] = hook
+        setattr(leaf, name, table)
 
     def remove() -> None:
-        for table in tables:
+        for leaf, table in zip(leaves, tables):
             table.pop(number, None)
+            if not table:  # Autograd would enter Python even for an empty table.
+                setattr(leaf, name, None)
 
     return remove
 
@@ -585,27 +592,6 @@ def run_hook_first(handle: Any) -> None:
     # Autograd goes by the order of insertion, and does not see `move_to_end`.
     for key in [key for key in hooks if key != handle.id]:
         hooks[key] = hooks.pop(key)
-
-
-def take_out_lone_hooks(handles: Iterable[Any]) -> list[Any]:
-    """Takes out each of these hooks that is its tensor's only one, and returns their handles.
-
-    With `put_back_hooks`, this is many times as fast as removing and registering them.
-    """
-    taken = []
-    for handle in handles:
-        if (hooks := handle.hooks_dict_ref()) and len(hooks) == 1 and hooks.pop(handle.id, None):
-            taken.append(handle)
-    return taken
-
-
-def put_back_hooks(handles: Iterable[Any], hook: Callable[..., None]) -> None:
-    """Puts `hook` back under each handle, before any hook that its tensor has got meanwhile."""
-    for handle in handles:
-        if (hooks := handle.hooks_dict_ref()) is not None:
-            hooks[handle.id] = hook
-            if len(hooks) > 1:
-                run_hook_first(handle)
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

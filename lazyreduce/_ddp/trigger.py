@@ -43,7 +43,7 @@ class Trigger:
 
     def __init__(self, wrapper: nn.Module, syncer: Syncer) -> None:
         self._number = next(_trigger_numbers)
-        self.is_armed = self.has_seen_backward = self._has_synced = False
+        self.is_armed = self.has_seen_backward = False
         self._wrapper, self._syncer = weakref.ref(wrapper), syncer
         self._module: Callable[[], nn.Module | None] = nobody
         self._parameter_hooks = ModelHooks(self._parameter_written)
@@ -106,7 +106,6 @@ class Trigger:
 
     def _arm_anew(self) -> None:
         self.disarm()
-        self._parameter_hooks.resume()
         self.is_armed, self._has_called_module, self._has_run_in_no_sync = True, False, False
         if (module := self._module()) is not None:
             self._stop_watching_calls = _torch.watch_calls(module, self._module_called)
@@ -160,10 +159,6 @@ class Trigger:
         """Makes a pass that has reached the outputs sync, unless the model was frozen since."""
         if self._has_trainable_parameter():
             self._make_due(is_in_doubt=False)
-            # The parameters' hooks can now only tell that the program takes a gradient away.
-            # After the first sync, we check that only where it has hooked the parameter too.
-            if self._has_synced:
-                self._parameter_hooks.pause()
 
     def _parameter_written(self, parameter: Tensor) -> None:
         """Makes the pass of an armed wrapper sync, and notes which gradients it has written."""
@@ -214,10 +209,7 @@ class Trigger:
                     "after backward."
                 )
             pending = PendingSync()
-            # A pass that raises leaves the wrapper armed, so the hooks must work again then.
-            self._pass = weakref.ref(
-                _BackwardPass.enter(self, pending), self._parameter_hooks.resume
-            )
+            self._pass = weakref.ref(_BackwardPass.enter(self, pending))
             self._pending = weakref.ref(pending)
         return pending
 
@@ -240,7 +232,7 @@ class Trigger:
 
     def sync(self, pending: PendingSync) -> None:
         self.disarm()
-        self.has_seen_backward = self._has_synced = True
+        self.has_seen_backward = True
         self._syncer.finish(pending)
 
     def defer_to_outer_pass(self, inner: PendingSync, next_nodes: list[Any]) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._comm.communicator import FINISHED, Transport
 from .._comm.group import Group
-from .._torch import copy_each, multiply_each, profiled, unflatten
+from .._torch import copy_each, multiply_each, profiled
 from .gradients import is_dense
+from .packing import Packing
 from .plan import Transfer
 
 
@@ -23,7 +24,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._blocks: dict[tuple[torch.device, int], tuple[Tensor, Any]] = {}
-        self._buckets: dict[tuple[Any, ...], tuple[Tensor, list[Tensor]]] = {}
+        self._buckets: dict[tuple[Any, ...], tuple[Packing, Tensor, list[Tensor]]] = {}
         self._views = self._most_views = 0
 
     def expect(self, tensors: int) -> None:
@@ -32,8 +33,8 @@ class Staging:
 
     def bucket(
         self, transfer: Transfer, slot: int, pieces: list[Tensor], keep_strides: bool, layout: Any
-    ) -> tuple[Tensor, list[Tensor]]:
-        """Returns a flat tensor in the dtype of the wire, and a view of it for each piece.
+    ) -> tuple[Packing, Tensor, list[Tensor]]:
+        """Returns the pieces' packing, a flat tensor in the dtype of the wire, and its views.
 
         `layout` is None, or a key that determines the pieces' shapes and strides, such as their
         manifest. That saves reading them.
@@ -46,14 +47,9 @@ class Staging:
         if (bucket := self._buckets.get(key)) is None:
             if self._views > self._most_views:
                 self._forget_views()
-            flat = block[:nbytes].view(dtype)
-            views = list(unflatten(flat, pieces))
-            for i, piece in enumerate(pieces if keep_strides else ()):
-                # With equal strides, one kernel copies a whole bucket on an accelerator.
-                if not piece.is_contiguous() and is_dense(piece):
-                    views[i] = views[i].as_strided(piece.shape, piece.stride())
-            bucket = self._buckets[key] = flat, views
-            self._views += len(views)
+            packing, flat = Packing(pieces, keep_strides), block[:nbytes].view(dtype)
+            bucket = self._buckets[key] = packing, flat, packing.views(flat)
+            self._views += len(pieces)
         return bucket
 
     def _block(self, device: torch.device, slot: int, nbytes: int) -> Tensor:
@@ -172,11 +168,11 @@ class _Move:
         key, runner = transfer.key, self.runner
         if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []
-        flat, views = runner.staging.bucket(
+        packing, flat, views = runner.staging.bucket(
             transfer, slot, pieces, runner.same_strides, self.layout
         )
         if key.route.starts_at(runner.group.rank):
-            copy_each(views, pieces)
+            packing.pack(flat, views, pieces)
         return flat, views
 
     def _unpack(

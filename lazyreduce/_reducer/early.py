@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, UntypedStorage
 
-from .. import _torch
 from .._comm.communicator import Route, Work
-from .forecast import EarlyBucket, Forecast
+from .forecast import Forecast
 
 # The memory of the buckets whose views have become gradients.
 _results: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
@@ -91,7 +90,7 @@ class EarlyTransfers:
         _results.add(flat.untyped_storage())
         if factor != 1:
             flat.mul_(factor)
-        return views or views_of(bucket, flat)
+        return views or bucket.packing.views(flat)
 
     def _wait_for(self, index: int) -> None:
         works = self._works[index]
@@ -105,16 +104,6 @@ class EarlyTransfers:
             # `after` may be above 1, so it is applied in the wider dtype, where it cannot overflow.
             wide = flat if flat.dtype.itemsize > dtype.itemsize else flat.to(dtype)
             self._flats[index] = (wide if after == 1 else wide.mul_(after)).to(dtype)
-
-
-def views_of(bucket: EarlyBucket, flat: Tensor) -> list[Tensor]:
-    """Returns each member's part of a packed bucket, with the strides of its gradient."""
-    # Autograd does not know them for views, so each has a version of its own, and can be detached.
-    with _torch.without_view_tracking():
-        views = list(_torch.unflatten(flat, bucket.templates))
-        for n in bucket.permuted:
-            views[n] = views[n].as_strided(views[n].shape, bucket.templates[n].stride())
-    return views
 
 
 def is_early_result(grad: Tensor) -> bool:

@@ -18,7 +18,9 @@ from .._options import Options
 from .gradients import is_dense
 from .inventory import Inventory
 from .manifest import Manifest
+from .packing import Packing
 from .plan import Scaling, wire_dtype_of
+from .records import mask_at
 
 _MOST_TARGETS = 16  # How many forecasts a group keeps.
 
@@ -49,6 +51,10 @@ class EarlyBucket:
     may_stay_in_place: bool = False  # True for one large tensor, which a copy would double.
 
     @cached_property
+    def mask(self) -> int:
+        return mask_at(self.positions)
+
+    @cached_property
     def dtype(self) -> torch.dtype:
         return self.manifest.specs[self.positions[0]].grad_dtype
 
@@ -71,9 +77,8 @@ class EarlyBucket:
         return templates
 
     @cached_property
-    def permuted(self) -> list[int]:
-        """The members that do not lie row by row, as under `channels_last`."""
-        return [n for n, template in enumerate(self.templates) if not template.is_contiguous()]
+    def packing(self) -> Packing:
+        return Packing(self.templates, keep_strides=True)
 
     @cached_property
     def placeholders(self) -> list[Tensor]:
@@ -129,7 +134,7 @@ def plan_buckets(
     return [
         EarlyBucket(
             manifest,
-            members,
+            sorted(members, key=manifest.shapes.__getitem__),  # See packing.py.
             wire_dtype_of(manifest.grad_dtypes[members[0]], comm_dtype),
             sizes.slice_bytes,
             is_large,
@@ -180,7 +185,6 @@ class Forecast:
     is_off: bool = False  # Nothing can be sent early, for a reason that will last.
     written: int = 0  # What backward wrote on every rank, in the last step that was observed.
     present: int = 0  # The gradients that every rank had in that step.
-    hookable: int = 0  # This rank's parameters that `prepare_for_hooks` has been called on.
     scaling: Scaling | None = None  # The last sync's, which the next is expected to have too.
     members: list[int] = field(default_factory=list)  # What the buckets were planned from.
     buckets: list[EarlyBucket] = field(default_factory=list)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch import local, metadata_guard, sparse_values, storage_address
+from .._torch import gradients_of, local, metadata_guard, sparse_values, storage_address
 from .inventory import Inventory, parameters_of
 from .manifest import Manifests
 from .records import indices_in, mask_at, mask_of
@@ -34,7 +34,7 @@ class LocalGradients(NamedTuple):
 def find_gradients(manifests: Manifests, inventory: Inventory, rank: int) -> LocalGradients:
     """Looks at this rank's gradients. It changes nothing, since the ranks have yet to agree."""
     manifest, strided = inventory.manifest, torch.strided
-    grads: list[Any] = [parameter.grad for parameter in inventory.parameters]
+    grads = gradients_of(inventory.parameters)
     flags = [grad is not None for grad in grads]
     present, existing = mask_of(flags), list(compress(grads, flags))
     guard = manifests.gradient_guard(manifest, present)

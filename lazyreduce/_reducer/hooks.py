@@ -298,7 +298,6 @@ class ModelHooks:
         # One function for all parameters stays in the processor's cache during backward.
         self._hook = hook_for(method)
         self._handles: dict[int, Any] = {}  # By `keys_of`.
-        self._paused: list[Any] = []
         self._all_hooked: list[int] | None = None  # The last keys, if none of them lacked a hook.
 
     def __contains__(self, tensor: Tensor) -> bool:
@@ -309,7 +308,6 @@ class ModelHooks:
         keys, handles = keys_of(parameters), self._handles
         if keys == self._all_hooked:
             return
-        self.resume()
         for key, parameter in zip(keys, parameters):
             if key not in handles and is_trainable(parameter):
                 handles[key] = _torch.hook_leaf(parameter, self._hook, after=True)
@@ -319,15 +317,6 @@ class ModelHooks:
             for key in gone:
                 handles.pop(key).remove()
         self._all_hooked = keys if handles.keys() == set(keys) else None
-
-    def pause(self) -> None:
-        """Saves the time of the hooks until `resume`, except beside a hook of the program's."""
-        if not self._paused:
-            self._paused = _torch.take_out_lone_hooks(list(self._handles.values()))
-
-    def resume(self, *_: Any) -> None:
-        paused, self._paused = self._paused, []
-        _torch.put_back_hooks(paused, self._hook)
 
     def __del__(self) -> None:
         for handle in self._handles.values():

@@ -11,9 +11,10 @@ All of this runs in autograd's own thread, and nothing in it waits for another r
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ from .._errors import abridge
 from .._options import Options
 from . import books
 from .books import Occasion
-from .early import EarlyTransfers, is_early_result, views_of
+from .early import EarlyTransfers, is_early_result
 from .forecast import EarlyBucket
 from .gradients import is_fit
 from .hooks import hook_for, weakly
@@ -74,7 +75,7 @@ class Overlap:
         self.transfers: EarlyTransfers | None = None  # Set if this overlap sends early.
         self.is_observing, self._is_closed = forecast.is_observing, False
         self.writes: list[int] = []  # The hooked parameters, each time that backward wrote one.
-        self.taken: set[int] = set()
+        self.taken = 0  # The mask of the gradients that have left `.grad` for a bucket.
         self.left_to_sync: set[int] = set()  # Not to be sent early, in this step or the next.
         self.has_deviated = False  # Backward has not gone as forecast.
         self.has_met_collective = False
@@ -117,9 +118,6 @@ class Overlap:
                 for i, parameter in enumerate(parameters)
                 if parameter.requires_grad and specs[i].device == self._device
             ]
-            for i in indices_in(mask_at(watched) & ~forecast.hookable):
-                _torch.prepare_for_hooks(parameters[i])
-            forecast.hookable |= mask_at(watched)
         else:
             watched = [cue.position for cue in self._cues if cue]
             if self._has_streams:  # Only a gradient's own hook can tell which stream wrote it.
@@ -151,7 +149,7 @@ class Overlap:
         position = self._hooked[id(parameter)]
         self.writes.append(position)
         self._write_counts[position] += 1
-        if self.is_observing or position in self.taken:
+        if self.is_observing or self.taken >> position & 1:
             self._snapshots[position] = snapshot_of(grad)
         if self._has_streams:
             self._streams.add(torch.accelerator.current_stream(self._device))
@@ -198,8 +196,8 @@ class Overlap:
             stream.wait_stream(other)
         with _torch.profiled("send early"):
             transfers.convert_finished(scaling.after)
-            grads = self._take(bucket)
-            flat, views = _pack(bucket, grads if weight else {})
+            members, grads = self._take(bucket)
+            flat, views = _pack(bucket, members, grads if weight else [])
             transfers.start(flat, views, scaling.before(weight) or 1.0)
         for other in others:
             other.wait_stream(stream)
@@ -219,31 +217,38 @@ class Overlap:
         refuse_step = _torch.never_compiled(weakly(self._refuse_step))
         self._hook_removers.append(register_optimizer_step_pre_hook(refuse_step).remove)
 
-    def _take(self, bucket: EarlyBucket) -> dict[int, Tensor]:
-        """Takes the gradients that fit out of `.grad`. Returns them by index in the bucket."""
-        parameters, shapes = self.inventory.parameters, bucket.manifest.shapes
-        dtype, strided, kept = bucket.dtype, torch.strided, self.left_to_sync
+    def _take(self, bucket: EarlyBucket) -> tuple[list[int], list[Tensor]]:
+        """Takes the gradients that fit out of `.grad`. Returns their indices in the bucket too."""
+        leaves = list(map(self.inventory.parameters.__getitem__, bucket.positions))
+        grads: list[Any] = _torch.gradients_of(leaves)
+        members, placeholders, taken = (
+            self._fitting(bucket, grads),
+            bucket.placeholders,
+            bucket.mask,
+        )
+        if len(members) < len(grads):
+            self.has_deviated = True
+            leaves, grads = [leaves[n] for n in members], [grads[n] for n in members]
+            placeholders = [placeholders[n] for n in members]
+            taken = mask_at(bucket.positions[n] for n in members)
+        self.taken |= taken
+        for leaf, placeholder in zip(leaves, placeholders):
+            leaf.grad = placeholder
+        for i in indices_in(taken) if self._snapshots else ():
+            self._snapshots.pop(i, None)
+        self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
+        return members, grads
+
+    def _fitting(self, bucket: EarlyBucket, grads: list[Any]) -> list[int]:
+        """Returns the indices of those of a bucket's gradients that can be sent in it."""
+        kept, shapes = self.left_to_sync, bucket.manifest.shapes
         if self._shard_zeros:
             kept = kept | {i for i, then in self._shard_zeros.items() if self._is_still(i, then)}
-        grads = {
-            n: grad
-            for n, i in enumerate(bucket.positions)
-            if type(grad := parameters[i].grad) is Tensor
-            and grad.dtype is dtype
-            and grad.layout is strided
-            and grad.shape == shapes[i]
-            and i not in kept
-        }
-        self.has_deviated |= len(grads) < len(bucket.positions)
-        positions = [bucket.positions[n] for n in grads]
-        leaves, placeholders = [parameters[i] for i in positions], bucket.placeholders
-        self.taken.update(positions)
-        for n, leaf in zip(grads, leaves):
-            leaf.grad = placeholders[n]
-        for i in self._snapshots.keys() & positions:
-            del self._snapshots[i]
-        self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
-        return grads
+        return [
+            n
+            for n, (i, grad) in enumerate(zip(bucket.positions, grads))
+            if _is_plain(grad, bucket.dtype) and grad.shape == shapes[i] and i not in kept
+        ]
 
     def _before_late_write(self, _: Tensor) -> None:
         """Clears the placeholder away before backward writes a gradient that has been taken."""
@@ -256,13 +261,15 @@ class Overlap:
             return
         assert self.transfers is not None
         bucket = next(bucket for bucket in self.transfers.buckets if position in bucket.positions)
-        self._clear_placeholders(bucket, [bucket.positions.index(position)])
+        self._clear_placeholders(
+            [position], [bucket.placeholders[bucket.positions.index(position)]]
+        )
         self._snapshots[position] = snapshot_of(parameter.grad)
         if id(parameter) not in self._hooked:
             self._hook_writes([position])
 
     def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.taken & self._positions_of(parameters_of(optimizer)):
+        if self.taken & mask_at(self._positions_of(parameters_of(optimizer))):
             raise RuntimeError(
                 "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
                 "undefined. Step after backward, and outside lazyreduce.overlap."
@@ -291,21 +298,25 @@ class Overlap:
             self._hook_removers.pop()()
         for position in self._snapshots:
             self._check_for_edit(position)
-        untouched = self.taken - self._snapshots.keys()
+        untouched = self.taken & ~mask_at(self._snapshots)
         for bucket in self.transfers.buckets if self.transfers and untouched else ():
-            members = [n for n, i in enumerate(bucket.positions) if i in untouched]
-            self._clear_placeholders(bucket, members)
+            positions, placeholders = bucket.positions, bucket.placeholders
+            if bucket.mask & ~untouched:
+                flags = [untouched >> i & 1 for i in positions]
+                positions = list(compress(positions, flags))
+                placeholders = list(compress(placeholders, flags))
+            self._clear_placeholders(positions, placeholders)
         self._snapshots.clear()
 
-    def _clear_placeholders(self, bucket: EarlyBucket, members: list[int]) -> None:
-        parameters, placeholders = self.inventory.parameters, bucket.placeholders
-        versions = _torch.versions([placeholders[n] for n in members])
-        for n, version in zip(members, versions):
-            parameter = parameters[bucket.positions[n]]
-            if is_there := parameter.grad is placeholders[n]:
+    def _clear_placeholders(self, positions: list[int], placeholders: list[Tensor]) -> None:
+        """Sets these gradients to None, and notes those whose placeholder has been edited."""
+        parameters = self.inventory.parameters
+        self._edited.update(compress(positions, _torch.versions(placeholders)))
+        for i, placeholder in zip(positions, placeholders):
+            if (parameter := parameters[i]).grad is placeholder:
                 parameter.grad = None
-            if version or not is_there:
-                self._edited.add(bucket.positions[n])
+            else:
+                self._edited.add(i)
 
     def _is_still(self, position: int, snapshot: Snapshot | None) -> bool:
         """Whether a gradient is as it was at the snapshot."""
@@ -315,7 +326,8 @@ class Overlap:
     def _check_for_edit(self, position: int) -> None:
         if not self._is_still(position, self._snapshots[position]):
             self.left_to_sync.add(position)
-            self._edited |= self.taken & {position}
+            if self.taken >> position & 1:
+                self._edited.add(position)
 
     def refuse_edits(self) -> None:
         """Raises if the program has changed a gradient after it was taken."""
@@ -328,24 +340,24 @@ class Overlap:
     @property
     def sent(self) -> int:
         """The mask of this rank's gradients that count in the early sums."""
-        return mask_at(self.taken) if self._options.weight else 0
+        return self.taken if self._options.weight else 0
 
     def observed(self) -> tuple[int, int]:
         """Returns two masks: of the gradients that could have been sent early, and of all."""
         if not self._options.weight:  # This rank sends zeros, so it rules no gradient out.
             return -1, -1
         parameters, manifest = self.inventory.parameters, self.forecast.manifest
-        present = mask_of([p.grad is not None for p in parameters]) | mask_at(self.taken)
+        present = mask_of([p.grad is not None for p in parameters]) | self.taken
         fit = [
             i
             for i in (self._write_counts.keys() - self.left_to_sync if self.is_observing else ())
-            if i in self.taken or _is_plain(parameters[i].grad, manifest.grad_dtypes[i])
+            if self.taken >> i & 1 or _is_plain(parameters[i].grad, manifest.grad_dtypes[i])
         ]
         return mask_at(fit), present
 
     def held_originals(self) -> dict[int, Tensor]:
         """Returns the taken gradients that are older than this backward, and that still exist."""
-        originals = ((i, known()) for i, known in self._originals.items() if i in self.taken)
+        originals = ((i, known()) for i, known in self._originals.items() if self.taken >> i & 1)
         return {i: grad for i, grad in originals if grad is not None}
 
     def finish(self) -> None:
@@ -372,7 +384,7 @@ class Overlap:
         """Returns the positions of those parameters that belong to this overlap's target."""
         return {self._positions[key] for key in map(id, parameters) if key in self._positions}
 
-    def _names(self, positions: set[int]) -> str:
+    def _names(self, positions: Iterable[int]) -> str:
         return ", ".join(abridge(self.inventory.manifest.names(list(positions)), 2))
 
 
@@ -380,18 +392,23 @@ def _is_plain(grad: Tensor | None, dtype: torch.dtype) -> bool:
     return type(grad) is Tensor and grad.layout is torch.strided and grad.dtype is dtype
 
 
-def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
+def _pack(
+    bucket: EarlyBucket, members: list[int], grads: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
     """Returns a flat tensor of these members and zeros for the rest, and each member's part."""
     if bucket.may_stay_in_place and grads and bucket.wire_dtype is bucket.dtype:
         grad = grads[0]
         if is_fit(bucket.templates[0], grad, bucket.dtype) and _torch.has_own_memory(grad):
             with _torch.without_view_tracking():
                 return grad.as_strided((bucket.numel,), (1,)), [grad]
-    allocate = torch.empty if len(grads) == len(bucket.positions) else torch.zeros
-    flat = allocate(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
-    views = views_of(bucket, flat)
-    if grads:
-        _torch.copy_each([views[n] for n in grads], list(grads.values()))
+    flat = torch.empty(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
+    views = bucket.packing.views(flat)
+    if len(grads) == len(views):
+        bucket.packing.pack(flat, views, grads)
+    else:
+        flat.zero_()
+        if grads:
+            _torch.copy_each([views[n] for n in members], grads)
     return flat, views
 
 
@@ -412,7 +429,7 @@ def leave_to_sync(parameters: list[Tensor]) -> None:
     for overlap in list(_running) if _running else ():
         shared = overlap._positions_of(parameters)
         overlap.left_to_sync |= shared
-        if gone := shared & overlap.taken:
+        if gone := indices_in(mask_at(shared) & overlap.taken):
             raise RuntimeError(
                 "gradients were to be synced while an overlap was sending them: "
                 f"{overlap._names(gone)}. {_IN_TIME}"

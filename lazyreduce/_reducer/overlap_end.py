@@ -262,8 +262,8 @@ def ending(overlap: Overlap | None) -> Iterator[None]:
         transfers, scaling = overlap.transfers, overlap.scaling
         can_return = transfers and transfers.is_complete and not isinstance(error, PeerError)
         if transfers and scaling and can_return and overlap.taken and not overlap.is_over:
-            taken = mask_at(overlap.taken)
-            _write_results(transfers, overlap.inventory, taken, (), scaling.after, 1.0, None)
+            inventory = overlap.inventory
+            _write_results(transfers, inventory, overlap.taken, (), scaling.after, 1.0, None)
             error.args = (f"{error}\n{_ALREADY_REDUCED}",)
         raise
     finally:

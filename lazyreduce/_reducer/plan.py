@@ -212,7 +212,7 @@ def plan_gradients(
     keys: dict[tuple[object, ...], BucketKey] = {}
     items, payload_bytes = [], 0
     kept: dict[int, list[int]] = {}
-    for i in indices_in(held.anywhere):
+    for i in sorted(indices_in(held.anywhere), key=manifest.shapes.__getitem__):  # See packing.py.
         spec, numel, source = manifest.specs[i], manifest.numels[i], source_of.get(i)
         dtype, owner = dtype_of.get(i, spec.grad_dtype), owners[i] if owners else None
         if (key := keys.get(fields := (spec.place, dtype, source, owner))) is None:

@@ -472,17 +472,6 @@ def test_a_stored_loss_syncs_after_a_pass_through_the_outputs_has_raised():
 
 
 @on_ranks(2)
-def test_a_steady_pass_through_the_outputs_runs_no_hook_for_each_parameter():
-    net, counts = DDP(Model()), []
-    for _ in range(3):
-        inputs = data(0).requires_grad_()
-        weight = net.module.body[0].weight
-        inputs.register_hook(lambda _, w=weight: counts.append(len(w._post_accumulate_grad_hooks)))
-        net(inputs).backward()
-    assert counts == [1, 0, 0]
-
-
-@on_ranks(2)
 def test_a_custom_function_may_give_a_parameter_no_gradient():
     class StraightThrough(torch.autograd.Function):
         forward = staticmethod(lambda _, x, scale: x * scale)

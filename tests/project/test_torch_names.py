@@ -172,22 +172,17 @@ def test_a_watched_module_can_be_scripted():
     assert torch.jit.script(module)(torch.ones(())) == 2
 
 
-def test_a_hook_can_be_put_first_taken_out_and_put_back():
+def test_a_hook_can_be_put_first():
     parameter, calls = with_grad(None), []
-    handle = _torch.hook_leaf(parameter, ours := lambda _: calls.append("ours"), after=True)
-    assert _torch.take_out_lone_hooks([handle]) == [handle]
     parameter.register_post_accumulate_grad_hook(lambda _: calls.append("other"))
+    _torch.run_hook_first(_torch.hook_leaf(parameter, lambda _: calls.append("ours"), after=True))
     parameter.sum().backward()
-    _torch.put_back_hooks([handle], ours)
-    assert _torch.take_out_lone_hooks([handle]) == []
-    parameter.sum().backward()
-    assert calls == ["other", "ours", "other"]
+    assert calls == ["ours", "other"]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 takes the slower way")
 def test_a_brief_hook_runs_last_and_leaves_nothing_behind():
     leaf, seen = torch.ones(1, requires_grad=True), []
-    _torch.prepare_for_hooks(leaf)
     leaf.register_post_accumulate_grad_hook(lambda _: seen.append("own"))
     removals = [
         _torch.hook_briefly([leaf], lambda _, a=a: seen.append(a), a) for a in (True, False)
@@ -197,6 +192,18 @@ def test_a_brief_hook_runs_last_and_leaves_nothing_behind():
         remove()
     leaf.sum().backward()
     assert seen == [False, "own", True, "own"]
+
+
+@pytest.mark.parametrize("after", [False, True])
+def test_a_hook_that_comes_beside_a_brief_one_outlasts_it(after):
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    register = leaf.register_post_accumulate_grad_hook if after else leaf.register_hook
+    _torch.hook_briefly([leaf], lambda _: seen.append("first"), after)()
+    remove = _torch.hook_briefly([leaf], lambda _: seen.append("second"), after)
+    register(lambda _: seen.append("own"))
+    remove()
+    leaf.sum().backward()
+    assert seen == ["own"]
 
 
 def test_untracked_views_share_memory_but_no_version():

@@ -11,7 +11,7 @@ from training import data, mlp, with_grad
 
 import lazyreduce
 from lazyreduce._comm.channel import _Hop
-from lazyreduce._reducer import buckets as staging
+from lazyreduce._reducer.packing import Packing
 from lazyreduce._reducer.state import state_of
 from lazyreduce.integrations._coordinator import Coordinator
 from lazyreduce.integrations._setup import check_options
@@ -73,7 +73,7 @@ def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_po
         step()
     with (
         mock.patch.object(_Hop, "_send", autospec=True, side_effect=_Hop._send) as sent,
-        mock.patch.object(staging, "unflatten", wraps=staging.unflatten) as made_views,
+        mock.patch.object(Packing, "views", autospec=True, side_effect=Packing.views) as made_views,
     ):
         for _ in range(14):  # Two rounds of the drift watch.
             step()
