@@ -169,15 +169,6 @@ def gradients_of(parameters: Iterable[Tensor]) -> list[Any]:
     return list(map(_GRAD, parameters))
 
 
-def gradient_versions(parameters: Sequence[Tensor]) -> list[int | None]:
-    """Returns the version of each parameter's gradient, or None where there is no gradient."""
-    grads = gradients_of(parameters)
-    try:
-        return [None if grad is None else grad._version for grad in grads]
-    except RuntimeError:
-        return [None if grad is None else version(grad) for grad in grads]
-
-
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
     """Returns the plain tensors inside a wrapper subclass, such as a quantized weight."""
     if not hasattr(tensor := local(tensor), "__tensor_flatten__"):

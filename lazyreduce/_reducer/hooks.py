@@ -36,8 +36,6 @@ from .table import (
     state_of_gradient,
 )
 
-_ALWAYS_HOOKED, _STEADY_STEPS = 32, 8
-
 
 class Tracker:
     """Has the table follow the gradients of some parameters, for as long as this object lives.
@@ -52,11 +50,8 @@ class Tracker:
         """`may_sum` says that an earlier result would count wrongly in the holder's syncs."""
         self.parameters, self.may_sum = parameters, may_sum
         self._tracked: list[_TrackedParameter] = []
-        self._has_marks = False
         self._write_hooks: dict[Record, _WriteHook] = {}
         self._trainable: list[Record] = []
-        self._usual_versions: list[int | None] = []
-        self._steady_steps = 0
         self.refresh()
         Tracker.everyone.add(self)
 
@@ -85,52 +80,15 @@ class Tracker:
         """Has backward note each gradient's version, so that a later edit shows at the step.
 
         Call it once in each step, and when there are new parameters.
-
-        A hook costs 5 µs, which is a sixth of the step of a model with many small tensors. In a
-        steady loop, though, each gradient comes to every step with the same version, and a new edit
-        changes that. So while the versions stay as they are, only a few hooks are kept.
         """
-        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        records, was_steady = records_of(trainable), self._steady_steps >= _STEADY_STEPS
-        if is_new := records != self._trainable:
-            self._trainable, self._steady_steps = records, 0
-            self._usual_versions = [None] * len(records)
+        trainable = list(filter(is_trainable, self.parameters()))
+        if (records := records_of(trainable)) != self._trainable:
+            self._trainable = records
             self.refresh()
-        if len(records) > _ALWAYS_HOOKED:
-            is_usual = self._has_usual_versions(trainable)
-            self._steady_steps = self._steady_steps + 1 if is_usual else 0
-        is_steady = self._steady_steps >= _STEADY_STEPS
-        if is_new or is_steady != was_steady:
-            stride = -(-len(records) // _ALWAYS_HOOKED) if is_steady else 1
             self._write_hooks = {
                 record: self._write_hooks.get(record) or _WriteHook(parameter)
-                for record, parameter in zip(records[::stride], trainable[::stride])
-                if is_trainable(parameter)
+                for record, parameter in zip(records, trainable)
             }
-
-    def _has_usual_versions(self, parameters: list[Tensor]) -> bool:
-        usual, now = self._usual_versions, _torch.gradient_versions(parameters)
-        if now == usual:
-            return True
-        self._usual_versions = [old if new is None else new for old, new in zip(usual, now)]
-        return self._usual_versions == usual
-
-    def mark(self) -> None:
-        """Notes the gradients as they are now, for `was_edited`."""
-        parameters, self._has_marks = self.parameters(), True
-        for parameter, record in zip(parameters, records_of(parameters)):
-            record.marked = snapshot_of(parameter.grad)
-
-    def forget_mark(self) -> None:
-        self._has_marks = False
-
-    def was_edited(self) -> bool:
-        """Whether a gradient was written to or assigned since `mark`. None is no edit."""
-        parameters = self.parameters() if self._has_marks else []
-        return any(
-            (grad := parameter.grad) is not None and not is_unchanged(grad, record.marked)
-            for parameter, record in zip(parameters, records_of(parameters))
-        )
 
 
 class _Hook:

@@ -100,11 +100,8 @@ class Record:
     report: tuple[int, Report] | None = None  # The latest, after its time.
     results: dict[GroupRef, Result] = field(default_factory=dict)
     replicas: dict[GroupRef, Replica] = field(default_factory=dict)
-    # The gradient as backward wrote it since the last sync, as the last step of any optimizer left
-    # it, and as it was at `Tracker.mark`.
-    after_backward: Snapshot | None = None
-    after_step: Snapshot | None = None
-    marked: Snapshot | None = None
+    after_backward: Snapshot | None = None  # The gradient as backward wrote it since the last sync.
+    after_step: Snapshot | None = None  # The gradient as the last step of any optimizer left it.
     values_written: Tensor | None = None  # For a DTensor, a few of those in `after_backward`.
     # The hooks that see backward coming: a weak reference to the one that wrappers and adapters
     # keep, and the one that an explicit sum leaves for good. See hooks.py.

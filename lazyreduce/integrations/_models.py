@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._options import Options
 from .._reducer.hooks import Tracker
+from .._reducer.identity import Snapshot, is_unchanged, keys_of, snapshot_of
 from .._reducer.inventory import (
     globs_in,
     ids_in,
@@ -28,6 +29,7 @@ class Models:
         self.options, self.globs = options, globs_in(options.exclude)
         self._models: list[tuple[weakref.ref[nn.Module], Tracker]] = []
         self._deferred: list[nn.Module] = []
+        self._marks: dict[int, Snapshot | None] = {}  # By the parameter's key.
 
     def __len__(self) -> int:
         return len(self._models)
@@ -80,15 +82,19 @@ class Models:
 
     def mark_gradients(self) -> None:
         """Notes the gradients as backward has left them, so that `were_edited` can tell."""
-        for _, tracker in self._models:
-            tracker.mark()
+        parameters = self.parameters()
+        self._marks = {key: snapshot_of(p.grad) for key, p in zip(keys_of(parameters), parameters)}
 
     def forget_marks(self) -> None:
-        for _, tracker in self._models:
-            tracker.forget_mark()
+        self._marks = {}
 
     def were_edited(self) -> bool:
-        return any(tracker.was_edited() for _, tracker in self._models)
+        """Whether a gradient was written to or assigned since it was marked. None is no edit."""
+        parameters = self.parameters() if self._marks else []
+        return any(
+            parameter.grad is not None and not is_unchanged(parameter.grad, self._marks.get(key))
+            for key, parameter in zip(keys_of(parameters), parameters)
+        )
 
     @contextlib.contextmanager
     def deferring(self, model: nn.Module) -> Iterator[None]:

@@ -234,14 +234,14 @@ def test_overlap_refuses_to_count_a_sum_twice_though_it_sends_early():
         backward(parameter)
 
 
-@pytest.mark.parametrize(("edited", "allowed_steps"), [(slice(None), 0), (slice(1, 2), 1)])
+@pytest.mark.parametrize("edited", [slice(None), slice(1, 2)])
 @pytest.mark.parametrize("begins", [0, 20])
 @on_ranks(2)
-def test_an_edit_is_found_among_many_tensors_whenever_it_begins(begins, edited, allowed_steps):
+def test_an_edit_is_found_among_many_tensors_whenever_it_begins(begins, edited):
     parameters = [with_grad(None, (1,)) for _ in range(200)]
     optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(parameters, 1))
     with pytest.raises(RuntimeError, match="clipping"):
-        for step in range(begins + 1 + allowed_steps * bool(begins)):
+        for step in range(begins + 1):
             optimizer.zero_grad()
             backward(*parameters[: 150 + step % 2 * 50])
             if step >= begins:
