@@ -82,23 +82,13 @@ class Coordinator:
     """Syncs the models of one strategy or accelerator. It keeps none of them alive."""
 
     def __init__(
-        self,
-        options: Options,
-        *,
-        overlaps: bool = False,
-        watches_forward: bool = False,
-        steps_after_clipping: bool = False,
+        self, options: Options, *, overlaps: bool = False, watches_forward: bool = False
     ) -> None:
-        """`watches_forward` is for an adapter that cannot call `before_forward` itself.
-
-        `steps_after_clipping` says that the loop runs no backward between a clip and its step, so
-        that the ranks need not meet for both.
-        """
+        """`watches_forward` is for an adapter that cannot call `before_forward` itself."""
         self.models = Models(options)
         self._buffers = Buffers(self.models)
         self._overlaps, self._watches_forward = overlaps, watches_forward
-        self._steps_after_clipping = steps_after_clipping
-        self._has_just_clipped = self._has_checked_globs = False
+        self._has_checked_globs = False
         self.has_local_parameters = False  # Some rank has an excluded, trainable parameter.
 
     @never_compiled
@@ -163,7 +153,6 @@ class Coordinator:
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:
         """Syncs the models that have gradients, unless they only accumulate."""
-        self._has_just_clipped = False
         due = self.models.with_gradients() & ~self.models.deferred()
         if due or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, ending(overlap):
@@ -183,12 +172,9 @@ class Coordinator:
         with call("sync", {}, self._options) as state:
             if optimizer is not None:
                 books.forget_used_means(state, parameters_of(optimizer))
-            is_ready = self._has_just_clipped and action == "step" and loss is None
-            if not is_ready or books.with_local_gradients(state, self.models.shared_parameters()):
-                loss = self._settle_gradients(state, action, loss)
+            loss = self._settle_gradients(state, action, loss)
             if optimizer is not None:
                 books.note_adapter_step(state, parameters_of(optimizer))
-        self._has_just_clipped = self._steps_after_clipping and action == "clip"
         self.models.forget_marks()
         if action == "step":
             self.models.follow_backward()

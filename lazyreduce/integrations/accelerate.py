@@ -48,10 +48,7 @@ class LazyReduceAccelerator(Accelerator):
         if handler and handler.broadcast_buffers is False and not choices.has_chosen_buffers:
             options = options.without_buffers()
         self._coordinator = Coordinator(
-            options,
-            overlaps=choices.overlaps,
-            watches_forward=not owns_loop,
-            steps_after_clipping=owns_loop,
+            options, overlaps=choices.overlaps, watches_forward=not owns_loop
         )
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import tempfile
 
 import pytest
@@ -100,6 +101,17 @@ def test_overlap_sends_early_and_trains_as_in_one_process():
 @on_two_ranks
 def test_training_resumes_from_a_checkpoint(tmp_path, written_by_ddp):
     cases.check_resumes(train, tmp_path, written_by_ddp)
+
+
+@on_two_ranks
+def test_one_rank_may_look_at_gradients_of_its_own_between_clipping_and_the_step():
+    class Probing(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            if state.is_world_process_zero:
+                parameters = [p for p in model.parameters() if p.grad is not None]
+                torch.autograd.grad(sum(p.sum() for p in parameters), parameters)
+
+    cases.check_matches_ddp(functools.partial(train, callbacks=[Probing()]), None)
 
 
 @on_two_ranks

@@ -24,24 +24,22 @@ ROUND_TRIPS = {
     "closure": 1,
     "sharded": 2,
     "adapter": 2,
-    "Trainer": 2,
+    "adapter, clipping": 3,
     "adapter, buffers before forward": 3,
 }
 
 
 @pytest.mark.parametrize("entry_point", ROUND_TRIPS)
 @on_ranks(2, LAZYREDUCE_CHANNEL="group")
-def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_point):
+def test_a_steady_step_has_few_agreements_and_makes_no_new_views(entry_point):
     model = net = nn.Sequential(mlp(4, 64, 64), nn.BatchNorm1d(64))
     optimizer, options = torch.optim.SGD(model.parameters(), 0.1), {"buffers": "mean"}
     is_adapter, at_forward = (
-        entry_point.startswith(("adapter", "Trainer")),
+        entry_point.startswith("adapter"),
         "forward" in entry_point,
     )
     coordinator = Coordinator(
-        check_options({} if at_forward else options),
-        watches_forward=at_forward,
-        steps_after_clipping=entry_point == "Trainer",
+        check_options({} if at_forward else options), watches_forward=at_forward
     )
     coordinator.adopt(model)
     if entry_point == "class":
@@ -65,7 +63,7 @@ def test_a_steady_step_has_one_or_two_agreements_and_makes_no_new_views(entry_po
             lazyreduce.sync(model, **options) if entry_point == "sync" else optimizer.sync()
         elif is_adapter:
             coordinator.after_backward()
-            for action in ("clip", "step") if entry_point == "Trainer" else ("step",):
+            for action in ("clip", "step") if "clipping" in entry_point else ("step",):
                 coordinator.before(action)
         return optimizer.step()
 
