@@ -144,8 +144,14 @@ class Shards:
         holders = Holders.of(state.group.rank, self._has_state(inventory))
         settings, written, spot_check = None, 0, None
         if state.replicas.checks_sharded_step(verify):
-            settings, trained = _settings_digest(self.optimizer, inventory), [*self._to_send_back]
-            written, spot_check = state.replicas.before_sharded_step(inventory, trained, verify)
+            values = _setting_values(self.optimizer, inventory)
+            settings = _settings_digest(values) or digest_of(_settings(self.optimizer, inventory))
+            on_device = [
+                value for value in values if isinstance(value, Tensor) and not value.is_cpu
+            ]
+            written, spot_check = state.replicas.before_sharded_step(
+                inventory, [*self._to_send_back], on_device, verify
+            )
         return StateMessage(holders, expected, self._is_cleared(), settings, written, spot_check)
 
     def compare_replicas(
@@ -333,13 +339,17 @@ def _shared_groups(optimizer: Optimizer, inventory: Inventory) -> list[dict[str,
     return [g for g in optimizer.param_groups if not local.issuperset(map(id, g["params"]))]
 
 
-def _settings_digest(optimizer: Optimizer, inventory: Inventory) -> bytes:
-    """Hashes the settings. Plain values take a fast path, since this runs in every step."""
-    values = [list(map(g.get, optimizer.defaults)) for g in _shared_groups(optimizer, inventory)]
+def _setting_values(optimizer: Optimizer, inventory: Inventory) -> list[Any]:
+    groups = _shared_groups(optimizer, inventory)
+    return [group.get(key) for group in groups for key in optimizer.defaults]
+
+
+def _settings_digest(values: list[Any]) -> bytes | None:
+    """Hashes the settings quickly, since this runs in every step. None unless all are plain."""
     try:
         return zlib.crc32(marshal.dumps(values, 2)).to_bytes(4, "big")
     except ValueError:
-        return digest_of(_settings(optimizer, inventory))
+        return None
 
 
 def _read_if_on_cpu(tensor: Tensor) -> Any:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .._comm.group import Group
 from .._errors import MismatchError, compose
@@ -190,12 +191,13 @@ class Replicas:
         return bool(verify) and self._group.size > 1 and not has_warned
 
     def before_sharded_step(
-        self, inventory: Inventory, trained: list[int], verify: Verify
+        self, inventory: Inventory, trained: list[int], settings: list[Tensor], verify: Verify
     ) -> tuple[int, int | None]:
         """Returns the mask of the weights written since they were last equal, and a spot check.
 
         A write through `.data` moves no version. So each step also samples one of the `trained`
-        positions, which finds a model that was loaded in that way.
+        positions, which finds a model that was loaded in that way. The sample also covers the
+        optimizer's `settings` on a device, which the host cannot read without waiting.
         """
         parameters, self._spot_check = inventory.parameters, None
         then = [replica.equal_version if replica else None for replica in self._find(inventory)]
@@ -205,9 +207,11 @@ class Replicas:
             return written, 0
         i = trained[self._sharded_steps % len(trained)] % len(parameters)
         sample = Sample(self._sharded_steps, SPOT_CHECK)
-        sample.take(parameters[i])
+        for tensor in (parameters[i], *settings):
+            sample.take(tensor)
         sample.send_to_host()
-        self._spot_check = _SpotCheck(inventory.manifest.specs[i].name, sample, verify)
+        name = inventory.manifest.specs[i].name + (", or a setting such as lr," if settings else "")
+        self._spot_check = _SpotCheck(name, sample, verify)
         return written, sample.read()
 
     def compare_before_sharded_step(

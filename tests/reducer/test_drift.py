@@ -175,6 +175,26 @@ def test_a_sharded_step_finds_a_model_that_one_rank_has_loaded_through_data(back
     shared_ranks(2, backend).run(load_through_data, "cpu" if backend == "gloo" else "sim")
 
 
+def test_a_sharded_step_compares_a_learning_rate_that_is_on_the_device():
+    shared_ranks(2, "strict").run(change_rate_on_device)
+
+
+def change_rate_on_device():
+    model, rate = mlp(4, 4, 4).to("sim"), torch.tensor(0.1, device="sim")
+    optimizer = lazyreduce.wrap_optimizer(torch.optim.SGD(model.parameters(), rate), shard=True)
+
+    def train():
+        for _ in range(5):
+            optimizer.zero_grad()
+            model(data(dist.get_rank()).to("sim")).sum().backward()
+            optimizer.step()
+
+    train()
+    rate.mul_(1 + dist.get_rank())
+    with drift("a setting such as lr"):
+        train()
+
+
 def load_through_data(device):
     loop = Loop(model := mlp(4, 4, 4).to(device), "sharded")
 
