@@ -15,7 +15,7 @@ from ._reducer.plan import Weights
 from ._reducer.report import Report
 from ._reducer.state import GroupState, call
 from ._reducer.steps import agreed_scaling, synchronize
-from ._torch import never_compiled
+from ._torch import never_compiled, shards_behind_whole_tensors
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -145,4 +145,4 @@ def last_report(target: Target) -> Report | None:
     Args:
         target: A module, wrapped or not, or anything else that `sync` takes.
     """
-    return latest_report(named_parameters(scope_of(target))[1])
+    return latest_report(named_parameters(scope_of(target), shards_behind_whole_tensors())[1])

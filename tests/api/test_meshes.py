@@ -393,6 +393,16 @@ def test_clipping_shards_before_a_wrapped_step_raises(by):
     )
 
 
+@runs_fully_shard
+@on_ranks(4)
+def test_the_last_report_is_found_behind_the_whole_tensors_of_fully_shard():
+    model = fully_shard(nn.Linear(2, 2), mesh=the_mesh()["inner"], reshard_after_forward=False)
+    model(torch.ones(2)).sum().backward()
+    report = lazyreduce.sync(model, group=the_mesh(), verify=False)
+    model(torch.ones(2))
+    assert lazyreduce.last_report(model) is report
+
+
 # What cannot be right
 
 
