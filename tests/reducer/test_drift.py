@@ -176,7 +176,7 @@ def test_a_sharded_step_finds_a_model_that_one_rank_has_loaded_through_data(back
 
 
 def test_a_sharded_step_compares_a_learning_rate_that_is_on_the_device():
-    shared_ranks(2, "strict").run(change_rate_on_device)
+    shared_ranks(2, "simulated").run(change_rate_on_device)
 
 
 def change_rate_on_device():
