@@ -1,7 +1,8 @@
 """Makes the ranks' models equal (`broadcast`), and checks that they are (`check_replicas`)."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from torch import nn
@@ -10,7 +11,7 @@ from torch.optim import Optimizer
 from ._errors import MismatchError, compose, name_ranks
 from ._options import Excluded, GroupArgument, Options, Verify, check_choice, parse
 from ._reducer import mesh
-from ._reducer.agreement import Agreement, Proposal, agree, checking
+from ._reducer.agreement import Agreement, Proposal, agree, agree_on_target, checking
 from ._reducer.books import note_replicas
 from ._reducer.checksums import checksum, differences_by_name, require_equal
 from ._reducer.explain import FORWARD
@@ -85,24 +86,24 @@ def copy_replica(
     )
 
     def copy_part(part: mesh.Part) -> None:
-        agreed = _agree_on_part(part, "broadcast", optimizers)
+        agreed = agree(part.state.group, _proposal("broadcast", {}, optimizers, part.inventory))
         _copy(part.state, agreed, part.options, part.source_for[source], optimizers)
 
-    parts = mesh.parts_of_values(state, agreement.local, options)
+    parts = mesh.parts_of_values(state, agreement.inventory, options)
     with mesh.calling(parts):
         _copy(state, agreement, options, source, optimizers)
     mesh.in_each_part(state, parts, copy_part)
-    return agreement.local
+    return agreement.inventory
 
 
 def _copy(
     state: GroupState,
-    agreement: Agreement[None, Inventory],
+    agreement: Agreement[None],
     options: Options,
     source: int,
     optimizers: Sequence[Optimizer],
 ) -> None:
-    inventory, manifest = agreement.local, agreement.local.manifest
+    inventory, manifest = agreement.inventory, agreement.inventory.manifest
     options = replace(options, bucket_mb=None)
     runner = state.runner(manifest.device_types, options, agreement.same_strides)
     tensors = zip(manifest.specs, inventory.parameters + inventory.buffers)
@@ -127,13 +128,12 @@ def _sources(rank: int, weight: float) -> BufferSources:
 
 
 def propose_buffers(
-    state: GroupState, module: nn.Module, options: Options, ignored: Collection[str] = ()
-) -> Proposal[BufferSources, Inventory]:
-    sources = _sources(state.group.rank, options.weight)
+    state: GroupState, module: nn.Module, options: Options
+) -> Proposal[BufferSources]:
     terms = {name: getattr(options, name) for name in ("buffers", "transport", "bucket_mb")}
     options = options if options.syncs_buffers else replace(options, buffers="broadcast")
-    inventory = collect(state.manifests, Scope((), module), options, ignored)
-    return Proposal(FORWARD, terms, inventory, sources, inventory)
+    inventory = collect(state.manifests, Scope((), module), options)
+    return Proposal(FORWARD, terms, inventory, _sources(state.group.rank, options.weight))
 
 
 def share_buffers(
@@ -144,31 +144,23 @@ def share_buffers(
     With `from_last`, the source is the last rank with a `weight` above 0, and not the first.
     """
 
-    def propose(ignored: frozenset[str]) -> Proposal[BufferSources, Inventory]:
-        proposal = propose_buffers(state, module, options, ignored)
-        proposal.terms["after a join"] = from_last
-        return proposal
-
-    def share(
-        state: GroupState, agreement: Agreement[BufferSources, Inventory], own: float
-    ) -> None:
-        inventory, (weights, last_rank) = agreement.local, agreement.merged
+    def share(state: GroupState, proposal: Proposal[BufferSources], own: float) -> Inventory:
+        agreement = agree(state.group, proposal)
+        inventory, (weights, last_rank) = agreement.inventory, agreement.merged
         runner = state.runner(inventory.manifest.device_types, options, agreement.same_strides)
         weights = weights._replace(first_rank=last_rank) if from_last else weights
         sync_buffers(runner, inventory, options.buffers, weights, own)
+        return inventory
 
     def share_part(part: mesh.Part) -> None:
-        group, weight = part.state.group, part.options.weight
-        proposal = Proposal(
-            FORWARD, {}, part.inventory, _sources(group.rank, weight), part.inventory
-        )
-        share(part.state, agree(group, FORWARD, lambda _: proposal), weight)
+        sources = _sources(part.state.group.rank, part.options.weight)
+        share(part.state, Proposal(FORWARD, {}, part.inventory, sources), part.options.weight)
 
-    agreement = agree(state.group, FORWARD, propose)
-    share(state, agreement, options.weight)
-    if agreement.local.dtensors:
-        parts = mesh.parts_of_values(state, agreement.local, options)
-        mesh.in_each_part(state, parts, share_part)
+    with checking(state.group, FORWARD):
+        proposal = propose_buffers(state, module, options)
+    proposal.terms["after a join"] = from_last
+    inventory = share(state, proposal, options.weight)
+    mesh.in_each_part(state, mesh.parts_of_values(state, inventory, options), share_part)
 
 
 @never_compiled
@@ -193,11 +185,11 @@ def check_replicas(
         agreement = _agree_on_tensors(state, "check_replicas", scope, options, with_buffers, terms)
 
         def compare_part(part: mesh.Part) -> None:
-            _agree_on_part(part, "check_replicas")
+            agree(part.state.group, Proposal("check_replicas", {}, part.inventory, None))
             _compare(part.state, part.inventory, optimizers)
 
-        _compare(state, agreement.local, optimizers)
-        parts = mesh.parts_of_values(state, agreement.local, options)
+        _compare(state, agreement.inventory, optimizers)
+        parts = mesh.parts_of_values(state, agreement.inventory, options)
         mesh.in_each_part(state, parts, compare_part)
 
 
@@ -225,26 +217,14 @@ def _agree_on_tensors(
     with_buffers: bool,
     terms: dict[str, Any],
     optimizers: Sequence[Optimizer] = (),
-) -> Agreement[None, Inventory]:
+) -> Agreement[None]:
     options = replace(options, buffers="broadcast" if with_buffers else None)
-
-    def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
-        inventory = collect(state.manifests, scope, options, ignored)
-        return _proposal(operation, terms, inventory, optimizers)
-
-    return agree(state.group, operation, propose)
-
-
-def _agree_on_part(
-    part: mesh.Part, operation: str, optimizers: Sequence[Optimizer] = ()
-) -> Agreement[None, Inventory]:
-    proposal = _proposal(operation, {}, part.inventory, optimizers)
-    return agree(part.state.group, operation, lambda _: proposal)
+    propose = partial(_proposal, operation, terms, optimizers)
+    return agree_on_target(state, operation, scope, options, propose)
 
 
 def _proposal(
-    operation: str, terms: dict[str, Any], inventory: Inventory, optimizers: Sequence[Optimizer]
-) -> Proposal[None, Inventory]:
+    operation: str, terms: dict[str, Any], optimizers: Sequence[Optimizer], inventory: Inventory
+) -> Proposal[None]:
     layouts = [layout_of(optimizer, inventory) for optimizer in optimizers]
-    all_terms = {**terms, "optimizers and their groups": layouts}
-    return Proposal(operation, all_terms, inventory, None, inventory)
+    return Proposal(operation, {**terms, "optimizers and their groups": layouts}, inventory, None)

@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ._errors import PeerError
 from ._options import SyncOptions, parse
-from ._reducer.agreement import Proposal, agree, checking, tell_of_failure
+from ._reducer.agreement import Proposal, agree_on_target, checking, tell_of_failure
 from ._reducer.books import Occasion, latest_report
-from ._reducer.inventory import Inventory, Target, collect, named_parameters, scope_of
+from ._reducer.inventory import Target, named_parameters, scope_of
 from ._reducer.overlap import Overlap
 from ._reducer.overlap_end import ending
 from ._reducer.plan import Weights
@@ -108,14 +109,10 @@ class overlap:
         if state.group.size == 1:
             return None
         options, weights = self._options, Weights.of(state.group.rank, self._options.weight)
-
-        def propose(ignored: frozenset[str]) -> Proposal[Weights, Inventory]:
-            inventory = collect(state.manifests, self._scope, options, ignored)
-            return Proposal("overlap", options.terms(), inventory, weights, inventory)
-
-        agreement = agree(state.group, "overlap", propose)
-        scaling = agreed_scaling(state, agreement.merged, options, agreement.local.manifest)
-        return Overlap(state, agreement.local, options, scaling)
+        propose = partial(Proposal, "overlap", options.terms(), message=weights)
+        agreement = agree_on_target(state, "overlap", self._scope, options, propose)
+        scaling = agreed_scaling(state, agreement.merged, options, agreement.inventory.manifest)
+        return Overlap(state, agreement.inventory, options, scaling)
 
     @never_compiled
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:

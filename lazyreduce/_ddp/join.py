@@ -20,15 +20,15 @@ from torch.utils.hooks import RemovableHandle
 from .. import _torch
 from .._optim.wrapper import WrappedOptimizer
 from .._options import Options
-from .._reducer.agreement import Proposal, agree, agree_on
+from .._reducer.agreement import Proposal, agree_on, agree_on_target
 from .._reducer.books import EarlierResults, Occasion, earlier_results, keeping_reports
 from .._reducer.events import DONE, Event, Meeting, different_events, meet
 from .._reducer.hooks import Tracker
-from .._reducer.inventory import Inventory, collect, parameters_in, parameters_of, scope_of
+from .._reducer.inventory import Inventory, parameters_in, parameters_of, scope_of
 from .._reducer.optimizer_state import copy_optimizer, layout_of
 from .._reducer.overlap import Overlap
 from .._reducer.state import GroupState, call
-from .._reducer.steps import PreparedSync, SyncMessage, agree_on_sync, check_sync, propose_sync
+from .._reducer.steps import SyncMessage, agree_on_sync, check_sync, propose_sync
 from .._reducer.unsynced import optimizers_by_last_step
 from .._replicas import copy_replica, share_buffers
 
@@ -242,8 +242,7 @@ class ModelJoinHook(JoinHook):
             options = replace(options, weight=0.0)
         self._match_accumulated_gradients(state, options)
 
-        def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
-            inventory = collect(state.manifests, scope, options, ignored)
+        def propose(inventory: Inventory) -> Proposal[SyncMessage]:
             if check:
                 check(inventory)
             proposal = propose_sync(state, inventory, options, Occasion.BACKWARD, overlap)
@@ -251,7 +250,7 @@ class ModelJoinHook(JoinHook):
                 proposal.message = proposal.message._replace(idle=0)
             return proposal
 
-        check_sync(state, agree(state.group, "sync", propose)).finish()
+        check_sync(state, agree_on_target(state, "sync", scope, options, propose)).finish()
         if with_buffers:
             share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
 
@@ -263,14 +262,13 @@ class ModelJoinHook(JoinHook):
         """
         scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
 
-        def propose(ignored: frozenset[str]) -> Proposal[EarlierResults, Inventory]:
-            inventory = collect(state.manifests, scope, options, ignored)
+        def propose(inventory: Inventory) -> Proposal[EarlierResults]:
             among = 0 if has_joined else inventory.manifest.all_parameters
             kept = earlier_results(state, inventory.parameters, among)
-            return Proposal("sync inside join", {}, inventory, kept, inventory)
+            return Proposal("sync inside join", {}, inventory, kept)
 
-        agreement = agree(state.group, "sync inside join", propose)
-        for i, parameter in enumerate(agreement.local.parameters if has_joined else ()):
+        agreement = agree_on_target(state, "sync inside join", scope, options, propose)
+        for i, parameter in enumerate(agreement.inventory.parameters if has_joined else ()):
             if not agreement.merged.mask >> i & 1:
                 parameter.grad = None
             elif parameter.grad is not None and options.takes_mean:
@@ -343,7 +341,7 @@ def _share_gradients(zero: Any, given: Options, source: int) -> list[dict[str, A
         weight = float(state.group.rank == source)
         options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
         agreement = agree_on_sync(state, scope_of(zero), options, Occasion.SYNC)
-        with keeping_reports(agreement.local.inventory.parameters):
+        with keeping_reports(agreement.inventory.parameters):
             check_sync(state, agreement).finish(record=False)
         return list(state.group.exchange(_numeric_settings(zero) if weight else None)[source])
 

@@ -115,7 +115,7 @@ class Syncer:
             else:
                 scope, options = scope_of(module), self._options
                 agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, overlap, check)
-                inventory = agreement.local.inventory
+                inventory = agreement.inventory
                 if self.tracker is None and inventory.dtensors:
                     self.tracker = Tracker.of_module(module, may_sum=False)
                 check_sync(state, agreement).finish()

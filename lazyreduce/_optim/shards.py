@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from .._errors import abridge, compose, name_ranks
 from .._options import Options, Verify
-from .._reducer.agreement import Proposal, agree, agree_on, raise_if_any_failed
+from .._reducer.agreement import Proposal, agree_on, agree_on_target, raise_if_any_failed
 from .._reducer.checksums import differences_by_name
 from .._reducer.drift import sample_after_step
 from .._reducer.gradients import blank_gradient, overlapping
-from .._reducer.inventory import Inventory, Scope, collect, parameters_of
+from .._reducer.inventory import Inventory, Scope, parameters_of
 from .._reducer.manifest import digest_of
 from .._reducer.optimizer_state import SHARDS, plain_settings
 from .._reducer.plan import assign_owners
@@ -200,13 +200,11 @@ class Shards:
     ) -> tuple[Inventory, dict[int, int]]:
         """Returns the owners of the parameters that have state. Every rank must call this."""
 
-        def propose(ignored: frozenset[str]) -> Proposal[StateMessage, Inventory]:
-            inventory = collect(state.manifests, scope, options.without_buffers(), ignored)
-            message = self.message(state, inventory)
-            return Proposal(operation, self.terms(), inventory, message, inventory)
+        def propose(inventory: Inventory) -> Proposal[StateMessage]:
+            return Proposal(operation, self.terms(), inventory, self.message(state, inventory))
 
-        agreement = agree(state.group, operation, propose)
-        inventory, stateful = agreement.local, agreement.merged.stateful
+        agreement = agree_on_target(state, operation, scope, options.without_buffers(), propose)
+        inventory, stateful = agreement.inventory, agreement.merged.stateful
         if may_load_next and agreement.merged.expected & ~stateful.anywhere:
             # If the program does not load what was lost, the step raises.
             owners = assign_owners(inventory.manifest, state.group.size, stateful, 0)

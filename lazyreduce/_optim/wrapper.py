@@ -13,14 +13,14 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._options import Options, SyncOptions, check_choice, check_number, parse
 from .._reducer import books
-from .._reducer.agreement import Proposal, agree, checking
+from .._reducer.agreement import Proposal, agree_on_target, checking
 from .._reducer.books import Occasion
 from .._reducer.clipping import clip_by_norm
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, Scope, collect, parameters_of
 from .._reducer.report import Report
 from .._reducer.state import GroupState, SavedGroup, as_saved, call, state_of
-from .._reducer.steps import PreparedSync, SyncMessage, check_sync, propose_sync, synchronize
+from .._reducer.steps import SyncMessage, check_sync, propose_sync, synchronize
 from .._reducer.values import average_loss, device_of, is_number
 from .._replicas import copy_replica
 from .._torch import all_norm_layers, never_compiled
@@ -91,8 +91,7 @@ def wrap_optimizer(
             scope = Scope((("", optimizer),), model, _norms_of(optimizer) if finds_norms else ())
         earlier = Shards.of(optimizer)
 
-        def propose(ignored: frozenset[str]) -> Proposal[None, Inventory]:
-            inventory = collect(state.manifests, scope, checked.without_buffers(), ignored)
+        def propose(inventory: Inventory) -> Proposal[None]:
             if shard:
                 _refuse_dtensors(inventory, _ALREADY_SHARDED)
             terms: dict[str, Any] = {"max_grad_norm": max_grad_norm, "shard": bool(shard)}
@@ -101,9 +100,9 @@ def wrap_optimizer(
                 entries = zip(inventory.manifest.specs, inventory.parameters)
                 stateful = [spec.key for spec, p in entries if optimizer.state.get(p)]
                 terms["parameters with optimizer state"] = stateful
-            return Proposal("wrap_optimizer", terms, inventory, None, inventory)
+            return Proposal("wrap_optimizer", terms, inventory, None)
 
-        agree(state.group, "wrap_optimizer", propose)
+        agree_on_target(state, "wrap_optimizer", scope, checked.without_buffers(), propose)
         whole = scope if model is None else Scope((("", model), *scope.parts), model)
         copy_replica(state, whole, checked)
         shards = (earlier or Shards(optimizer)) if shard else None
@@ -258,8 +257,7 @@ class WrappedOptimizer(Optimizer):
         options, shards = self._options, self._shards
         unscaled = scaler is not None and _torch.has_unscaled(scaler, self)
 
-        def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
-            inventory = collect(state.manifests, self._scope, options, ignored)
+        def propose(inventory: Inventory) -> Proposal[SyncMessage]:
             if shards:
                 _refuse_dtensors(inventory, _ALREADY_SHARDED)
             extra = _StepMessage(
@@ -279,8 +277,8 @@ class WrappedOptimizer(Optimizer):
             )
             return proposal
 
-        agreement = agree(state.group, "step", propose)
-        merged, inventory, owners = agreement.merged, agreement.local.inventory, None
+        agreement = agree_on_target(state, "step", self._scope, options, propose)
+        merged, inventory, owners = agreement.merged, agreement.inventory, None
         if merged.extra.unscaled_too_early:
             raise state.group.on_all_ranks(RuntimeError(_UNSCALED_TOO_EARLY))
         if shards:

@@ -8,14 +8,15 @@ from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 from .._comm.group import Group
 from .._errors import MismatchError, ranks_by_value, shorten
+from .._options import Options
 from .._torch import profiled
 from . import explain
-from .inventory import Inventory
+from .inventory import Inventory, Scope, collect
 from .manifest import digest_of
 from .records import DIFFERENT, from_the_wire, mask_of, merge_fields, on_the_wire, same, union
+from .state import GroupState
 
 Message = TypeVar("Message")
-Kept = TypeVar("Kept")
 
 
 class Envelope(NamedTuple):
@@ -40,12 +41,14 @@ class Envelope(NamedTuple):
 
 
 @dataclass(slots=True)
-class Proposal(Generic[Message, Kept]):
+class Proposal(Generic[Message]):
+    """What one rank is about to do. All but the `message` must be equal on all ranks."""
+
     operation: str
-    terms: dict[str, Any]  # Must be equal on all ranks, like the inventory's manifest.
+    terms: dict[str, Any]  # The call's options, under the names that an error gives them.
     inventory: Inventory | None
-    message: Message  # A record that may differ between ranks, or None.
-    local: Kept  # Stays here, for the caller.
+    message: Message  # A record, as in records.py, or None.
+    local: Any = None  # Stays on this rank, for the caller.
 
     def all_terms(self) -> dict[str, Any]:
         globs = {} if self.inventory is None else {"exclude": list(self.inventory.globs)}
@@ -60,65 +63,86 @@ class Proposal(Generic[Message, Kept]):
         matched = mask_of(globs.values()) if globs else 0
         return Envelope(digest, manifest.strides_digest, matched, self.message)
 
-    def accepted(self, group: Group, merged: Envelope) -> "Agreement[Message, Kept] | None":
+    def accepted(self, group: Group, merged: Envelope) -> "Agreement[Message] | None":
         """Returns the agreement, or None unless all ranks have proposed the same."""
         if merged.digest is DIFFERENT:
             return None
         if self.inventory is not None and self.inventory.globs:
             check_globs(group, list(self.inventory.globs), merged.matched_globs)
-        return Agreement(merged.message, merged.strides_digest is not DIFFERENT, self.local)
+        return Agreement(self, merged.message, merged.strides_digest is not DIFFERENT)
 
 
 @dataclass(slots=True)
-class Agreement(Generic[Message, Kept]):
+class Agreement(Generic[Message]):
+    """What a rank knows once all have proposed the same."""
+
+    proposal: Proposal[Message]  # This rank's own.
     merged: Message  # All ranks' messages as one.
-    same_strides: bool
-    local: Kept
+    same_strides: bool  # Whether each tensor lies in memory alike on all ranks.
+
+    @property
+    def inventory(self) -> Inventory:
+        assert self.proposal.inventory is not None
+        return self.proposal.inventory
 
 
-def agree(
-    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Message, Kept]]
-) -> Agreement[Message, Kept]:
-    """Returns on every rank, or raises on every rank.
-
-    `propose` is called again, with names to ignore, if the ranks differ in which are computed.
-    """
-    ignored: frozenset[str] = frozenset()
-    while True:
-        with checking(group, operation), profiled("collect"):
-            proposal = propose(ignored)
-            envelope = proposal.envelope()
-        if proposal.inventory is not None and (device := proposal.inventory.manifest.accelerator):
-            group.prefer_device(device)
-        with profiled("agree"):
-            merged = _merge(group, envelope)
-        if agreement := proposal.accepted(group, merged):
-            return agreement
-        raise_if_any_failed(group, operation, None)
-        views = _exchange_views(group, envelope, proposal)
-        computed = {name for view in views for name in view.computed}
-        if computed <= ignored:
-            raise MismatchError(explain.disagreement(views))
-        ignored |= computed
-
-
-def try_to_agree(
-    group: Group, operation: str, propose: Callable[[frozenset[str]], Proposal[Message, Kept]]
-) -> Agreement[Message, Kept] | None:
-    """Like `agree`, but returns None if the proposals differ.
-
-    A rank that is in `agree` then does not raise, but waits on for this rank's next agreement.
-    """
-    with checking(group, operation), profiled("collect"):
-        proposal = propose(frozenset())
-        envelope = proposal.envelope()._replace(is_tentative=True)
-    with profiled("agree"):
-        return proposal.accepted(group, _merge(group, envelope))
+def agree(group: Group, proposal: Proposal[Message]) -> Agreement[Message]:
+    """Returns on every rank, or raises on every rank."""
+    if isinstance(outcome := _compare(group, proposal), Agreement):
+        return outcome
+    raise MismatchError(explain.disagreement(outcome))
 
 
 def agree_on(group: Group, operation: str, terms: dict[str, Any], message: Message) -> Message:
     """Agrees on a call that has no tensors, and returns all ranks' messages as one."""
-    return agree(group, operation, lambda _: Proposal(operation, terms, None, message, None)).merged
+    return agree(group, Proposal(operation, terms, None, message)).merged
+
+
+def agree_on_target(
+    state: GroupState,
+    operation: str,
+    scope: Scope,
+    options: Options,
+    propose: Callable[[Inventory], Proposal[Message]],
+) -> Agreement[Message]:
+    """Finds a target's tensors, and agrees on what `propose` makes of them.
+
+    Under weight drop, a name may hold a computed tensor on some ranks and a parameter on others.
+    All ranks then leave that name out, and try again.
+    """
+    ignored: set[str] = set()
+    while True:
+        with checking(state.group, operation), profiled("collect"):
+            proposal = propose(collect(state.manifests, scope, options, ignored))
+        if isinstance(outcome := _compare(state.group, proposal), Agreement):
+            return outcome
+        computed = {name for view in outcome for name in view.computed}
+        if computed <= ignored:
+            raise MismatchError(explain.disagreement(outcome))
+        ignored |= computed
+
+
+def try_to_agree(group: Group, proposal: Proposal[Message]) -> Agreement[Message] | None:
+    """Like `agree`, but returns None if the proposals differ.
+
+    A rank that is in `agree` then does not raise, but waits on for this rank's next agreement.
+    """
+    with profiled("agree"):
+        envelope = proposal.envelope()._replace(is_tentative=True)
+        return proposal.accepted(group, _merge(group, envelope))
+
+
+def _compare(group: Group, proposal: Proposal[Message]) -> Agreement[Message] | list[explain.View]:
+    """Returns the agreement, or else the different proposals. Raises if some rank has failed."""
+    if proposal.inventory is not None and (device := proposal.inventory.manifest.accelerator):
+        group.prefer_device(device)
+    with profiled("agree"):
+        envelope = proposal.envelope()
+        merged = _merge(group, envelope)
+    if agreement := proposal.accepted(group, merged):
+        return agreement
+    raise_if_any_failed(group, proposal.operation, None)
+    return _exchange_views(group, envelope, proposal)
 
 
 class checking:
@@ -182,7 +206,7 @@ def _merge(group: Group, envelope: Envelope) -> Envelope:
 
 
 def _exchange_views(
-    group: Group, envelope: Envelope, proposal: Proposal[Any, Any]
+    group: Group, envelope: Envelope, proposal: Proposal[Any]
 ) -> list[explain.View]:
     """Returns each different proposal in full, as sent by the first rank that has made it."""
     digests, inventory, packed = group.exchange(envelope.digest), proposal.inventory, b""

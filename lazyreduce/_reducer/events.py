@@ -14,7 +14,8 @@ from typing import Annotated, Any, NamedTuple
 
 from .._comm.group import Group
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
-from .agreement import Agreement, Envelope, Proposal, agree, try_to_agree
+from .._torch import profiled
+from .agreement import Agreement, Envelope, Proposal, agree, checking, try_to_agree
 
 # Each kind, with what an error says of a rank that is there.
 KINDS = {
@@ -48,7 +49,7 @@ class Meeting:
     first_rank: int  # Of the ranks at that event.
     later: list[Event]  # Where the other ranks are waiting.
     details: Any  # The ranks' details, merged.
-    agreement: Agreement[Any, Any] | None  # Set if all ranks have brought the same proposal.
+    agreement: Agreement[Any] | None  # Set if all ranks have brought the same proposal.
 
 
 def meet(
@@ -56,7 +57,7 @@ def meet(
     operation: str,
     terms: dict[str, Any],
     event: Event,
-    prepare: Callable[[], tuple[Any, Proposal[Any, Any] | None]] = lambda: (None, None),
+    prepare: Callable[[], tuple[Any, Proposal[Any] | None]] = lambda: (None, None),
     *,
     is_optional: bool = False,
 ) -> Meeting | None:
@@ -70,23 +71,22 @@ def meet(
     another event. Any other event raises MismatchError in the first case.
     """
 
-    def propose(_: object) -> Proposal[_Arrival, Proposal[Any, Any] | None]:
-        details, proposal = prepare()
-        envelope = proposal.envelope() if proposal else Envelope(b"")
-        arrival = _Arrival({tuple(event): group.rank}, details, envelope)
-        return Proposal(operation, terms, None, arrival, proposal)
-
     agree_or_withdraw = try_to_agree if is_optional or event.is_in_doubt else agree
-    while agreed := agree_or_withdraw(group, operation, propose):
+    while True:
+        with checking(group, operation), profiled("collect"):
+            details, proposal = prepare()
+            envelope = proposal.envelope() if proposal else Envelope(b"")
+        arrival = _Arrival({tuple(event): group.rank}, details, envelope)
+        if not (agreed := agree_or_withdraw(group, Proposal(operation, terms, None, arrival))):
+            return None
         first_ranks, details, envelope = agreed.merged
         events = sorted(map(Event._make, first_ranks), key=lambda e: (_ORDER[e.kind], e.target))
         active = [other for other in events if other != DONE]
         if len(active) < 2 or not any(other.is_in_doubt for other in active):
-            agreement = agreed.local.accepted(group, envelope) if agreed.local else None
+            agreement = proposal.accepted(group, envelope) if proposal else None
             return Meeting(events[0], first_ranks[events[0]], events[1:], details, agreement)
         if event.is_in_doubt:
-            break
-    return None
+            return None
 
 
 def different_events(group: Group, mine: Event, headline: str, cure: str) -> MismatchError:

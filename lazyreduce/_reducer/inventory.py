@@ -179,20 +179,6 @@ def collect(
     )
 
 
-def with_dtensors(manifests: Manifests, inventory: Inventory) -> Inventory:
-    """Returns an inventory of all the parameters, plain or not. It cannot be synced as one."""
-    assert inventory.dtensors is not None
-    specs, count = (
-        inventory.manifest.specs[: len(inventory.keys)],
-        inventory.dtensors.parameter_count,
-    )
-    names = [spec.name for spec in specs] + inventory.dtensors.names[:count]
-    tensors = inventory.parameters + inventory.dtensor_parameters()
-    manifest = manifests.describe(Entries(names, names, tensors, len(tensors)), remember=False)
-    ordered = [tensors[position] for position in manifest.positions]
-    return inventory._replace(manifest=manifest, parameters=ordered, keys=keys_of(ordered))
-
-
 def _is_distributed(tensor: Tensor) -> bool:
     return _torch.is_dtensor(tensor) and tensor.is_leaf and not tensor.is_meta
 

@@ -24,7 +24,7 @@ from .. import _torch
 from .._comm.meshes import Ranks, group_along, group_of, name_dimensions, ranks_along, ranks_in
 from .._errors import MismatchError, abridge, name_ranks
 from .._options import Options
-from .agreement import Proposal, agree
+from .agreement import Proposal, agree, agree_on, checking
 from .identity import keys_of
 from .inventory import Inventory, Scope
 from .manifest import Entries
@@ -97,8 +97,8 @@ def parts_of_gradients(state: GroupState, inventory: Inventory, options: Options
 def _watch_copies(part: Part) -> None:
     """Looks for drift between sharers. Only the model keeps their copies equal, and it may fail."""
     replicas, inventory, verify = part.state.replicas, part.inventory, part.options.verify
-    proposal = Proposal(_COMPARISON, {}, inventory, replicas.message(inventory, verify), None)
-    merged = agree(part.state.group, _COMPARISON, lambda _: proposal).merged
+    proposal = Proposal(_COMPARISON, {}, inventory, replicas.message(inventory, verify))
+    merged = agree(part.state.group, proposal).merged
     everything = inventory.manifest.all_parameters
     replicas.compare(inventory, merged, everything, everything, verify)
 
@@ -111,8 +111,7 @@ def _agree(state: GroupState, whole: Inventory, options: Options, syncs: bool) -
     keys, count = found.keys, found.parameter_count
     entries = _select(found, sorted(range(len(keys)), key=lambda i: (i >= count, keys[i])))
     dtensors: list[Any] = entries.tensors
-
-    def propose(_: object) -> Proposal[_RankReports, dict[_Sharding, list[int]]]:
+    with checking(state.group, "a call on a mesh"):
         members: dict[_Sharding, list[int]] = {}
         shared: dict[DeviceMesh, list[int]] = {}
         for i, (name, dtensor) in enumerate(zip(entries.names, dtensors)):
@@ -133,18 +132,16 @@ def _agree(state: GroupState, whole: Inventory, options: Options, syncs: bool) -
             [tuple(sharding.mesh.get_coordinate() or ()) for sharding in members],
             [min(ranks.intersection(ranks_in(sharding.mesh))) for sharding in members],
         )
-        terms = {"DTensors by mesh": [(among, key.divisor) for key, among in members.items()]}
-        return Proposal("a call on a mesh", terms, None, _RankReports([tuple(report)]), members)
-
-    agreement = agree(state.group, "a call on a mesh", propose)
-    reports = dict(zip(state.group.ranks, map(_RankReport._make, agreement.merged.by_rank)))
+    terms = {"DTensors by mesh": [(among, key.divisor) for key, among in members.items()]}
+    merged = agree_on(state.group, "a call on a mesh", terms, _RankReports([tuple(report)]))
+    reports = dict(zip(state.group.ranks, map(_RankReport._make, merged.by_rank)))
     # After a forward without backward, fully_shard would go on using the whole tensors it has.
     for fsdp in filter(None, map(fully_sharded.get, map(id, dtensors))):
         fsdp.reshard()
     shared_by_parts = _MeshCall(state, whole.scope, options, entries, reports)
     return [
-        _Layout(shared_by_parts, number, sharding, members)
-        for number, (sharding, members) in enumerate(agreement.local.items())
+        _Layout(shared_by_parts, number, sharding, among)
+        for number, (sharding, among) in enumerate(members.items())
     ]
 
 

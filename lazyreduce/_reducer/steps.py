@@ -11,19 +11,19 @@ On a mesh, steps 3 and 4 also take each set of DTensors through all four; see me
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 import torch
 
 from .._errors import MismatchError
 from .._options import Options
 from . import books, explain, mesh, summary
-from .agreement import Agreement, Proposal, agree
+from .agreement import Agreement, Proposal, agree, agree_on_target, checking
 from .books import GradientMessage, Occasion
 from .buckets import BucketRunner
 from .gradients import LocalGradients, find_gradients, zero_gradients
 from .inline import Inline
-from .inventory import Inventory, Scope, collect, named_parameters, with_dtensors
+from .inventory import Inventory, Scope, named_parameters
 from .manifest import Manifest
 from .overlap import Overlap
 from .overlap_end import (
@@ -34,7 +34,7 @@ from .overlap_end import (
     sent_early,
 )
 from .plan import Scaling, Weights, scaling_of
-from .records import Holders, indices_in, joined, mask_at, mask_of, union
+from .records import Holders, indices_in, joined, mask_of, union
 from .reduce import Reduction
 from .report import Report
 from .state import GroupState, refuse_to_train_alone
@@ -69,8 +69,7 @@ class PreparedSync:
     occasion: Occasion
     earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
-    counted: Inventory  # What the summary counts, which includes the DTensors.
-    tally: summary.Tally | None
+    history: summary.History | None
 
 
 class Outcome(NamedTuple):
@@ -96,16 +95,15 @@ def agree_on_sync(
     occasion: Occasion,
     overlap: Overlap | None = None,
     check: Callable[[Inventory], None] | None = None,
-) -> Agreement[SyncMessage, PreparedSync]:
+) -> Agreement[SyncMessage]:
     """Proposes a sync and agrees on it. If `check` raises on some rank, this raises on all."""
 
-    def propose(ignored: frozenset[str]) -> Proposal[SyncMessage, PreparedSync]:
-        inventory = collect(state.manifests, scope, options, ignored)
+    def propose(inventory: Inventory) -> Proposal[SyncMessage]:
         if check:
             check(inventory)
         return propose_sync(state, inventory, options, occasion, overlap)
 
-    return agree(state.group, "sync", propose)
+    return agree_on_target(state, "sync", scope, options, propose)
 
 
 def propose_sync(
@@ -116,7 +114,7 @@ def propose_sync(
     overlap: Overlap | None = None,
     *,
     extra: Any = None,
-) -> Proposal[SyncMessage, PreparedSync]:
+) -> Proposal[SyncMessage]:
     """Words this rank's message. It changes nothing, so the proposal may still be dropped."""
     manifest, parameters, rank = inventory.manifest, inventory.parameters, state.group.rank
     # `torch.accelerator` cannot tell this in torch 2.6.
@@ -134,8 +132,7 @@ def propose_sync(
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
     # The summary counts a sync on a mesh once, in the whole group, and so not in each part.
-    counted = with_dtensors(state.manifests, inventory) if inventory.dtensors else inventory
-    tally, seen = (None, None) if inventory.shards else summary.propose(state.group, counted)
+    history, seen = (None, None) if inventory.shards else summary.propose(state.group, inventory)
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
@@ -150,13 +147,13 @@ def propose_sync(
         seen=seen,
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, counted, tally)
+    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, history)
     return Proposal("sync", options.terms(), inventory, message, local)
 
 
-def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync]) -> "CheckedSync":
+def check_sync(state: GroupState, agreement: Agreement[SyncMessage]) -> "CheckedSync":
     """Raises on all ranks, or returns on all. It changes no gradient."""
-    merged, local = agreement.merged, agreement.local
+    merged, local = agreement.merged, cast(PreparedSync, agreement.proposal.local)
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
     early = sent_early(state, merged.overlap)
     pending = manifest.all_parameters & ~merged.past.synced
@@ -178,10 +175,9 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage, PreparedSync
 
 
 def _check_part(occasion: Occasion, part: mesh.Part) -> "CheckedSync":
-    def propose(_: object) -> Proposal[SyncMessage, PreparedSync]:
-        return propose_sync(part.state, part.inventory, part.options, occasion)
-
-    return check_sync(part.state, agree(part.state.group, "sync", propose))
+    with checking(part.state.group, "sync"):
+        proposal = propose_sync(part.state, part.inventory, part.options, occasion)
+    return check_sync(part.state, agree(part.state.group, proposal))
 
 
 @dataclass(slots=True)
@@ -240,31 +236,26 @@ class CheckedSync:
 
     def _note_for_summary(self) -> None:
         group, local, merged = self.state.group, self.local, self.merged
-        counted, options = local.counted, local.options
-        masks = (
-            self._masks_with_parts() if self.parts else (self.pending, self.reduced, self.unused)
-        )
-        pending, reduced, unused = masks
-        if not pending:
-            return
-        skipped, unused = (
-            counted.manifest.all_parameters & ~pending,
-            unused if options.verify else 0,
-        )
-        if due := summary.count_sync(group, counted, local.tally, skipped, reduced, unused):
+        results = [
+            summary.SyncResult(sync.local.inventory, sync.pending, sync.reduced, sync.unused)
+            for sync in (self, *self.checked_parts)
+            if sync.pending
+        ]
+        if results and (
+            due := summary.count_sync(group, local.history, results, local.options.verify)
+        ):
             ranks, grads = merged.weights.ranks, local.gradients.grads
             summary.compare_ranks(
-                group, counted, options, due, merged.seen, ranks, grads, self.held, self.reduced
+                group,
+                local.inventory,
+                local.options,
+                due,
+                merged.seen,
+                ranks,
+                grads,
+                self.held,
+                self.reduced,
             )
-
-    def _masks_with_parts(self) -> Sequence[int]:
-        """Returns `pending`, `reduced` and `unused` as masks of all the counted parameters."""
-        position, masks = {key: i for i, key in enumerate(self.local.counted.keys)}, [0, 0, 0]
-        for sync in (self, *self.checked_parts):
-            keys = sync.local.inventory.keys
-            for n, mask in enumerate((sync.pending, sync.reduced, sync.unused)):
-                masks[n] |= mask_at(position[keys[i]] for i in indices_in(mask))
-        return masks
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local

@@ -1,16 +1,15 @@
 """`summary`: what a target's syncs have shown so far, and the likely mistakes among that.
 
 Each sync calls `propose` before its agreement, and after it `count_sync` and, if that says so,
-`compare_ranks`. Nothing here communicates, waits for a device or holds a model. A steady step does
-no work for each parameter: it adds masks to its target's `Tally`, and `summary` reads a parameter's
-counts out of those. probes.py compares the gradients and the buffers.
+`compare_ranks`. Nothing here communicates, waits for a device or holds a model. probes.py compares
+the gradients and the buffers.
 """
 
 import re
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -20,14 +19,13 @@ from torch import Tensor
 from .. import _torch
 from .._comm.group import Group
 from .._errors import abridge, logger
-from .._options import Options
+from .._options import Options, Verify
 from .inventory import Inventory, Target, named_parameters, scope_of
 from .probes import SYNCS_IN_A_ROW, BufferProbe, GradientProbe, Reading, merge_readings
 from .records import Holders, indices_in
-from .table import GroupRef, put, records_of
+from .table import GroupRef, put, record_of, records_of
 
-_SYNCS_WITHOUT_GRADIENT, _JUDGED_EVERY = 300, 50
-_MOST_TALLIES = 8  # Of one parameter.
+_SYNCS_WITHOUT_GRADIENT = 300
 # A rank is late in a step if the others wait for this share of its work, and this many seconds.
 _LATE_SHARE, _LATE_SECONDS = 1 / 5, 0.001
 _VERY_LATE_SHARE, _VERY_LATE_SECONDS = 1 / 3, 0.01
@@ -111,13 +109,12 @@ def summary(target: Target) -> Summary:
     names, parameters = named_parameters(scope_of(target), _torch.shards_behind_whole_tensors())
     syncs, shares, histories, seen = 0, {}, dict[History, None](), set()
     for name, parameter, record in zip(names, parameters, records_of(parameters)):
-        if record.usage is not None and record not in seen:  # A tied one goes by its first name.
-            seen.add(record)
-            counts = record.usage.counts()
-            syncs = max(syncs, counts.syncs)
-            histories.update(dict.fromkeys(record.usage.histories.values()))
-            if parameter.requires_grad and counts.syncs:
-                shares[name] = counts.used / counts.syncs
+        if (usage := record.usage) is not None and record not in seen:
+            seen.add(record)  # A tied parameter goes by its first name.
+            syncs = max(syncs, usage.syncs)
+            histories.update(dict.fromkeys(usage.histories.values()))
+            if parameter.requires_grad and usage.syncs:
+                shares[name] = usage.used / usage.syncs
     never_trained = tuple(name for name, share in shares.items() if not share)
     findings = tuple(dict.fromkeys(text for history in histories for text in history.findings))
     # Each pace covers all of this rank's time, so the shares of several do not add up.
@@ -131,108 +128,73 @@ def summary(target: Target) -> Summary:
 # Which parameters get gradients
 
 
-class Counts(NamedTuple):
-    """How many syncs a parameter has had."""
-
-    syncs: int = 0
-    used: int = 0  # Some rank had a gradient for it.
-    missed: int = 0  # It was trainable, and only other parameters had gradients.
-
-
-class MaskCounter(list[int]):
-    """Counts how often each bit was set in the added masks. Item n has digit n of every count."""
-
-    def add(self, carry: int) -> None:
-        for n, digits in enumerate(self):
-            self[n] = digits ^ carry
-            if not (carry := carry & digits):
-                return
-        self.append(carry)
-
-    def at(self, position: int) -> int:
-        return sum((digits >> position & 1) << n for n, digits in enumerate(self))
-
-
-class Tally:
-    """The counts of all syncs of one list of parameters in one group."""
-
-    def __init__(self, group: Group, keys: list[int], history: "History", usual: int) -> None:
-        self.group, self.keys, self.history, self.syncs = weakref.ref(group), keys, history, 0
-        self.skipped, self.used, self.missed = MaskCounter(), MaskCounter(), MaskCounter()
-        self.usual, self.usual_syncs = usual, 0  # A mask that `used` leaves out, and its count.
-        self.settled = 0  # The mask of those that were used, or judged for never being used.
-
-    def add_to(self, counts: Counts, position: int) -> Counts:
-        return Counts(
-            counts.syncs + self.syncs - self.skipped.at(position),
-            counts.used + self.used.at(position) + (self.usual >> position & 1) * self.usual_syncs,
-            counts.missed + self.missed.at(position),
-        )
-
-
 @dataclass(slots=True)
 class Usage:
     """What a parameter's record holds for the summary."""
 
-    earlier: Counts = field(default_factory=Counts)  # From the tallies that it has left.
-    tallies: dict[Tally, int] = field(default_factory=dict)  # With its position in each.
+    used: int = 0  # The syncs in which some rank had a gradient for it.
+    unused: int = 0  # The other syncs.
+    missed: int = 0  # Those of the others in which it was trainable, and the model had gradients.
     histories: dict[GroupRef, "History"] = field(default_factory=dict)
-    is_judged: bool = False  # It has gone without a gradient for long enough to be reported.
 
-    def counts(self) -> Counts:
-        counts = self.earlier
-        for tally, position in self.tallies.items():
-            counts = tally.add_to(counts, position)
-        return counts
+    @property
+    def syncs(self) -> int:
+        return self.used + self.unused
 
-    def join(self, tally: Tally, position: int) -> None:
-        if len(self.tallies) == _MOST_TALLIES:
-            oldest = next(iter(self.tallies))
-            self.earlier = oldest.add_to(self.earlier, self.tallies.pop(oldest))
-            oldest.keys = []  # No sync finds it any more, so its counts are final.
-        self.tallies[tally] = position
-        put(self.histories, tally.group, tally.history)
+
+class SyncResult(NamedTuple):
+    """What a sync has found of an inventory's parameters. The ints are masks of these."""
+
+    inventory: Inventory
+    pending: int  # Not synced by an earlier call.
+    reduced: int  # With a gradient on some rank.
+    unused: int  # Trainable, and without one on any rank.
 
 
 # By module or optimizer, and name. A parameter carries on the counts of the one that it replaces.
 _predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.WeakKeyDictionary()
 
 
-def _new_tally(group: Group, inventory: Inventory, reduced: int) -> Tally:
-    owners = [part for _, part in inventory.scope.parts]
+def _start_counting(group: Group, inventories: list[Inventory]) -> "History":
+    """Gives all these parameters a `Usage`, and one history in this group, which it returns."""
+    owners = [part for _, part in inventories[0].scope.parts]
     has_owner = len(owners) == 1 and isinstance(owners[0], Hashable)
     has_owner = has_owner and not isinstance(owners[0], Tensor)
-    by_name, usages = _predecessors.get(owners[0], {}) if has_owner else {}, []
-    for spec, record in zip(inventory.manifest.specs, records_of(inventory.parameters)):
-        if record.usage is None:
-            old = by_name.get(spec.name) or Usage()
-            record.usage = Usage(old.counts(), {}, old.histories.copy(), old.is_judged)
-        usages.append(record.usage)
+    earlier, usages = _predecessors.get(owners[0], {}) if has_owner else {}, dict[str, Usage]()
+    for inventory in inventories:
+        for spec, record in zip(inventory.manifest.specs, records_of(inventory.parameters)):
+            if record.usage is None:
+                old = earlier.get(spec.name) or Usage()
+                record.usage = replace(old, histories=old.histories.copy())
+            usages[spec.name] = record.usage
     if has_owner:  # Names that are gone are dropped, or a model that keeps changing would leak.
-        _predecessors[owners[0]] = {s.name: u for s, u in zip(inventory.manifest.specs, usages)}
-    known = (usage.histories.get(weakref.ref(group)) for usage in usages)
-    tally = Tally(group, inventory.keys, next(filter(None, known), None) or History(), reduced)
-    for position, usage in enumerate(usages):
-        usage.join(tally, position)
-    return tally
+        _predecessors[owners[0]] = usages
+    key = weakref.ref(group)
+    history = next(filter(None, (u.histories.get(key) for u in usages.values())), None) or History()
+    for usage in usages.values():
+        put(usage.histories, key, history)
+    return history
 
 
-def _find_forgotten(tally: Tally, inventory: Inventory, suspects: int) -> Sequence[str]:
-    """Names the suspects that have now gone long enough without ever getting a gradient."""
-    usages: list[Usage] = [record.usage for record in records_of(inventory.parameters)]
+def _count_absent(
+    inventory: Inventory, usages: list[Usage], absent: int, missed: int
+) -> Sequence[str]:
+    """Counts a sync for two masks of parameters. Names those that have never had a gradient.
+
+    Each is named once, when it has been missed for long enough.
+    """
+    for i in indices_in(absent):
+        usages[i].unused += 1
     found = []
-    for i in indices_in(suspects):
-        counts = usages[i].counts()
-        if counts.used or counts.missed >= _SYNCS_WITHOUT_GRADIENT:
-            tally.settled |= 1 << i
-            if not counts.used and not usages[i].is_judged:
-                usages[i].is_judged = True
-                found.append(i)
+    for i in indices_in(missed):
+        usages[i].missed += 1
+        if usages[i].missed == _SYNCS_WITHOUT_GRADIENT and not usages[i].used:
+            found.append(i)
     if not found:
         return ()
     # If experts.3.weight is used only at times, then experts.7.weight may just wait for its turn.
     kinds = [re.sub(r"\d+", "", spec.name) for spec in inventory.manifest.specs]
-    routed = {kind for kind, c in zip(kinds, map(Usage.counts, usages)) if c.used and c.missed}
+    routed = {kind for kind, usage in zip(kinds, usages) if usage.used and usage.missed}
     return inventory.manifest.names([i for i in found if kinds[i] not in routed])
 
 
@@ -332,21 +294,18 @@ class History:
 Message = tuple[float, int, float, bool, Reading, Reading] | None
 
 
-def propose(group: Group, inventory: Inventory) -> tuple[Tally | None, Message]:
-    """Returns these parameters' tally, if they have one, and this rank's part of the agreement."""
-    try:  # This is `record_of`, which would take longer than all the rest.
-        tallies = inventory.parameters[0].__dict__.record.usage.tallies  # type: ignore[attr-defined]
-    except (AttributeError, IndexError):
-        return None, None
-    for tally in tallies:
-        if tally.keys == inventory.keys and tally.group() is group:
-            is_due = tally.history.syncs + 1 >= tally.history.next_message
-            return tally, _message(group, inventory, tally.history) if is_due else None
-    return None, None
+def propose(group: Group, inventory: Inventory) -> tuple[History | None, Message]:
+    """Returns the target's history, if it has one, and this rank's part of the agreement."""
+    parameters = inventory.parameters or inventory.dtensor_parameters()
+    usage = record_of(parameters[0]).usage if parameters else None
+    history = usage and usage.histories.get(weakref.ref(group))
+    if history is None or history.syncs + 1 < history.next_message:
+        return history, None
+    device = inventory.manifest.accelerator or parameters[0].device
+    return history, _message(group, history, None if device.type == "cpu" else device)
 
 
-def _message(group: Group, inventory: Inventory, history: History) -> Message:
-    device = inventory.manifest.accelerator
+def _message(group: Group, history: History, device: torch.device | None) -> Message:
     gradients, buffers, pace = history.gradients, history.buffers, history.pace
     # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
     is_idle = device is None
@@ -377,28 +336,27 @@ def merge(messages: Sequence[Any]) -> Message:
 
 
 def count_sync(
-    group: Group, inventory: Inventory, tally: Tally | None, skipped: int, reduced: int, unused: int
+    group: Group, history: History | None, results: list[SyncResult], verify: Verify
 ) -> History | None:
     """Counts a sync, and returns its history if `compare_ranks` is due.
 
-    The masks are of the parameters that an earlier call has synced, that have a gradient on some
-    rank, and that should have had one.
+    `history` is what `propose` has returned. On a mesh there is a result for each part too.
     """
-    tally = tally or _new_tally(group, inventory, reduced)
-    history = tally.history
+    key, forgotten = weakref.ref(group), list[str]()
+    for inventory, pending, reduced, unused in results:
+        usages = [record.usage for record in records_of(inventory.parameters)]
+        if history is None or not all(u and u.histories.get(key) is history for u in usages):
+            history = _start_counting(group, [result.inventory for result in results])
+            usages = [record.usage for record in records_of(inventory.parameters)]
+        for i in indices_in(pending & reduced):
+            usages[i].used += 1
+        if pending & ~reduced:
+            missed = unused if verify and any(result.reduced for result in results) else 0
+            forgotten += _count_absent(inventory, usages, pending & ~reduced, missed)
+    assert history is not None
     history.syncs += 1
-    tally.syncs += 1
-    if reduced == tally.usual:  # On a small model, even adding a mask would show in the step.
-        tally.usual_syncs += 1
-    else:
-        tally.used.add(reduced)
-    if skipped:
-        tally.skipped.add(skipped)
-    if unused and reduced:
-        tally.missed.add(unused)
-        suspects = unused & ~tally.settled if tally.syncs % _JUDGED_EVERY in (0, 1) else 0
-        if suspects and (names := _find_forgotten(tally, inventory, suspects)):
-            history.report(group, _FORGOTTEN.format(_listed(names)))
+    if forgotten:
+        history.report(group, _FORGOTTEN.format(_listed(forgotten)))
     return history if history.syncs >= history.next_message else None
 
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._reducer.agreement import Agreement, Proposal, agree
+from .._reducer.agreement import Agreement, Proposal, agree, checking
 from .._reducer.events import Event, Meeting
-from .._reducer.inventory import Inventory, ids_in, parameters_of
+from .._reducer.inventory import ids_in, parameters_of
 from .._reducer.manifest import Spec
 from .._reducer.plan import Weights
 from .._reducer.state import GroupState
@@ -87,7 +87,7 @@ class Buffers:
 
     def propose(
         self, state: GroupState, number: int, is_at_forward: bool = True
-    ) -> Proposal[BufferSources, Inventory]:
+    ) -> Proposal[BufferSources]:
         """Proposes to broadcast a model's buffers. Only a rank at its forward can be the source."""
         (model,) = self._models.among(1 << number)
         options = self._models.options_for([model])
@@ -103,10 +103,12 @@ class Buffers:
         run already.
         """
         number, is_at_forward = meeting.event.target, meeting.event == mine
-        agreement: Agreement[BufferSources, Inventory] = meeting.agreement or agree(
-            state.group, "buffers", lambda _: self.propose(state, number, is_at_forward)
-        )
-        inventory, manifest = agreement.local, agreement.local.manifest
+        agreement: Agreement[BufferSources] | None = meeting.agreement
+        if agreement is None:
+            with checking(state.group, "buffers"):
+                proposal = self.propose(state, number, is_at_forward)
+            agreement = agree(state.group, proposal)
+        inventory, manifest = agreement.inventory, agreement.inventory.manifest
         self._statistics[number] = [
             (spec, buffer)
             for spec, buffer in zip(manifest.specs, inventory.buffers)

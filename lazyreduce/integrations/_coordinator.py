@@ -32,7 +32,6 @@ from .._reducer.plan import Weights, scaling_of
 from .._reducer.records import intersection, union
 from .._reducer.state import GroupState, call, state_of
 from .._reducer.steps import (
-    PreparedSync,
     SyncMessage,
     agree_on_sync,
     check_sync,
@@ -273,7 +272,7 @@ class Coordinator:
         """Tells the others of this rank's event, and proposes the broadcast or sync it needs."""
         models, is_at_forward = self.models, event.kind == "buffers"
 
-        def prepare() -> tuple[StepDetails, Proposal[Any, Any] | None]:
+        def prepare() -> tuple[StepDetails, Proposal[Any] | None]:
             weights = Weights.of(state.group.rank, self._options.weight)
             if is_at_forward:
                 proposal = self._buffers.propose(state, event.target)
@@ -346,7 +345,7 @@ class Coordinator:
 
     def _agree_on_sync(
         self, state: GroupState, meeting: Meeting, mine: Event, overlap: Overlap | None = None
-    ) -> Agreement[SyncMessage, PreparedSync] | None:
+    ) -> Agreement[SyncMessage] | None:
         """Takes in the others' details. Returns None if no rank has a model to sync."""
         details: StepDetails = meeting.details
         self.has_local_parameters = details.has_local_parameters and state.group.size > 1

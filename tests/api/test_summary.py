@@ -337,13 +337,13 @@ def test_a_rank_that_the_others_wait_for_is_named_once(way):
 
 @on_ranks(2)
 def test_time_in_any_call_is_no_work():
-    model, collect = mlp(4, 4), lazyreduce._replicas.collect
+    model, copy = mlp(4, 4), lazyreduce._replicas.copy_values
 
-    def slow_collect(*arguments):
+    def slow_copy(*arguments):
         pause(rank())
-        return collect(*arguments)
+        return copy(*arguments)
 
-    with pausing() as pause, mock.patch("lazyreduce._replicas.collect", slow_collect):
+    with pausing() as pause, mock.patch("lazyreduce._replicas.copy_values", slow_copy):
         train(model, 20, after=lambda step: (pause(1), lazyreduce.broadcast(model)))
     summary = lazyreduce.summary(model)
     assert (summary.slowest_rank, summary.sync_share) == (None, rank() / 2)
