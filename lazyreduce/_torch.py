@@ -279,44 +279,55 @@ _IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 
 
 def walk_module(
-    module: nn.Module,
-    prefix: str,
-    names: list[str],
-    tensors: list[Tensor],
-    buffers: bool,
-    ancestors: tuple[nn.Module, ...] = (),
+    module: nn.Module, prefix: str, names: list[str], tensors: list[Tensor], buffers: bool
 ) -> None:
     """Appends every parameter or buffer under each of its names, less the wrappers' prefixes.
 
     `named_parameters` takes several times as long, and this runs in every step.
     """
-    for name, tensor in (module._buffers if buffers else module._parameters).items():
-        if tensor is not None:
-            names.append(prefix + name)
-            tensors.append(tensor)
-    children = module._modules
-    if not len(children) or any(module is ancestor for ancestor in ancestors):
-        return
-    wrapped = "module" if isinstance(module, TorchDDP) else None
-    ancestors += (module,)
-    for name, child in children.items():
-        if child is not None:
-            inner = prefix if name in (wrapped, COMPILED_CHILD) else f"{prefix}{name}."
-            walk_module(child, inner, names, tensors, buffers, ancestors)
+    _walk([(prefix, module)], names, tensors, buffers, ())
 
 
-def parameters_of_module(module: nn.Module) -> list[Tensor]:
-    """Lists every parameter, a tied one perhaps twice. Without names, this is the fastest walk."""
-    found: list[Tensor | None] = []
-    modules, seen = [module], {id(module)}
+def _walk(
+    modules: list[tuple[str, nn.Module]],
+    names: list[str],
+    tensors: list[Tensor],
+    buffers: bool,
+    ancestors: tuple[int, ...],
+) -> None:
+    for prefix, module in modules:
+        for name, tensor in (module._buffers if buffers else module._parameters).items():
+            if tensor is not None:
+                names.append(prefix + name)
+                tensors.append(tensor)
+        if module._modules and id(module) not in ancestors:
+            hidden = (COMPILED_CHILD, "module") if is_ddp(module) else (COMPILED_CHILD,)
+            children = [
+                (prefix if name in hidden else f"{prefix}{name}.", child)
+                for name, child in module._modules.items()
+                if child is not None
+            ]
+            _walk(children, names, tensors, buffers, (*ancestors, id(module)))
+
+
+def is_ddp(module: nn.Module) -> bool:
+    """Tests for torch's DDP or ours. `isinstance` is slow here, since the class is abstract."""
+    return TorchDDP in type(module).__mro__
+
+
+def parameters_of_module(module: nn.Module) -> Iterator[Tensor]:
+    """Yields every parameter, a tied one perhaps twice. Without names, this is the fastest walk."""
+    modules: list[nn.Module | None] = [module]
+    parents = set()
     for part in modules:
-        found += part._parameters.values()
-        if children := part._modules:
-            for child in children.values():
-                if child is not None and id(child) not in seen:
-                    seen.add(id(child))
-                    modules.append(child)
-    return [parameter for parameter in found if parameter is not None]
+        if part is None:
+            continue
+        for parameter in part._parameters.values():
+            if parameter is not None:
+                yield parameter
+        if (children := part._modules) and id(part) not in parents:
+            parents.add(id(part))
+            modules += children.values()
 
 
 _CALL_OVERRIDE = "_compiled_call_impl"

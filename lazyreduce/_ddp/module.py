@@ -21,7 +21,7 @@ from .._reducer.inventory import (
     excluded_ids,
     ignored_by_ddp,
     keep_listing_local_shards,
-    local_shards_of,
+    nameless_parameters,
     scope_of,
 )
 from .._reducer.state import call, state_of
@@ -133,7 +133,7 @@ class DistributedDataParallel(TorchMembers):
         self._has_buffers = bool(self._shared_buffers())
         self._syncer = Syncer(overlaps)
         self._trigger = Trigger(self, self._syncer)
-        self._trigger.follow(self.module, _parameters_of(self.module))
+        self._trigger.follow(self.module, list(nameless_parameters(self.module)))
 
     def __del__(self) -> None:
         if trigger := vars(self).get("_trigger"):
@@ -215,7 +215,7 @@ class DistributedDataParallel(TorchMembers):
             trigger.note_recomputed_forward()
         elif not trigger.is_in_backward:
             self._syncer.abandon_overlap()
-        parameters = _parameters_of(module)
+        parameters = list(nameless_parameters(module))
         if not any(parameter.requires_grad for parameter in parameters):
             return  # A frozen model does not sync, though gradients may pass through it.
         options = self._current_options()
@@ -330,10 +330,6 @@ def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) ->
     comm_hook = CommHook(state, hook)
     verify = False if comm_hook.drifts_on_purpose else options.verify
     return replace(options, comm_hook=comm_hook, verify=verify)
-
-
-def _parameters_of(module: nn.Module) -> list[Tensor]:
-    return _torch.parameters_of_module(module) + [shard for _, shard in local_shards_of(module)]
 
 
 def _parse(given: dict[str, Any]) -> Options:

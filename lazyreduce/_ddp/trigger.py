@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
-from .._reducer.inventory import local_shards_of
+from .._reducer.inventory import nameless_parameters
 from .._reducer.table import nobody
 from .syncer import PendingSync, Syncer
 
@@ -151,10 +151,9 @@ class Trigger:
     def _as_output(self, gradient: Tensor) -> Tensor:
         with _torch.without_transforms():
             one = torch.ones((), dtype=gradient.dtype, device=gradient.device, requires_grad=True)
-            one.register_hook(self._accept_pass)
+            one.register_hook(_torch.never_compiled(self._accept_pass))
         return gradient * one
 
-    @_torch.never_compiled
     def _accept_pass(self, *_: Any) -> None:
         """Makes a pass that has reached the outputs sync, unless the model was frozen since."""
         if self._has_trainable_parameter():
@@ -184,8 +183,7 @@ class Trigger:
     def _trainable_parameters(self) -> Iterator[Tensor]:
         if (module := self._module()) is None:
             return iter(())
-        shards = (shard for _, shard in local_shards_of(module))
-        return filter(is_trainable, itertools.chain(module.parameters(), shards))
+        return filter(is_trainable, nameless_parameters(module))
 
     def _has_trainable_parameter(self) -> bool:
         return next(self._trainable_parameters(), None) is not None
@@ -269,7 +267,7 @@ class _BackwardPass:
         running._syncs.append((trigger, pending))
         return running
 
-    @_torch.never_compiled
+    @_torch.never_compiled_hook
     def _end(self, is_last: bool = False) -> None:
         if not is_last and any(trigger.is_on_mesh for trigger, _ in self._syncs):
             # `fully_shard` finishes its gradients in callbacks too, which may be behind this one.

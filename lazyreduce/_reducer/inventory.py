@@ -1,13 +1,13 @@
 """Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
 
-import operator
 import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import chain
-from typing import Any, NamedTuple
+from operator import is_, itemgetter
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -197,6 +197,11 @@ def local_shards_of(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _local_shards.get(module, []) if _local_shards else []
 
 
+def nameless_parameters(module: nn.Module) -> Iterator[Tensor]:
+    """Yields a module's parameters in any order, which is quicker than `named_parameters`."""
+    return chain(_torch.parameters_of_module(module), map(itemgetter(1), local_shards_of(module)))
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -231,7 +236,7 @@ def _optimizer_entries(
     names, tensors = walk([] if model is None else [("", model)], False)
     if shards:
         tensors = [shards.get(id(tensor), tensor) for tensor in tensors]
-    if len(tensors) == len(parameters) and all(map(operator.is_, tensors, parameters)):
+    if len(tensors) == len(parameters) and all(map(is_, tensors, parameters)):
         return names, tensors
     lent = dict(zip(names, tensors))
     own = set(map(id, parameters))
@@ -386,5 +391,5 @@ def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:
 
 def marked_as_ignored(module: nn.Module) -> tuple[Tensor, ...]:
     """Returns the tensors that a whole model, and not a part of it, has asked DDP to ignore."""
-    model = module.module if isinstance(module, _torch.TorchDDP) else module
+    model = cast(nn.Module, module.module) if _torch.is_ddp(module) else module
     return ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))

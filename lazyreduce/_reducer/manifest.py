@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -129,7 +130,7 @@ class Entries(NamedTuple):
     def grad_dtypes(self) -> list[torch.dtype | None]:
         parameters = self.tensors[: self.parameter_count]
         if hasattr(Tensor, "grad_dtype"):
-            return [parameter.grad_dtype for parameter in parameters]
+            return list(map(attrgetter("grad_dtype"), parameters))
         return [None] * len(parameters)
 
 

@@ -249,12 +249,13 @@ def _open_communicator(state: GroupState, forecast: Forecast, options: Options) 
         communicator.connect_for(bucket.slice_numels, bucket.wire_dtype.to_real(), bucket.device)
 
 
-@contextlib.contextmanager
-def ending(overlap: Overlap | None) -> Iterator[None]:
+def ending(overlap: Overlap | None) -> contextlib.AbstractContextManager[None]:
     """Goes around the sync that ends an overlap. If it raises, what was sent comes back reduced."""
-    if overlap is None:
-        yield
-        return
+    return contextlib.nullcontext() if overlap is None else _ending(overlap)
+
+
+@contextlib.contextmanager
+def _ending(overlap: Overlap) -> Iterator[None]:
     try:
         overlap.close()
         yield

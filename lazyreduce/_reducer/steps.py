@@ -98,7 +98,7 @@ def agree_on_sync(
 ) -> Agreement[SyncMessage]:
     """Proposes a sync and agrees on it. If `check` raises on some rank, this raises on all."""
 
-    def propose(inventory: Inventory) -> Proposal[SyncMessage]:
+    def propose(inventory: Inventory) -> "Proposal[SyncMessage]":
         if check:
             check(inventory)
         return propose_sync(state, inventory, options, occasion, overlap)
