@@ -121,10 +121,11 @@ class DistributedDataParallel(TorchMembers):
             scope, checked = scope_of(module), self._current_options()
             if init_sync:
                 with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
-                copy_replica(state, scope, checked, 0, with_buffers)
+                inventory = copy_replica(state, scope, checked, 0, with_buffers)
             else:
                 inventory = collect(state.manifests, scope, checked)
                 note_replicas(state, inventory, checked, is_sync=False)
+            self._syncer.note_inventory(inventory, checked)
 
     def _attach(self, overlaps: bool) -> None:
         """Makes the parts that watch the module and sync it, for a new or a loaded wrapper."""

@@ -46,15 +46,14 @@ class Syncer:
     """
 
     def __init__(self, overlaps: bool) -> None:
-        self.overlaps = overlaps
+        self.overlaps = overlaps  # What the program has asked for.
+        self.may_overlap = overlaps  # And whether that pays, as `note_inventory` has last found.
         self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
         self.tracker: Tracker | None = None  # Lets the table detect a sum that is synced twice.
         self._module: Callable[[], nn.Module | None] = lambda: None
         self._options = Options()
         self._overlap: Callable[[], Overlap | None] = lambda: None
         self._forecast: Forecast | None = None
-        # Whether the model was too small to overlap in the last sync. All ranks agree on that.
-        self._is_too_small = False
         self._buffer_futures: list[Any] = []
 
     @property
@@ -69,13 +68,17 @@ class Syncer:
         if self.tracker is None and not options.takes_mean:
             self.tracker = Tracker.of_module(module, may_sum=True)
 
+    def note_inventory(self, inventory: Inventory, options: Options) -> None:
+        """Takes the model's tensors as all ranks have them, so that all decide alike on overlap."""
+        if self.overlaps:
+            self.may_overlap = not is_left_to_the_sync(inventory.manifest, options.bucket_mb)
+
     def begin(self, pending: PendingSync) -> None:
         """Starts to send gradients during the running pass, if the wrapper overlaps."""
         if self.join:
             self.join.announcer.before_backward()
         pending.overlap = self._overlap()  # A checkpoint's inner pass may have begun one.
-        may_overlap = self.overlaps and not self._is_too_small
-        if may_overlap and pending.overlap is None and not pending.is_in_doubt:
+        if self.may_overlap and pending.overlap is None and not pending.is_in_doubt:
             module, is_in_join = self._module(), self.join is not None
             if module is not None:
                 # A joined rank must learn which gradients hold the last mean, and bring those too.
@@ -119,8 +122,7 @@ class Syncer:
                 if self.tracker is None and inventory.dtensors:
                     self.tracker = Tracker.of_module(module, may_sum=False)
                 check_sync(state, agreement).finish()
-                if self.overlaps:
-                    self._is_too_small = is_left_to_the_sync(inventory.manifest, options.bucket_mb)
+                self.note_inventory(inventory, options)
         if overlap is not None and overlap.forecast.number:
             self._forecast = overlap.forecast
         self.await_buffer_futures()

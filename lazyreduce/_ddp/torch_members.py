@@ -129,7 +129,7 @@ class TorchMembers(_torch.TorchDDP):
         return self._before_module(inputs, kwargs)
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not self._syncer.overlaps or not torch.is_grad_enabled():
+        if not self._syncer.may_overlap or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
         # Inside, the compiler cuts the model at buckets. One graph yields all gradients at its end.
         with self._inside_ddp_forward():

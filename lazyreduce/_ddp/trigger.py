@@ -151,10 +151,10 @@ class Trigger:
     def _as_output(self, gradient: Tensor) -> Tensor:
         with _torch.without_transforms():
             one = torch.ones((), dtype=gradient.dtype, device=gradient.device, requires_grad=True)
-            one.register_hook(_torch.never_compiled(self._accept_pass))
+            one.register_hook(_torch.never_compiled(lambda _: self._accept_pass()))
         return gradient * one
 
-    def _accept_pass(self, *_: Any) -> None:
+    def _accept_pass(self) -> None:
         """Makes a pass that has reached the outputs sync, unless the model was frozen since."""
         if self._has_trainable_parameter():
             self._make_due(is_in_doubt=False)

@@ -38,6 +38,9 @@ class _Sizes(NamedTuple):
 _ON_CPU = _Sizes(4 << 20, 192 << 10, 2 << 20)
 _ON_ACCELERATOR = _Sizes(25 << 20, 1 << 20, 100 << 20)
 _IN_PLACE_BUCKETS = 2  # A tensor larger than this many buckets is reduced where it lies.
+# Sending a gradient early takes the host about 5 µs more than syncing it. If it takes more than
+# this many gradients to fill a bucket, a fast link carries each in less time than that.
+_MOST_PER_BUCKET = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,14 +105,18 @@ def _sizes_for(manifest: Manifest, bucket_mb: float | None) -> tuple[_Sizes, flo
 
 
 def is_left_to_the_sync(manifest: Manifest, bucket_mb: float | None) -> bool:
-    """Whether a target is so small that no plan would send any of it early."""
-    return manifest.gradient_bytes <= _sizes_for(manifest, bucket_mb)[2]
+    """Whether a target is too small for a plan to send any of it early, or its tensors are."""
+    sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
+    least_mean = min(capacity, sizes.bucket_bytes) / _MOST_PER_BUCKET
+    return manifest.gradient_bytes <= max(edge, least_mean * manifest.parameter_count)
 
 
 def plan_buckets(
     manifest: Manifest, order: list[int], comm_dtype: torch.dtype | None, bucket_mb: float | None
 ) -> list[EarlyBucket]:
     """Returns buckets for gradients that come in this order, sorted by when each is complete."""
+    if is_left_to_the_sync(manifest, bucket_mb):
+        return []
     sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
     left = sum(manifest.numels[i] * manifest.grad_dtypes[i].itemsize for i in order)
     complete: list[tuple[list[int], bool]] = []

@@ -79,6 +79,15 @@ def test_a_model_that_was_too_small_to_overlap_does_once_it_has_grown():
     run.check()
 
 
+@WAYS
+@pytest.mark.parametrize(("bucket_mb", "sends_early"), [(None, False), (1, True)])
+@on_ranks(2)
+def test_small_tensors_are_sent_early_only_in_small_buckets(way, bucket_mb, sends_early):
+    run = Run(way, model=mlp(4, *[32] * 100), bucket_mb=bucket_mb)  # 400 KiB in 200 tensors.
+    assert (run.backward() > 0) == sends_early
+    run.check()
+
+
 @on_ranks(2)
 def test_the_class_takes_one_agreement_and_no_thread_in_a_steady_step():
     run, group = Run("class"), state_of(None).group
