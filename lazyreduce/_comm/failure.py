@@ -115,7 +115,7 @@ class Backends:
 
         try:
             # A collective of the program's may be under way on the parameters' stream too.
-            self.queued.drain(nccl.DRAIN_SECONDS, self.device)
+            self.queued.drain(nccl.FAILURE_DRAIN_SECONDS, self.device)
         finally:
             if "mpi" not in self.names.values():  # MPI's abort ends the whole job.
                 nccl.abort_in_background(abort_process_group)

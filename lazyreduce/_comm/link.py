@@ -1,8 +1,13 @@
-"""Opens, holds and closes this rank's connections to the other ranks of a process group."""
+"""Opens, holds and closes this rank's connections to the other ranks of a process group.
 
+It also ends a job. NCCL is aborted then, but only once no rank needs it any longer.
+"""
+
+import contextlib
 import hashlib
 import sys
 import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
@@ -12,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _torch
+from .._errors import logger
 from . import gloo, nccl
 from .background import TICK_SECONDS, finishes, in_background, reserve_threads_for_exit
 from .communicator import Communicator
@@ -140,33 +146,95 @@ class Link:
         self.watchdog.failure = self.watchdog.failure or Failure("the process group was closed.")
         self.backends.abort_own_gloo()
 
-    def announce_exit(self) -> None:
-        """On NCCL, tells the others that this rank's device has finished its part for good."""
-        if self.watchdog.exit_barrier and self.watchdog.failure is None:
-            self.watchdog.exit_barrier.arrive()
-
-    def wait_for_others_to_exit(self) -> None:
-        """Waits until all ranks have called `announce_exit`, so that NCCL can be aborted safely."""
-        if self.watchdog.exit_barrier and self.watchdog.failure is None:
-            self.watchdog.exit_barrier.wait(
-                has_lost_a_rank=lambda: bool(self.backends.departed()[0]),
-                may_host_store=self.ranks[self.rank] == 0,
-            )
+    @property
+    def exit_barrier(self) -> nccl.ExitBarrier | None:
+        """Where the ranks meet before they abort NCCL. None without NCCL, or after a failure."""
+        return self.watchdog.exit_barrier if self.watchdog.failure is None else None
 
     def close(self) -> None:
         """Ends our threads and connections. The process group may be gone already."""
         barrier = self.watchdog.exit_barrier
         if self.backends.second_nccl and barrier and not barrier.has_arrived:
-            self.backends.queued.drain(nccl.DRAIN_SECONDS)
-            self.announce_exit()
-            if not has_uncaught_exception():
-                self.wait_for_others_to_exit()
+            _finish_before_abort(
+                self.ranks[self.rank],
+                self.backends.queued.drain,
+                announce_on=[self],
+                wait_on=self,
+                failed=has_uncaught_exception() or self.watchdog.failure is not None,
+            )
         self.watchdog.close()
         self.backends.close()
         self.levels, self.carries_cpu_privately = [], False
         del self._store  # A traceback may outlive the group, and must not keep the port in use.
 
 
+# The end of a job
+
+
 def has_uncaught_exception() -> bool:
     """Returns whether the interpreter is exiting because of an exception."""
     return hasattr(sys, "last_value")
+
+
+def end_all_groups(device: torch.device, links: Sequence[Link] = (), *, failed: bool) -> None:
+    """Destroys Gloo groups, and aborts NCCL once the ranks no longer need each other.
+
+    An exit handler cannot tell the end of a job from `sys.exit` on this rank alone, so it must not
+    depend on another rank. Destroying an NCCL group is a collective, and left to its destructor it
+    warns and may block. That is why NCCL is aborted.
+    """
+    groups = _torch.all_groups()
+    backends = nccl.backends_in_use()
+    if not any(map(nccl.is_like_nccl, backends)):
+        if not failed:
+            dist.destroy_process_group()
+        return
+    of_world = (link for link in links if link.backends.process_group() is dist.group.WORLD)
+    _finish_before_abort(
+        dist.get_rank(),
+        partial(nccl.QueuedWork().drain, device=device),
+        announce_on=links,
+        wait_on=next(of_world, None),
+        failed=failed,
+    )
+    if "mpi" not in backends:  # MPI's abort ends the whole job.
+        # Python may refuse a new thread now, and none is reserved if `init` chose Gloo.
+        with contextlib.suppress(RuntimeError):
+            nccl.abort_in_background(_torch.abort_all_groups)
+    if dist.is_initialized():  # The abort has failed, and the destructors might block.
+        for group in groups:
+            gloo.keep_forever(group)
+
+
+def _finish_before_abort(
+    global_rank: int,
+    drain: Callable[[float], bool],
+    *,
+    announce_on: Sequence[Link],
+    wait_on: Link | None,
+    failed: bool,
+) -> None:
+    """Waits for this rank's device, tells the other ranks so, and waits until they say the same.
+
+    `drain` waits for the device for some seconds, and returns whether it has finished. If this rank
+    has `failed`, its pending work may wait for ranks that never come. It then waits only briefly
+    for its device, and not at all for the other ranks.
+    """
+    if failed:
+        drain(nccl.FAILURE_DRAIN_SECONDS)
+    elif not drain(nccl.EXIT_DRAIN_SECONDS):
+        logger.warning(
+            "rank %d aborts NCCL, though its GPU is still busy after %g s. That can leave wrong "
+            "results on this rank and on slower ones: call torch.distributed.barrier() before the "
+            "script ends or destroys its group.",
+            global_rank,
+            nccl.EXIT_DRAIN_SECONDS,
+        )
+    for link in announce_on:
+        if link.exit_barrier:
+            link.exit_barrier.arrive()
+    if wait_on and wait_on.exit_barrier and not failed:
+        wait_on.exit_barrier.wait(
+            has_lost_a_rank=lambda: bool(wait_on.backends.departed()[0]),
+            may_host_store=global_rank == 0,
+        )

@@ -18,8 +18,10 @@ from .. import _torch
 from .background import comes_true, finishes, in_background
 from .heartbeat import Heartbeat
 
-# Before an abort, how long the device gets to finish the kernels that the host has queued.
-DRAIN_SECONDS = 5.0
+# Before an abort, how long the device gets to finish the kernels that the host has queued. In a
+# healthy job they may wait for slower ranks. After a failure, those ranks may never come.
+EXIT_DRAIN_SECONDS = 60.0
+FAILURE_DRAIN_SECONDS = 5.0
 # Even an abort can wait for the host's other ranks, or for a CUDA graph to be freed.
 ABORT_SECONDS = 10.0
 # At exit, how long a rank waits for slower ranks, which may be busy saving a model.

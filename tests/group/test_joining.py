@@ -30,8 +30,8 @@ from ranks import Ranks
 from together import together
 
 import lazyreduce
-from lazyreduce import _init
-from lazyreduce._comm import failure
+from lazyreduce import _torch
+from lazyreduce._comm import failure, link, nccl
 
 
 def init_alone():
@@ -117,9 +117,9 @@ def end_with_a_stream_that_is_busy_for(polls, failed=False):
     stream = mock.Mock(query=lambda: not left or left.pop())
     dist.get_backend_config = lambda _: "cuda:nccl"
     torch.accelerator.current_stream = lambda _: stream
-    _init._torch.abort_all_groups = lambda: aborted_at.append(len(left))
-    _init.DRAIN_SECONDS = 0.1 if polls > 1000 else 60
-    _init.end_all_groups(torch.device("cuda", 0), failed=failed)
+    _torch.abort_all_groups = lambda: aborted_at.append(len(left))
+    nccl.EXIT_DRAIN_SECONDS = 0.1 if polls > 1000 else 60
+    link.end_all_groups(torch.device("cuda", 0), failed=failed)
     return aborted_at[0], messages
 
 

@@ -7,6 +7,8 @@ import signal
 import socket
 import sys
 import threading
+import time
+from unittest import mock
 
 import pytest
 import strict_backend
@@ -343,6 +345,36 @@ def overlap_and_free_the_group():
 def test_overlaps_communicator_outlasts_a_slower_rank_when_the_group_is_destroyed():
     with joined_ranks(2) as ranks:
         assert ranks.run(overlap_and_free_the_group, deadline=20) == [True, True]
+
+
+def free_the_group_while_the_device_is_busy_for(seconds, patience):
+    """Returns whether overlap's communicator was aborted too early, and what was logged."""
+    nccl.FAILURE_DRAIN_SECONDS, nccl.EXIT_DRAIN_SECONDS = 0.1, patience
+    _, messages = overlap_until_steady()
+    stream, idle_at, was_busy = mock.Mock(), 0, []
+    stream.query = lambda: time.monotonic() >= idle_at
+    nccl.current_stream = lambda _: stream
+    overlapped_step()
+    HazardousGroup.made[-1].abort = lambda: was_busy.append(not stream.query())
+    idle_at = time.monotonic() + seconds
+    dist.destroy_process_group()
+    exit_process()
+    return was_busy, messages
+
+
+@together
+def test_a_destroyed_group_waits_for_a_device_that_is_far_behind_its_host():
+    with joined_ranks(2) as ranks:
+        assert ranks.run(free_the_group_while_the_device_is_busy_for, 2, 60) == [([False], [])] * 2
+
+
+@together
+def test_a_destroyed_group_warns_if_it_cannot_wait_for_the_device_any_longer():
+    with joined_ranks(2) as ranks:
+        results = ranks.run(free_the_group_while_the_device_is_busy_for, 600, 0.2)
+        for rank, (was_busy, messages) in enumerate(results):
+            assert was_busy == [True] and len(messages) == 1
+            assert messages[0].startswith(f"rank {rank} ") and "still busy" in messages[0]
 
 
 @ABORTS_ANY_BACKEND

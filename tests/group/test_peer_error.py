@@ -124,7 +124,7 @@ def join_queueing_group():
     global subgroup
     dist.Backend.register_backend("queueing", QueueingGroup, devices=["cpu"])
     subgroup = dist.new_group(backend="queueing")
-    nccl.DRAIN_SECONDS = 0.1
+    nccl.FAILURE_DRAIN_SECONDS = 0.1
 
 
 def queue_transfer(state=None):
