@@ -6,6 +6,7 @@
 import atexit
 import os
 import socket
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -19,6 +20,10 @@ from ._launch.rendezvous import create_group, meet
 from ._options import parse
 from ._reducer.state import all_states, call, state_of
 from ._reducer.values import add_across_ranks
+
+# If the launcher gives no local rank, `init` exports one of its own, which need not be the index of
+# the rank's GPU. This maps that local rank to the GPU, so that a later call does not switch GPUs.
+_gpu_by_own_local_rank: dict[int, int] = {}
 
 
 def init(backend: str | None = None, timeout: float | timedelta | None = None) -> torch.device:
@@ -54,7 +59,10 @@ def _device_without_joining() -> torch.device:
     gpus = devices.visible_gpus()
     if gpus is None or (dist.is_initialized() and not can_use(gpus, dist.get_backend_config())):
         return torch.device("cpu")
-    return devices.select(gpus, index_for(gpus, launchers.local_rank()))
+    local_rank = launchers.local_rank()
+    if local_rank in _gpu_by_own_local_rank:
+        return devices.select(gpus, _gpu_by_own_local_rank[local_rank])
+    return devices.select(gpus, index_for(gpus, local_rank))
 
 
 def _join(
@@ -63,14 +71,18 @@ def _join(
     """Returns this rank's device, and advice for the case that the backend cannot connect."""
     if launch.address:
         _export(MASTER_ADDR=launch.address[0], MASTER_PORT=launch.address[1])
-    gpus = devices.visible_gpus()
+    gpus, local_rank = devices.visible_gpus(), launch.local_rank
+    if gpus and local_rank in _gpu_by_own_local_rank:  # An earlier group has been destroyed.
+        gpus, local_rank = replace(gpus, current=_gpu_by_own_local_rank[local_rank]), None
     asked, host_id = backend.lower() if backend else None, os.environ.get("NCCL_HOSTID")
-    mine = Resources(socket.gethostname(), launch.local_rank, gpus, asked, host_id)
+    mine = Resources(socket.gethostname(), local_rank, gpus, asked, host_id)
     store, placement = meet(launch, mine, timeout or dist.default_pg_timeout)
     if placement.warning:
         logger.warning(placement.warning)
     if launch.address:  # torch, scripts and frameworks read what torchrun would have set.
         _export(LOCAL_RANK=placement.local_rank, LOCAL_WORLD_SIZE=placement.local_size)
+        if local_rank is None and placement.gpu is not None:
+            _gpu_by_own_local_rank[placement.local_rank] = placement.gpu
     device = create_group(store, launch, placement, gpus, timeout)
     if launch.address:
         _export(RANK=launch.rank, WORLD_SIZE=launch.size)

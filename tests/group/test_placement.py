@@ -155,6 +155,27 @@ def test_real_ranks_choose_together(visible, expected):
         assert ranks.run(init_seeing, visible) == expected
 
 
+def init_again_after_selecting(indices, rejoins):
+    """Returns the GPU of each of two calls to `init`, and the one that is current after them."""
+    rank = os.environ.pop("RANK")
+    set_environment(PMI_RANK=rank, PMI_SIZE="2")  # This launcher gives no local rank.
+    selected = show("abc")
+    selected.append(indices[int(rank)])
+    first = lazyreduce.init("gloo")
+    if rejoins:
+        dist.destroy_process_group()
+    return first.index, lazyreduce.init("gloo").index, selected[-1]
+
+
+@pytest.mark.parametrize("rejoins", [False, True])
+@pytest.mark.parametrize(("indices", "expected"), [((2, 0), (2, 0)), ((2, 2), (0, 1))])
+@together
+def test_without_a_local_rank_a_second_init_keeps_the_gpu(indices, expected, rejoins):
+    with launched_ranks(2) as ranks:
+        results = ranks.run(init_again_after_selecting, indices, rejoins)
+        assert results == [(index, index, index) for index in expected]
+
+
 @pytest.mark.parametrize(("host_ids", "expected"), [("xy", "nccl"), ("xx", "gloo")])
 @together
 def test_ranks_that_nccl_takes_for_separate_hosts_may_share_a_gpu(host_ids, expected):
