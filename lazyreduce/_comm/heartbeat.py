@@ -16,6 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import torch
@@ -69,23 +70,27 @@ class GuardedStore:
         last = self._last_request
         return last is not None and (not last.done() or last.exception() is not None)
 
-    def ask(self, request: Callable[[], Result]) -> Result | None:
-        """Runs a function that uses the underlying store."""
+    def ask(self, request: Callable[[dist.Store], Result]) -> Result | None:
+        """Calls `request` with the underlying store.
+
+        A request that is not answered in time goes on in the background, and later ones are dropped
+        meanwhile. So writes that belong together must be in one request.
+        """
         if self.is_silent:  # torch would log a stack trace for each request to a dead store.
             return None
-        self._last_request = future = in_background(request)
+        self._last_request = future = in_background(partial(request, self._store))
         is_answered = finishes(future, self._seconds) and not future.exception()
         return future.result() if is_answered else None
 
     def read(self, key: str) -> str | None:
-        return self.ask(lambda: peek(self._store, key))
+        return self.ask(lambda store: peek(store, key))
 
     def replace(self, key: str, old: str, new: str) -> str | None:
         """Sets a key if it still holds `old`. Returns what it holds afterwards."""
-        return self.ask(lambda: self._store.compare_set(key, old, new).decode())
+        return self.ask(lambda store: store.compare_set(key, old, new).decode())
 
     def add(self, key: str, amount: int) -> int | None:
-        return self.ask(lambda: self._store.add(key, amount))
+        return self.ask(lambda store: store.add(key, amount))
 
 
 class Heartbeat:
@@ -139,9 +144,9 @@ class Heartbeat:
 
     def statuses(self) -> list[str] | None:
         """Returns what each rank has posted last, or None if the store does not answer."""
-        store, keys = self._raw_store, [f"status/{rank}" for rank in range(self._size)]
+        keys = [f"status/{rank}" for rank in range(self._size)]
 
-        def read() -> list[str]:
+        def read(store: dist.Store) -> list[str]:
             if store.check(keys):
                 return [value.decode() for value in store.multi_get(keys)]
             return [peek(store, key) for key in keys]
@@ -160,10 +165,10 @@ class Heartbeat:
         """
         offered = _with_token(failure.encode())
 
-        def offer() -> str:
+        def offer(store: dist.Store) -> str:
             self.start()
             stale = self._stale_failure or ""
-            return self._raw_store.compare_set("failure", stale, offered).decode()
+            return store.compare_set("failure", stale, offered).decode()
 
         failure = self._unless_stale(self.store.ask(offer)) or failure
         self._failure_to_repeat = failure.encode() if repeat else None

@@ -132,10 +132,14 @@ class ExitBarrier:
 
     def arrive(self) -> None:
         """Says that this rank's device has finished, and that the rank makes no further call."""
+
+        def post(store: dist.Store) -> None:
+            store.compare_set(f"{self._prefix}/first-ended", "", str(self._rank))
+            store.add(f"{self._prefix}/ended", 1)
+
         if not self.has_arrived:
             self.has_arrived = True
-            self._store.replace(f"{self._prefix}/first-ended", "", str(self._rank))
-            self._add("ended", 1)
+            self._store.ask(post)
 
     def first_to_arrive(self) -> list[int]:
         """Returns the group rank that arrived first, if any. A call would wait for it in vain."""

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from faulty import (
     TIMEOUT,
+    eventually,
     fill_gradients,
     launched_ranks,
     logged,
@@ -30,12 +31,13 @@ from faulty import (
     step,
     strike,
 )
+from ranks import DEADLINE
 from strict_backend import HazardousGroup
 from together import together
 from training import with_grad
 
 import lazyreduce
-from lazyreduce._comm import failure, handshake, nccl
+from lazyreduce._comm import failure, handshake, heartbeat, nccl
 from lazyreduce._launch import rendezvous
 
 ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
@@ -400,6 +402,24 @@ def test_the_wait_at_exit_ends_without_the_other_ranks(other):
         if other == "killed":
             strike(ranks, 1, "killed")
         assert on(ranks, [0], exit_after_waiting, 0.5 if other == "busy" else 600) == [True]
+
+
+def test_a_rank_is_counted_at_exit_though_the_store_is_slow_to_answer(monkeypatch):
+    store, may_answer = dist.HashStore(), threading.Event()
+
+    def slowly(request):
+        return lambda *arguments: may_answer.wait(DEADLINE) and request(*arguments)
+
+    slow_store = mock.Mock(compare_set=slowly(store.compare_set), add=slowly(store.add))
+    with monkeypatch.context() as patch:
+        patch.setattr(heartbeat, "_STORE_SECONDS", 0)
+        slow = nccl.ExitBarrier(heartbeat.Heartbeat(slow_store, 0, 2, bool), "job", 0, 2)
+    slow.arrive()
+    may_answer.set()
+    other = nccl.ExitBarrier(heartbeat.Heartbeat(store, 1, 2, bool), "job", 1, 2)
+    eventually(lambda: other.first_to_arrive() == [0])
+    other.arrive()
+    assert other._reaches("ended", 2, seconds=5, has_lost_a_rank=bool)
 
 
 def exit_as_python_3_12_1_does():
