@@ -12,8 +12,8 @@ from faulty import new_ranks
 from torch import nn
 
 import lazyreduce
+from lazyreduce._comm.channel import _Hop
 from lazyreduce._reducer import steps
-from lazyreduce._reducer.state import state_of
 
 from . import progress, require
 
@@ -45,16 +45,20 @@ def run(most: int) -> str:
 
 
 def _measure(tensors: int) -> dict[str, Cost]:
-    channel, agree, costs = state_of(None).group.channel, steps.agree, []
-    assert channel is not None
+    agree, send, costs, frame_sizes = steps.agree, _Hop._send, [], []
+
+    def counted_send(hop: _Hop, frames: Any, data: bytes) -> None:
+        frame_sizes.append(frames.size)  # A frame counts once, however many ranks it goes to.
+        send(hop, frames, data)
 
     def timed_agree(*arguments: Any) -> Any:
         dist.barrier()
-        started, sent = time.perf_counter(), channel.bytes_sent
+        frame_sizes.clear()
+        started = time.perf_counter()
         try:
             return agree(*arguments)
         finally:
-            costs.append(Cost(time.perf_counter() - started, channel.bytes_sent - sent))
+            costs.append(Cost(time.perf_counter() - started, sum(frame_sizes)))
 
     def median_of(calls: int, change: bool = False) -> Cost:
         for _ in range(calls):
@@ -69,7 +73,7 @@ def _measure(tensors: int) -> dict[str, Cost]:
     for parameter in list(model)[dist.get_rank() :: 3]:
         parameter.grad = torch.ones(1)
     lazyreduce.sync(model, transport="shm")
-    steps.agree = timed_agree
+    steps.agree, _Hop._send = timed_agree, counted_send
     measured = {"steady": median_of(5)}
     measured["changed"] = median_of(3, change=True)
     if dist.get_rank() == 1:

@@ -58,7 +58,6 @@ class _Hop:
         self._watchdog, self._senders, self._move = watchdog, senders, move
         self._recent_room = deque([_LEAST_ROOM], maxlen=_REMEMBERED_MESSAGES)
         self._usual_frames = _Frames(_HEADER.size + _LEAST_ROOM, senders)
-        self.bytes_sent = 0
 
     def exchange(self, message: Any, recurring: bool) -> list[Any]:
         """Sends `message`, and returns that of each sender.
@@ -88,7 +87,6 @@ class _Hop:
         return list(map(marshal.loads, bodies))  # `loads` ignores a frame's padding.
 
     def _send(self, frames: _Frames, data: bytes) -> None:
-        self.bytes_sent += frames.size
         for frame in frames.sent:
             frame[: len(data)] = data
         self._move(frames)
@@ -105,12 +103,6 @@ class Channel:
         # The shared-memory transport sets this faster way. It returns every rank's bytes, or None
         # on all ranks if a message is too long for it.
         self.shortcut: Callable[[bytes], list[Any] | None] | None = None
-
-    @property
-    def bytes_sent(self) -> int:
-        """The size of all frames so far. A frame counts once, however many ranks it goes to."""
-        downward = [hop for hop, leads in self._downward if leads]
-        return sum(hop.bytes_sent for hop in self._upward + downward)
 
     def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
         """Implements `Group.merge`. Ranks in different calls still exchange frames of one size."""
