@@ -119,7 +119,7 @@ class Channel:
     def _open(self) -> None:
         link, watchdog = self._link, self._link.watchdog
         link.connect()
-        for place, communicator in link.levels:
+        for place, communicator in link.levels.items():
             self._upward.append(_Hop(watchdog, communicator.size, partial(_swap, communicator)))
             if not place.is_top:
                 hop = _Hop(watchdog, 1, partial(_hand_down, communicator))

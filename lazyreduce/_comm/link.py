@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -26,13 +26,6 @@ from .handshake import Handshake, wants_private_channel
 from .heartbeat import Failure
 
 Result = TypeVar("Result")
-
-
-class Level(NamedTuple):
-    """One subgroup of the private channel that this rank is in."""
-
-    place: gloo.Place
-    communicator: Communicator
 
 
 class Link:
@@ -54,7 +47,8 @@ class Link:
         members = hashlib.sha256(repr(self.ranks).encode()).hexdigest()[:16]
         self._store = dist.PrefixStore(f"lazyreduce/{members}", store)
         self.watchdog = Watchdog(self.backends, self._store, self.rank, self.ranks, timeout)
-        self.levels: list[Level] = []  # From the bottom up. Empty without a private channel.
+        # This rank's subgroups of the private channel, from the bottom up. Empty if there is none.
+        self.levels: dict[gloo.Place, Communicator] = {}
         # Whether CPU tensors take the private channel, which must then be a single Gloo group.
         self.carries_cpu_privately = False
         self._on_process_group: dict[str, Communicator] = {}
@@ -71,9 +65,7 @@ class Link:
             return prefix, handshake.open_private_channel(prefix, wanted, backends.has_nccl)
 
         prefix, backends.subgroups = self.wait_for_future(in_background(meet))
-        self.levels = [
-            Level(s.place, Communicator(s.backend, watchdog)) for s in backends.subgroups
-        ]
+        self.levels = {sub.place: Communicator(sub.backend, watchdog) for sub in backends.subgroups}
         if backends.has_nccl:
             reserve_threads_for_exit()
             watchdog.exit_barrier = nccl.ExitBarrier(heartbeat, prefix, self.rank, self.size)
@@ -85,7 +77,8 @@ class Link:
     def communicator_for(self, device_type: str) -> Communicator | None:
         """Returns the communicator that carries such tensors between all ranks, if there is one."""
         if device_type == "cpu" and self.carries_cpu_privately:
-            return self.levels[0].communicator
+            (of_all_ranks,) = self.levels.values()
+            return of_all_ranks
         if device_type not in self._on_process_group and device_type in self.backends.names:
             self.backends.borrow(device_type)
             queued = None if self.backends.names[device_type] == "gloo" else self.backends.queued
@@ -164,7 +157,7 @@ class Link:
             )
         self.watchdog.close()
         self.backends.close()
-        self.levels, self.carries_cpu_privately = [], False
+        self.levels, self.carries_cpu_privately = {}, False
         del self._store  # A traceback may outlive the group, and must not keep the port in use.
 
 

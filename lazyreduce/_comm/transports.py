@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._errors import logger
 from .communicator import FINISHED, Communicator, Route, Transport, Work
+from .gloo import Place
 from .group import Group
-from .link import Level, Link
+from .link import Link
 from .shm import SharedMemoryTransport, SharedMemoryUnavailable
 
 _NO_OVERLAP = (
@@ -97,7 +98,7 @@ class TreeTransport:
     Whatever the route, it sums up the tree and hands the sum down. That needs no new connection.
     """
 
-    def __init__(self, levels: list[Level], rank: int) -> None:
+    def __init__(self, levels: dict[Place, Communicator], rank: int) -> None:
         self._levels, self._rank = levels, rank
 
     def start(self, flat: Tensor, route: Route, scale: float) -> Work:
@@ -108,9 +109,9 @@ class TreeTransport:
             flat = flat.view(torch.uint8)  # Adding zeros to bytes keeps every bit.
             if not sends:
                 flat.zero_()
-        for place, communicator in self._levels:
+        for place, communicator in self._levels.items():
             (communicator.all_reduce(flat) if place.is_top else communicator.reduce(flat, 0)).wait()
-        for place, communicator in reversed(self._levels):
+        for place, communicator in reversed(self._levels.items()):
             if not place.is_top:
                 communicator.broadcast(flat, 0).wait()
         return FINISHED
