@@ -1,1 +1,1 @@
-"""Joins a job: reads the launcher's variables, chooses the devices, and meets the other ranks."""
+"""Reads the launcher's variables and chooses the ranks' devices. Nothing here communicates."""

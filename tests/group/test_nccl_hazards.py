@@ -38,7 +38,7 @@ from training import with_grad
 
 import lazyreduce
 from lazyreduce._comm import failure, handshake, heartbeat, nccl
-from lazyreduce._launch import rendezvous
+from lazyreduce._launch import devices
 
 ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
 
@@ -237,7 +237,7 @@ def init_and_fail_in_the_first_launch(visible):
     show(visible)
     strict_backend.register_hazardous()
     dist.Backend.backend_capability["hazardous"].append("cuda")
-    rendezvous.select = lambda *_: torch.device("cpu")
+    devices.select = lambda *_: torch.device("cpu")
     HazardousGroup.connect = refuse_to_connect
     lazyreduce.init("hazardous")
 

@@ -10,7 +10,8 @@ from faulty import launched_ranks, logged, on, raised, set_environment, show, st
 from together import together
 
 import lazyreduce
-from lazyreduce._launch import devices, rendezvous
+from lazyreduce import _init
+from lazyreduce._launch import devices
 from lazyreduce._launch.devices import Gpus, Resources, place
 
 
@@ -96,7 +97,7 @@ def test_a_backend_that_one_rank_asks_for_holds_unless_another_differs():
 
 def test_an_answer_stays_short_when_thousands_of_ranks_share_gpus():
     ranks = [rank(f"host{n // 8}", n % 8, [f"gpu{n // 2}"]) for n in range(4096)]
-    assert max(len(str(answer)) for answer in rendezvous._answers(ranks)) < 700
+    assert max(len(str(answer)) for answer in _init._answers(ranks)) < 700
 
 
 def test_a_mac_gets_the_cpu(monkeypatch):
