@@ -17,10 +17,8 @@ from strict_backend import StrictGroup
 
 import lazyreduce
 from lazyreduce import check
-from lazyreduce._check import parity
-from lazyreduce._check.models import SkippedExperts
-from lazyreduce._check.parity import ENTRY_POINTS, shares_of_ranks, train_alone
-from lazyreduce._check.ranks import summarize
+from lazyreduce._check import parity, summarize
+from lazyreduce._check.parity import ENTRY_POINTS, SkippedExperts, shares_of_ranks, train_alone
 
 QUICK = ["--seconds", "0.01", "--width", "8"]
 UNTIMED = ["--seconds", "0"]
