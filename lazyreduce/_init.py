@@ -69,7 +69,8 @@ def init(backend: str | None = None, timeout: float | timedelta | None = None) -
     with call("init", {}, if_lost=advice) as state:
         state.group.exchange(None)
         if state.group.uses_nccl_for(device):
-            # NCCL connects now, under our watch, and not in the program's first collective.
+            # Make NCCL connect now, where the watchdog finds a lost rank. In the program's first
+            # collective, that would hang.
             add_across_ranks(state, torch.zeros(1, device=device), "collective")
     return device
 
@@ -278,6 +279,7 @@ class _Rendezvous:
         return dist.PrefixStore("group", store), answer
 
     def absent(self) -> list[int]:
+        """Returns the ranks for which `join` is waiting."""
         if (store := self._fresh) is None:
             return self._handshake.absent()
         return [rank for rank in range(self._size) if not store.check([f"resources/{rank}"])] or [0]
@@ -299,6 +301,7 @@ def _decode(report: bytes) -> Resources:
 
 
 def _answers(ranks: list[Resources]) -> list[dict[str, Any]]:
+    """Returns each rank's placement as plain values, or else the same error for every rank."""
     try:
         return [asdict(placement) for placement in place(ranks)]
     except (MismatchError, ValueError) as error:

@@ -51,7 +51,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("", *problems, "FAILED" if problems else "PASSED")
         gather(None)  # A launcher ends all ranks when one fails, so none leaves before the report.
     except Exception:
-        # The other ranks may be out of reach, so each speaks for itself.
+        # The other ranks may be out of reach, so each rank prints its own error.
         print(f"\nFAILED on rank {own_rank()} while {stage}:\n{traceback.format_exc()}", flush=True)
         return 1
     return 1 if problems else 0
@@ -152,7 +152,7 @@ _BUCKET_MB = 2**-7  # Half a layer, so that no gradient is small enough to be le
 
 
 def _measure_overlap(device: torch.device) -> list[str]:
-    """Prints the least share that a rank sent early. Returns the problems, equal on all ranks."""
+    """Prints the least share that a rank sent early. Returns the same problems on all ranks."""
     if count_ranks() == 1:
         say("", "Overlap: a single rank has nothing to send.")
         return []
@@ -230,7 +230,7 @@ class _Contender:
 
 
 def _compare_with_ddp(device: torch.device, width: int | None, seconds: float) -> list[str]:
-    """Prints a table of step times, and returns the problems. Being slower is no problem."""
+    """Prints a table of step times, and returns any wrong gradients as problems."""
     width = width or (512 if device.type == "cpu" else 2048)
     rows = max(1, width // 4) if device.type == "cpu" else width
     contenders = _contenders(device, width, rows)

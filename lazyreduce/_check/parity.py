@@ -111,7 +111,7 @@ class LargeTensor(Model):
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = nn.Parameter(torch.randn(80_000, FEATURES) * 1e-7)  # The size of a step.
+        self.table = nn.Parameter(torch.randn(80_000, FEATURES) * 1e-7)  # As small as an update.
         self.ramp: Tensor
         self.register_buffer("ramp", torch.linspace(1, 2, len(self.table))[:, None], False)
 
@@ -302,7 +302,7 @@ def _build(kind: type[Model], seed: int) -> Model:
 def error_of(got: Tensor, wanted: Tensor, origin: Tensor | float = 0.0) -> float:
     """Returns the largest difference, as a share of `wanted`'s distance from `origin`.
 
-    NaN gives inf.
+    A NaN in either tensor gives inf.
     """
     difference = (got - wanted).abs().max().double()
     if difference == 0:

@@ -16,7 +16,8 @@ TICK_SECONDS = 0.1
 # Returns whether something has finished, after blocking for about one tick at most.
 Poll = Callable[[], bool]
 
-# At exit, a request to the store and the aborts of two communicators may each block for good.
+# At exit, three calls may each block a thread forever: a request to the store, and the aborts of
+# two communicators.
 _SPARE_THREADS = 3
 
 _spares: list[threading.Thread] = []
@@ -45,7 +46,7 @@ def in_background(function: Callable[[], Result]) -> "Future[Result]":
 
 def reserve_threads_for_exit() -> None:
     """Starts idle threads for `in_background`, since Python 3.12.1 starts none as it exits."""
-    _spares[:] = [thread for thread in _spares if thread.is_alive()]  # A fork loses them.
+    _spares[:] = [thread for thread in _spares if thread.is_alive()]  # None survives a fork.
     while len(_spares) < _SPARE_THREADS:
         _spares.append(threading.Thread(target=_serve, name="lazyreduce-spare", daemon=True))
         _spares[-1].start()

@@ -22,8 +22,8 @@ from .link import Link
 
 _HEADER = struct.Struct("<4sQ")  # The magic bytes, and the length of the whole message.
 _MAGIC = b"lzr1"
-_LEAST_ROOM = 244
-_SLACK = 64  # A message that grows a little, as by a checksum, must not need a second round.
+_LEAST_ROOM = 244  # The bytes of a message that the smallest frame holds, after its header.
+_SLACK = 64  # Spare bytes, so that a message that grows a little needs no second round.
 # A frame fits the longest of this many recent messages. That is enough for loops that alternate
 # between models, or between `lockstep` and `sync`.
 _REMEMBERED_MESSAGES = 8
@@ -100,8 +100,8 @@ class Channel:
         # Both lists go from the bottom of the tree up. A small group has a single, upward hop.
         self._upward: list[_Hop] = []
         self._downward: list[tuple[_Hop, bool]] = []  # The flag is set if this rank sends.
-        # The shared-memory transport sets this faster way. It returns every rank's bytes, or None
-        # on all ranks if a message is too long for it.
+        # Exchanges messages through shared memory, once that transport is open. The function
+        # returns every rank's bytes, or None on all ranks if a message is too long for it.
         self.shortcut: Callable[[bytes], list[Any] | None] | None = None
 
     def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
@@ -132,7 +132,7 @@ class Channel:
 
 
 def _swap(communicator: Communicator, frames: _Frames) -> None:
-    """Sends our frame to all ranks in one round, where Gloo's all-gather takes one for each."""
+    """Sends our frame to all ranks in one round. Gloo's all-gather takes a round for each rank."""
     communicator.all_to_all(frames.output, frames.input).wait()
 
 

@@ -81,17 +81,20 @@ class Communicator:
     def __init__(
         self, backend: Any, watchdog: Watchdog, queued: nccl.QueuedWork | None = None
     ) -> None:
-        """`queued` tracks the unfinished collectives of any backend but Gloo, which takes None."""
+        """`queued` tracks the backend's unfinished collectives. Pass None if it is Gloo."""
         self._backend, self._watchdog, self._queued = weakref.ref(backend), watchdog, queued
         self.rank, self.size = backend.rank(), backend.size()
         self.is_gloo = queued is None
+        # The method, device and power of two of the size, for each launch that NCCL has connected.
         self._kinds_launched: set[tuple[str, torch.device, int]] = set()
 
     def start(self, flat: Tensor, route: Route, scale: float) -> Work:
         """See `Transport.start`."""
         source, destination = route
         if scale != 1 and source in (None, self.rank):
-            flat.mul_(scale)  # AVG overflows on Gloo, and PREMUL_SUM has been wrong on NCCL.
+            # The backend cannot scale for us: AVG overflows on Gloo, and PREMUL_SUM has given wrong
+            # results on NCCL.
+            flat.mul_(scale)
         if source is not None:
             return self.broadcast(flat, source)
         return self.all_reduce(flat) if destination is None else self.reduce(flat, destination)

@@ -73,7 +73,11 @@ class Backends:
         return self._borrowed_gloo | {"cpu"} if has_messages else self._borrowed_gloo
 
     def departed(self) -> tuple[list[int], Failure | None]:
-        """Returns the neighbours that disconnected with no reason, and any reason that one gave."""
+        """Returns the neighbours that disconnected with no reason, and any reason that one gave.
+
+        A neighbour is a rank that shares a subgroup of the private channel with this one. Without
+        that channel, all ranks are neighbours.
+        """
         if not self.subgroups:
             return self.disconnected_from_process_group(), None
         gone = {rank: text for sub in self.subgroups for rank, text in sub.departed().items()}
@@ -104,7 +108,7 @@ class Backends:
             gloo.abort(backend, self._peers)
 
     def abort_nccl(self) -> None:
-        """Frees the device, and spares `destroy_process_group` a wait for the lost ranks."""
+        """Aborts NCCL, or else the device and `destroy_process_group` would wait for lost ranks."""
         device_types = [kind for kind, name in self.names.items() if name != "gloo"]
         if not device_types:
             return
@@ -263,7 +267,8 @@ class Watchdog:
 
     def _death_of(self, dead: list[int]) -> Failure:
         lost = tuple(sorted(self._ranks[rank] for rank in dead))
-        # Should the store have died too, this lets the others look before we disconnect as well.
+        # Let the others see the dead rank before we disconnect too. If the store has died with it,
+        # closed connections may be all that they can go by.
         time.sleep(3 * TICK_SECONDS)
         return self._with_note_on_store(
             f"lost the connection to {name_ranks(lost)}, which died or exited; the cause is in the "
@@ -272,7 +277,8 @@ class Watchdog:
         )
 
     def _with_note_on_store(self, headline: str, lost: tuple[int, ...] = ()) -> Failure:
-        # Without the store, a rank that merely gave up on the store's host may look like the cause.
+        # Say if the store is silent. The true cause may then be its host, and the rank that we name
+        # may only have given up on that host.
         note = f"\n  {SILENT_STORE}" if self.heartbeat.store.is_silent else ""
         return Failure(headline + note, lost)
 

@@ -78,6 +78,7 @@ class Place(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The subgroup's prefix in the store."""
         return f"{self.members.step}-{self.members.start}"
 
     @property
@@ -116,7 +117,8 @@ class Subgroup:
         backend: Any = dist.ProcessGroupGloo(store, place.position, len(place.members), options)
         self.backend = backend
         self._reasons = {peer: ctypes.create_string_buffer(_REASON_BYTES) for peer in place.peers}
-        # Gloo sends only once the receiver has asked, and forgets a request that nobody holds.
+        # Start to receive each peer's reason now, since Gloo sends only to a posted receive. Keep
+        # the handles, since Gloo drops a receive whose handle is freed.
         self._requests = [
             self.backend.recv([torch.frombuffer(buffer, dtype=torch.uint8)], peer, _REASON_TAG)
             for peer, buffer in self._reasons.items()
@@ -131,8 +133,10 @@ class Subgroup:
         return {self.place.members[peer]: text.decode() for peer, text in texts.items()}
 
     def send_reason(self, line: str) -> None:
+        """Tells the other members why this rank gives up. They read it in `departed`."""
         data = bytearray(f"{line}\n".encode().ljust(_REASON_BYTES, b"\0"))
-        # Only a roll call gives so long a reason. The store works then, and carries it instead.
+        # A reason this long lists absent ranks, which were read from the store. So the store works,
+        # and the others will find the reason there.
         if len(data) > _REASON_BYTES:
             return
         tensor, sends = torch.frombuffer(data, dtype=torch.uint8), []

@@ -30,7 +30,8 @@ class Group:
         self.ranks = link.ranks if link else [own_rank]  # The global rank of each group rank.
         self.channel = Channel(link) if link else None
         self._raised_by_all: int | None = None  # The id of the error from `on_all_ranks`.
-        # Overlap's `EarlyTransfers`. Each agreement makes all ranks start the same ones.
+        # The `EarlyTransfers` that overlap starts during backward. In each agreement, a rank that
+        # has started fewer of them than another catches up.
         self.early: Any = None
 
     # Messages
@@ -50,7 +51,7 @@ class Group:
         return messages
 
     def failures(self, reason: str | None) -> dict[int, str]:
-        """Returns each failed rank's reason, by global rank. A rank that is well passes None."""
+        """Returns each failed rank's reason, by global rank. The other ranks pass None."""
         own = [(self.ranks[self.rank], reason)] if reason else []
         return dict(self._merge(own, _concatenate, recurring=False))
 
@@ -97,7 +98,11 @@ class Group:
         return isinstance(error, MismatchError) or id(error) == self._raised_by_all
 
     def note_heard(self, error: BaseException) -> None:
-        """Marks an error that all ranks know of. Reporting it again would be an extra message."""
+        """Marks an error that all ranks know of, so that no rank waits to tell them of it again.
+
+        The mark lies on the error and outlasts the call, unlike that of `on_all_ranks`. It does not
+        say that the other ranks raise the same error.
+        """
         vars(error).setdefault("_heard_by", set()).add(id(self))
 
     def has_heard(self, error: BaseException) -> bool:
@@ -107,7 +112,7 @@ class Group:
     def overwriting_weights(self) -> Iterator[None]:
         """Marks a block that writes to the parameters.
 
-        A PeerError inside the block does not say that they are intact.
+        A PeerError inside the block warns that they may be partly overwritten.
         """
         if self.link is None:
             yield
@@ -138,7 +143,7 @@ class Group:
 
     @property
     def has_fast_channel(self) -> bool:
-        """Whether CPU tensors take the same way as messages, so that a message may carry them."""
+        """Whether CPU tensors use the private channel, so that a message may carry small ones."""
         return self.link is not None and self.link.carries_cpu_privately
 
     @property

@@ -97,8 +97,8 @@ class Handshake:
             return []
         if gloo.TAKES_TIMEOUT_PER_CALL:
             return subgroups
-        # This Gloo would apply the short deadline for connecting to every later collective. So the
-        # first connection was only a trial, and we connect again without a deadline.
+        # Before torch 2.10, Gloo applies the short deadline for connecting to every later
+        # collective. So the first connection was only a trial, and we connect again without one.
         del subgroups, options
         never = time.monotonic() + gloo.NEVER.total_seconds()
         return self._connect(
@@ -168,7 +168,8 @@ class Handshake:
     def _connect(store: dist.Store, options: dict[Place, Any], deadline: float) -> list[Subgroup]:
         subgroups = []
         for place, own in options.items():
-            # While Gloo waits for a key, nothing else in this process can use the store.
+            # Give Gloo the deadline too: while it waits for a key, no other thread can use the
+            # store.
             left = max(deadline - time.monotonic(), TICK_SECONDS)
             set_gloo_timeout(own, timedelta(seconds=left))
             subgroups.append(Subgroup(place, store, own))
@@ -186,7 +187,7 @@ class Handshake:
         return result
 
     def _all_vote_yes(self, store: dist.Store, question: str, yes: bool) -> bool:
-        # One counter holds the number of votes, and above it the number of noes.
+        # One counter holds both numbers: it is the votes, plus `base` times the noes.
         base = self._size + 1
         tally = store.add(question, 1 if yes else 1 + base)
 

@@ -96,8 +96,8 @@ class GuardedStore:
 class Heartbeat:
     """Posts this rank's status and its reason for giving up, and reads those of the others."""
 
-    # The heartbeats of the groups in which this process is waiting. With it, the heartbeat of
-    # another group can say that the rank waits in the wrong one.
+    # The heartbeats of the groups in which this process is waiting. The heartbeat of any other
+    # group reads this list, and posts that the rank waits in the wrong group.
     _waiting: ClassVar[list["Heartbeat"]] = []
 
     def __init__(
@@ -107,7 +107,7 @@ class Heartbeat:
         self._group_exists = group_exists
         self._period = max(0.2, size / 500)
         self.store = GuardedStore(store, _STORE_SECONDS + self._period)
-        self._stale_failure: str | None = None  # What the store held at `start`.
+        self._stale_failure: str | None = None  # A failure from an earlier run, or "".
         self._failure_to_repeat: str | None = None
         self._starting = threading.Lock()
         self._stopped = threading.Event()
@@ -189,7 +189,7 @@ class Heartbeat:
                 if self._failure_to_repeat:
                     self._raw_store.set("failure", _with_token(self._failure_to_repeat))
                 status = self._status()
-                # A call that is seen only once is not stuck, and is not worth a post.
+                # Post any other call only if it has lasted two beats. A shorter one is not stuck.
                 if status is not None and status in (previous, _WAITING):
                     self._post(status)
                 previous = status
@@ -209,7 +209,10 @@ class RollCall:
         self._heartbeat, self._rank, self._ranks, self._poll = heartbeat, rank, ranks, poll
 
     def run(self) -> Failure | None:
-        """Returns a line for each kind of absence, and the silent ranks; None if the wait ends."""
+        """Returns what the absent ranks are doing, or None if the wait has ended meanwhile.
+
+        The result's `reason` has a line for each kind of absence, and `lost` has the silent ranks.
+        """
         return self._run_shared() if gloo.needs_tree(len(self._ranks)) else self._run_alone()
 
     def _run_alone(self) -> Failure | None:
@@ -270,7 +273,8 @@ def _without_token(posted: str) -> str:
 
 def _blocking_call() -> str | None:
     """Describes the call to torch.distributed in which the main thread is, if there is one."""
-    if _torch.is_another_thread_compiling():  # A look at its frames fails torch 2.6's tracing.
+    # In torch 2.6, looking at the frames of a thread that compiles makes its tracing fail.
+    if _torch.is_another_thread_compiling():
         return None
     frame: Any = _current_frames().get(threading.main_thread().ident or 0)
     call = None
@@ -289,8 +293,10 @@ def _current_frames() -> dict[int, Any]:
     # On Python 3.11 a garbage collection can start while this call holds the lock on the list of
     # threads, and then wait for that lock forever (CPython gh-106883).
     if sys.version_info >= (3, 11) and sys.version_info < (3, 12) and gc.isenabled():
-        # No bytecode runs between the three, so no other thread, or fork, finds the collector off.
+        # So the collector is off during the call. `map` runs no bytecode between the three steps,
+        # which keeps other threads, and any fork, from finding it off.
         steps: Any = gc.disable, sys._current_frames, gc.enable
-        # In a local, the result would hold this frame, and so all threads' frames, in a cycle.
+        # The result includes this frame. Storing it in a local would make a reference cycle, which
+        # would keep all threads' frames alive.
         return cast(dict[int, Any], list(map(operator.call, steps))[1])
     return sys._current_frames()

@@ -40,7 +40,7 @@ class Link:
         self.backends = Backends(group)
         names = self.backends.names
         # Without a private channel, messages use the process group's backend for this device type.
-        # A mixed group has two timeouts, and the host's waits take that of the CPU's backend.
+        # A group with two backends has two timeouts, and our waits take that of the same backend.
         self._message_device_type = "cpu" if "cpu" in names else next(iter(names))
         timeout = _torch.group_timeout(group, self._message_device_type).total_seconds()
         # Sibling groups may have been given the same store, but never the same members.
@@ -127,7 +127,8 @@ class Link:
 
     def wait_for_hook(self, future: Any) -> Any:
         """Waits under the watchdog for a communication hook's future, and returns its value."""
-        for device_type in self.backends.names:  # A failure must release those collectives too.
+        # The hook may run collectives on the process group, and a failure must abort those too.
+        for device_type in self.backends.names:
             self.backends.borrow(device_type)
         # The future's own wait cannot be interrupted, and its error names no rank.
         finished = threading.Event()

@@ -34,8 +34,8 @@ def name_dimensions(mesh: DeviceMesh, dims: Iterable[int] | None = None) -> str:
 def group_of(mesh: DeviceMesh) -> dist.ProcessGroup:
     """Returns the process group of all the mesh's ranks.
 
-    A mesh of several dimensions that is not the whole world has none at first. torch then makes
-    one, for which every rank of the world must come here.
+    A mesh of several dimensions that is not the whole world has no such group at first. torch then
+    makes one, and every rank of the world must call this.
     """
     if mesh.get_coordinate() is None:
         raise ValueError("this rank is not in the mesh. Call lazyreduce only on the mesh's ranks.")

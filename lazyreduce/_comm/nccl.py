@@ -142,7 +142,7 @@ class ExitBarrier:
             self._store.ask(post)
 
     def first_to_arrive(self) -> list[int]:
-        """Returns the group rank that arrived first, if any. A call would wait for it in vain."""
+        """Returns the group rank that arrived first, if any. That rank makes no further call."""
         rank = self._store.read(f"{self._prefix}/first-ended")
         return [int(rank)] if rank else []
 
@@ -151,7 +151,9 @@ class ExitBarrier:
         all_arrived = self._reaches("ended", self._size, EXIT_WAIT_SECONDS, has_lost_a_rank)
         if not may_host_store:
             self._add("left", 1)
-        elif all_arrived:  # Without the store, torch logs a stack trace on each rank that asks it.
+        elif all_arrived:
+            # Keep the store up until the others have left. If it ended first, torch would log a
+            # stack trace on each rank that still asks it.
             self._reaches("left", self._size - 1, EXIT_LINGER_SECONDS, has_lost_a_rank)
 
     def _add(self, counter: str, amount: int) -> int | None:

@@ -23,7 +23,8 @@ class Transports:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._shared_memory: SharedMemoryTransport | str | None = None  # Or why there is none.
+        # A string says why shared memory is not available. None means that it has not been tried.
+        self._shared_memory: SharedMemoryTransport | str | None = None
         self._second: dict[str, Communicator | None] = {}  # None where opening one has failed.
 
     def choose(self, device_types: Iterable[str], choice: str) -> dict[str, Transport]:

@@ -198,9 +198,9 @@ def _gpu_indices(ranks: Sequence[Resources], neighbours: list[int]) -> dict[int,
 def _can_torch_guess(
     ranks: Sequence[Resources], indices: dict[int, int], local_ranks: dict[int, int]
 ) -> bool:
-    """Returns whether torch finds every rank's GPU without `device_id`, which has a price.
+    """Returns whether torch finds every rank's GPU without `device_id`, which is best avoided.
 
-    Its guess is the global rank, or from torch 2.15 the local rank, modulo the number of GPUs.
+    torch's guess is the global rank, or from torch 2.15 the local rank, modulo the number of GPUs.
     With `device_id`, torch 2.7.0 can hang in NCCL's non-blocking mode, and up to 2.14 the ranks
     outside a new Gloo group wait for its members to split the NCCL communicator.
     """

@@ -104,7 +104,7 @@ def find_launch(env: Environment = os.environ) -> Launch | None:
             "WORLD_SIZE, and start one task for each rank."
         )
     rank, size, local_rank = _ranks_and_size(env, launcher, size)
-    # Under mpirun, the ranks are not all in the same step.
+    # Under mpirun, the ranks are not all in one SLURM step, so the step's id cannot name the job.
     step = "SLURM_STEP_ID" if launcher is _SRUN else "PMIX_NAMESPACE"
     job = ".".join(filter(None, [env.get("SLURM_JOB_ID"), env.get(step)]))
     host = env.get("MASTER_ADDR") or _host_of_first_rank(env, launcher, rank, size)
@@ -132,7 +132,8 @@ def _cluster_launcher(env: Environment) -> _Launcher | None:
             if launcher is _SRUN and _is_typed_into_a_shell(env):
                 return None
             size = _number(env, launcher.size) or _number(env, "WORLD_SIZE")
-            # Without a size, only a rank above 0 knows that it has company, and raises later.
+            # Without a size, only a rank above 0 can tell that there are several tasks. It then
+            # raises in `find_launch`.
             several = size > 1 if size else _number(env, launcher.rank)
             return launcher if several else None
     return None
