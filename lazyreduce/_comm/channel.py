@@ -22,8 +22,8 @@ from .link import Link
 
 _HEADER = struct.Struct("<4sQ")  # The magic bytes, and the length of the whole message.
 _MAGIC = b"lzr1"
-_LEAST_ROOM = 244
-_SLACK = 64  # A message that grows a little, as by a checksum, must not need a second round.
+_LEAST_ROOM = 244  # The bytes of a message that the smallest frame holds, after its header.
+_SLACK = 64  # Spare bytes, so that a message that grows a little needs no second round.
 # A frame fits the longest of this many recent messages. That is enough for loops that alternate
 # between models, or between `lockstep` and `sync`.
 _REMEMBERED_MESSAGES = 8
@@ -58,7 +58,6 @@ class _Hop:
         self._watchdog, self._senders, self._move = watchdog, senders, move
         self._recent_room = deque([_LEAST_ROOM], maxlen=_REMEMBERED_MESSAGES)
         self._usual_frames = _Frames(_HEADER.size + _LEAST_ROOM, senders)
-        self.bytes_sent = 0
 
     def exchange(self, message: Any, recurring: bool) -> list[Any]:
         """Sends `message`, and returns that of each sender.
@@ -88,7 +87,6 @@ class _Hop:
         return list(map(marshal.loads, bodies))  # `loads` ignores a frame's padding.
 
     def _send(self, frames: _Frames, data: bytes) -> None:
-        self.bytes_sent += frames.size
         for frame in frames.sent:
             frame[: len(data)] = data
         self._move(frames)
@@ -102,15 +100,9 @@ class Channel:
         # Both lists go from the bottom of the tree up. A small group has a single, upward hop.
         self._upward: list[_Hop] = []
         self._downward: list[tuple[_Hop, bool]] = []  # The flag is set if this rank sends.
-        # The shared-memory transport sets this faster way. It returns every rank's bytes, or None
-        # on all ranks if a message is too long for it.
+        # Exchanges messages through shared memory, once that transport is open. The function
+        # returns every rank's bytes, or None on all ranks if a message is too long for it.
         self.shortcut: Callable[[bytes], list[Any] | None] | None = None
-
-    @property
-    def bytes_sent(self) -> int:
-        """The size of all frames so far. A frame counts once, however many ranks it goes to."""
-        downward = [hop for hop, leads in self._downward if leads]
-        return sum(hop.bytes_sent for hop in self._upward + downward)
 
     def merge(self, message: Any, combine: Callable[[list[Any]], Any], *, recurring: bool) -> Any:
         """Implements `Group.merge`. Ranks in different calls still exchange frames of one size."""
@@ -127,7 +119,7 @@ class Channel:
     def _open(self) -> None:
         link, watchdog = self._link, self._link.watchdog
         link.connect()
-        for place, communicator in link.levels:
+        for place, communicator in link.levels.items():
             self._upward.append(_Hop(watchdog, communicator.size, partial(_swap, communicator)))
             if not place.is_top:
                 hop = _Hop(watchdog, 1, partial(_hand_down, communicator))
@@ -140,7 +132,7 @@ class Channel:
 
 
 def _swap(communicator: Communicator, frames: _Frames) -> None:
-    """Sends our frame to all ranks in one round, where Gloo's all-gather takes one for each."""
+    """Sends our frame to all ranks in one round. Gloo's all-gather takes a round for each rank."""
     communicator.all_to_all(frames.output, frames.input).wait()
 
 

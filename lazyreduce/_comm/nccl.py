@@ -18,8 +18,10 @@ from .. import _torch
 from .background import comes_true, finishes, in_background
 from .heartbeat import Heartbeat
 
-# Before an abort, how long the device gets to finish the kernels that the host has queued.
-DRAIN_SECONDS = 5.0
+# Before an abort, how long the device gets to finish the kernels that the host has queued. In a
+# healthy job they may wait for slower ranks. After a failure, those ranks may never come.
+EXIT_DRAIN_SECONDS = 60.0
+FAILURE_DRAIN_SECONDS = 5.0
 # Even an abort can wait for the host's other ranks, or for a CUDA graph to be freed.
 ABORT_SECONDS = 10.0
 # At exit, how long a rank waits for slower ranks, which may be busy saving a model.
@@ -130,13 +132,17 @@ class ExitBarrier:
 
     def arrive(self) -> None:
         """Says that this rank's device has finished, and that the rank makes no further call."""
+
+        def post(store: dist.Store) -> None:
+            store.compare_set(f"{self._prefix}/first-ended", "", str(self._rank))
+            store.add(f"{self._prefix}/ended", 1)
+
         if not self.has_arrived:
             self.has_arrived = True
-            self._store.replace(f"{self._prefix}/first-ended", "", str(self._rank))
-            self._add("ended", 1)
+            self._store.ask(post)
 
     def first_to_arrive(self) -> list[int]:
-        """Returns the group rank that arrived first, if any. A call would wait for it in vain."""
+        """Returns the group rank that arrived first, if any. That rank makes no further call."""
         rank = self._store.read(f"{self._prefix}/first-ended")
         return [int(rank)] if rank else []
 
@@ -145,7 +151,9 @@ class ExitBarrier:
         all_arrived = self._reaches("ended", self._size, EXIT_WAIT_SECONDS, has_lost_a_rank)
         if not may_host_store:
             self._add("left", 1)
-        elif all_arrived:  # Without the store, torch logs a stack trace on each rank that asks it.
+        elif all_arrived:
+            # Keep the store up until the others have left. If it ended first, torch would log a
+            # stack trace on each rank that still asks it.
             self._reaches("left", self._size - 1, EXIT_LINGER_SECONDS, has_lost_a_rank)
 
     def _add(self, counter: str, amount: int) -> int | None:

@@ -7,6 +7,8 @@ import signal
 import socket
 import sys
 import threading
+import time
+from unittest import mock
 
 import pytest
 import strict_backend
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 from faulty import (
     TIMEOUT,
+    eventually,
     fill_gradients,
     launched_ranks,
     logged,
@@ -28,13 +31,14 @@ from faulty import (
     step,
     strike,
 )
+from ranks import DEADLINE
 from strict_backend import HazardousGroup
 from together import together
 from training import with_grad
 
 import lazyreduce
-from lazyreduce._comm import failure, handshake, nccl
-from lazyreduce._launch import rendezvous
+from lazyreduce._comm import failure, handshake, heartbeat, nccl
+from lazyreduce._launch import devices
 
 ABORTS_ANY_BACKEND = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch aborts only NCCL")
 
@@ -233,7 +237,7 @@ def init_and_fail_in_the_first_launch(visible):
     show(visible)
     strict_backend.register_hazardous()
     dist.Backend.backend_capability["hazardous"].append("cuda")
-    rendezvous.select = lambda *_: torch.device("cpu")
+    devices.select = lambda *_: torch.device("cpu")
     HazardousGroup.connect = refuse_to_connect
     lazyreduce.init("hazardous")
 
@@ -345,6 +349,36 @@ def test_overlaps_communicator_outlasts_a_slower_rank_when_the_group_is_destroye
         assert ranks.run(overlap_and_free_the_group, deadline=20) == [True, True]
 
 
+def free_the_group_while_the_device_is_busy_for(seconds, patience):
+    """Returns whether overlap's communicator was aborted too early, and what was logged."""
+    nccl.FAILURE_DRAIN_SECONDS, nccl.EXIT_DRAIN_SECONDS = 0.1, patience
+    _, messages = overlap_until_steady()
+    stream, idle_at, was_busy = mock.Mock(), 0, []
+    stream.query = lambda: time.monotonic() >= idle_at
+    nccl.current_stream = lambda _: stream
+    overlapped_step()
+    HazardousGroup.made[-1].abort = lambda: was_busy.append(not stream.query())
+    idle_at = time.monotonic() + seconds
+    dist.destroy_process_group()
+    exit_process()
+    return was_busy, messages
+
+
+@together
+def test_a_destroyed_group_waits_for_a_device_that_is_far_behind_its_host():
+    with joined_ranks(2) as ranks:
+        assert ranks.run(free_the_group_while_the_device_is_busy_for, 2, 60) == [([False], [])] * 2
+
+
+@together
+def test_a_destroyed_group_warns_if_it_cannot_wait_for_the_device_any_longer():
+    with joined_ranks(2) as ranks:
+        results = ranks.run(free_the_group_while_the_device_is_busy_for, 600, 0.2)
+        for rank, (was_busy, messages) in enumerate(results):
+            assert was_busy == [True] and len(messages) == 1
+            assert messages[0].startswith(f"rank {rank} ") and "still busy" in messages[0]
+
+
 @ABORTS_ANY_BACKEND
 @together
 def test_a_rank_that_exits_alone_is_named_and_does_not_wait_for_the_others_to_end():
@@ -368,6 +402,24 @@ def test_the_wait_at_exit_ends_without_the_other_ranks(other):
         if other == "killed":
             strike(ranks, 1, "killed")
         assert on(ranks, [0], exit_after_waiting, 0.5 if other == "busy" else 600) == [True]
+
+
+def test_a_rank_is_counted_at_exit_though_the_store_is_slow_to_answer(monkeypatch):
+    store, may_answer = dist.HashStore(), threading.Event()
+
+    def slowly(request):
+        return lambda *arguments: may_answer.wait(DEADLINE) and request(*arguments)
+
+    slow_store = mock.Mock(compare_set=slowly(store.compare_set), add=slowly(store.add))
+    with monkeypatch.context() as patch:
+        patch.setattr(heartbeat, "_STORE_SECONDS", 0)
+        slow = nccl.ExitBarrier(heartbeat.Heartbeat(slow_store, 0, 2, bool), "job", 0, 2)
+    slow.arrive()
+    may_answer.set()
+    other = nccl.ExitBarrier(heartbeat.Heartbeat(store, 1, 2, bool), "job", 1, 2)
+    eventually(lambda: other.first_to_arrive() == [0])
+    other.arrive()
+    assert other._reaches("ended", 2, seconds=5, has_lost_a_rank=bool)
 
 
 def exit_as_python_3_12_1_does():

@@ -10,7 +10,8 @@ from faulty import launched_ranks, logged, on, raised, set_environment, show, st
 from together import together
 
 import lazyreduce
-from lazyreduce._launch import devices, rendezvous
+from lazyreduce import _init
+from lazyreduce._launch import devices
 from lazyreduce._launch.devices import Gpus, Resources, place
 
 
@@ -96,7 +97,7 @@ def test_a_backend_that_one_rank_asks_for_holds_unless_another_differs():
 
 def test_an_answer_stays_short_when_thousands_of_ranks_share_gpus():
     ranks = [rank(f"host{n // 8}", n % 8, [f"gpu{n // 2}"]) for n in range(4096)]
-    assert max(len(str(answer)) for answer in rendezvous._answers(ranks)) < 700
+    assert max(len(str(answer)) for answer in _init._answers(ranks)) < 700
 
 
 def test_a_mac_gets_the_cpu(monkeypatch):
@@ -153,6 +154,27 @@ def init_seeing(visible, backend=None):
 def test_real_ranks_choose_together(visible, expected):
     with launched_ranks(2) as ranks:
         assert ranks.run(init_seeing, visible) == expected
+
+
+def init_again_after_selecting(indices, rejoins):
+    """Returns the GPU of each of two calls to `init`, and the one that is current after them."""
+    rank = os.environ.pop("RANK")
+    set_environment(PMI_RANK=rank, PMI_SIZE="2")  # This launcher gives no local rank.
+    selected = show("abc")
+    selected.append(indices[int(rank)])
+    first = lazyreduce.init("gloo")
+    if rejoins:
+        dist.destroy_process_group()
+    return first.index, lazyreduce.init("gloo").index, selected[-1]
+
+
+@pytest.mark.parametrize("rejoins", [False, True])
+@pytest.mark.parametrize(("indices", "expected"), [((2, 0), (2, 0)), ((2, 2), (0, 1))])
+@together
+def test_without_a_local_rank_a_second_init_keeps_the_gpu(indices, expected, rejoins):
+    with launched_ranks(2) as ranks:
+        results = ranks.run(init_again_after_selecting, indices, rejoins)
+        assert results == [(index, index, index) for index in expected]
 
 
 @pytest.mark.parametrize(("host_ids", "expected"), [("xy", "nccl"), ("xx", "gloo")])
