@@ -45,7 +45,7 @@ def run(most: int) -> str:
 
 
 def _measure(tensors: int) -> dict[str, Cost]:
-    agree, send, costs, frame_sizes = steps.agree, _Hop._send, [], []
+    agree, send, costs, frame_sizes = steps.agree_on_target, _Hop._send, [], []
 
     def counted_send(hop: _Hop, frames: Any, data: bytes) -> None:
         frame_sizes.append(frames.size)  # A frame counts once, however many ranks it goes to.
@@ -73,7 +73,7 @@ def _measure(tensors: int) -> dict[str, Cost]:
     for parameter in list(model)[dist.get_rank() :: 3]:
         parameter.grad = torch.ones(1)
     lazyreduce.sync(model, transport="shm")
-    steps.agree, _Hop._send = timed_agree, counted_send
+    steps.agree_on_target, _Hop._send = timed_agree, counted_send
     measured = {"steady": median_of(5)}
     measured["changed"] = median_of(3, change=True)
     if dist.get_rank() == 1:
