@@ -84,11 +84,6 @@ def _merge(total: SparseSum, terms: list[_Rows]) -> Tensor:
     shape, dtype = total.spec.shape, total.wider_dtype
     if not terms:
         return empty_coo(shape, total.sparse_dim, dtype, total.spec.device)
-    # The CPU adds two without sorting, five times as fast, but cannot in float16. For more terms,
-    # one sort is faster.
-    if len(terms) == 2 and total.spec.device.type == "cpu" and dtype is not torch.float16:
-        first, second = (coo(i, values.to(dtype), shape, is_coalesced=True) for i, values in terms)
-        return (first + second).coalesce()
     indices, values = terms[0]
     if len(terms) > 1:  # A lone term may be most of a table, which `cat` would copy.
         indices, values = torch.cat([t[0] for t in terms], 1), torch.cat([t[1] for t in terms])
