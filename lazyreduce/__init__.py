@@ -1,7 +1,6 @@
 """Data-parallel training for PyTorch that reduces gradients after backward is over."""
 
 from . import _stored
-from ._clip import clip_grad_norm_
 from ._ddp.module import DistributedDataParallel
 from ._ddp.switch import patch, switched_class
 from ._errors import DriftWarning, MismatchError, PeerError
@@ -9,6 +8,7 @@ from ._init import init
 from ._lockstep import lockstep
 from ._mean import mean
 from ._optim.wrapper import WrappedOptimizer, wrap_optimizer
+from ._reducer.clipping import clip_grad_norm_
 from ._reducer.report import Report
 from ._reducer.summary import Summary, summary
 from ._replicas import broadcast, check_replicas

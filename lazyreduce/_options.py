@@ -106,6 +106,12 @@ def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:
     return options
 
 
+def parse_for_wrapper(given: Mapping[str, Any], default_buffers: str | None = "forward") -> Options:
+    """Like `parse`, but takes `buffers="forward"` too, as the class and the adapters do."""
+    buffers = check_choice("buffers", given.get("buffers", default_buffers), CLASS_BUFFER_MODES)
+    return dataclasses.replace(parse({**given, "buffers": None}), buffers=buffers)
+
+
 def check_number(name: str, value: Any, *, allow_zero: bool = False) -> float:
     if isinstance(value, Tensor) and value.ndim == 0:
         value = value.item()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._comm.meshes import group_of
-from .._options import CLASS_BUFFER_MODES, Options, SyncOptions, check_choice, parse
+from .._options import Options, SyncOptions, check_choice, parse_for_wrapper
 from .._reducer.agreement import checking
 from .._reducer.books import note_replicas
 from .._reducer.comm_hook import CommHook
@@ -94,7 +94,7 @@ class DistributedDataParallel(TorchMembers):
                         "mixed_precision= is not supported. Use torch.autocast, and comm_dtype= "
                         "for the traffic."
                     )
-                self._options = _parse(given)
+                self._options = parse_for_wrapper(given)
                 overlaps = check_choice("overlap", overlap, (True, False))
                 self._input_device = _input_device(module, device_ids)
             self.module = module
@@ -331,12 +331,6 @@ def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) ->
     comm_hook = CommHook(state, hook)
     verify = False if comm_hook.drifts_on_purpose else options.verify
     return replace(options, comm_hook=comm_hook, verify=verify)
-
-
-def _parse(given: dict[str, Any]) -> Options:
-    """Checks the options of `sync`, and `buffers="forward"`, which only the class takes."""
-    buffers = check_choice("buffers", given.get("buffers", "forward"), CLASS_BUFFER_MODES)
-    return replace(parse({**given, "buffers": None}), buffers=buffers)
 
 
 def _choose_group(process_group: Any, group: Any, device_mesh: Any) -> Any:

@@ -1,11 +1,12 @@
-"""The norm of a model's gradients over all ranks, in which each value counts once.
+"""`clip_grad_norm_`: clipping by the norm over all ranks, in which each value counts once.
 
 A gradient that several ranks have is counted by the first of them. For a DTensor the placements say
 which ranks those are, and otherwise the table says in which groups it was last synced.
 """
 
 import functools
-from typing import Any, cast
+import math
+from typing import Annotated, Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -15,15 +16,73 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from .. import _torch
 from .._comm.meshes import Ranks, ranks_along
-from .gradients import as_coo
+from .._errors import abridge
+from .._options import GroupArgument, check_number
+from .agreement import agree_on, checking
+from .gradients import as_coo, has_values
 from .identity import is_unchanged
+from .inventory import Target, named_parameters, scope_of
 from .mesh import placed_gradient
 from .state import GroupState, call
-from .table import Record, record_of
+from .table import Record, record_of, records_of
 from .values import add_across_ranks, device_of
 
 
-def has_been_synced(parameter: Tensor, record: Record) -> bool:
+class _Unsynced(NamedTuple):
+    """The message by which a rank reports unsynced gradients, which would make the norm wrong."""
+
+    names: Annotated[list[str], max]  # The replicated parameters whose gradient is not synced.
+    is_all_unknown: Annotated[bool, all]  # No call has said which ranks share any parameter.
+
+
+@_torch.never_compiled
+def clip_grad_norm_(target: Target, max_norm: float, *, group: GroupArgument = None) -> Tensor:
+    """Clips the gradients of `target` by their norm over all ranks, and returns that norm.
+
+    Call it on every rank, after the syncs. Each value counts once, whether all ranks have it, or a
+    subgroup in which it was synced, or one rank alone, as with an excluded parameter or a shard of
+    a DTensor. The norm is the same on all ranks.
+
+    Args:
+        target: A module, or anything else that `sync` takes.
+        max_norm: With `math.inf`, the norm is only measured.
+        group: The process group or the `DeviceMesh` of the ranks that see different data.
+    """
+    with call("clip_grad_norm_", {"group": group}) as state:
+        with checking(state.group, "clip_grad_norm_"):
+            if max_norm != math.inf:
+                max_norm = check_number("max_norm", max_norm)
+            shards = _torch.shards_behind_whole_tensors()
+            names, tensors = named_parameters(scope_of(target), shards)
+            named = {id(t): (name, t) for name, t in zip(names, tensors) if t.is_leaf}
+            mine = _find_unsynced(list(named.values()))
+        unsynced = agree_on(state.group, "clip_grad_norm_", {"max_norm": max_norm}, mine)
+        if state.group.size > 1 and (unsynced.names or unsynced.is_all_unknown):
+            message = (
+                "clip_grad_norm_ was given gradients that no sync has seen; none was changed: "
+                f"{', '.join(unsynced.names) or 'all of them'}. Call lazyreduce.sync(model), or a "
+                "wrapped optimizer's sync(), before it. Pass that call a rank's own parameters in "
+                "exclude=."
+            )
+            raise state.group.on_all_ranks(RuntimeError(message))
+        return clip_by_norm(state, [], [tensor for _, tensor in named.values()], max_norm, "auto")
+
+
+def _find_unsynced(named: list[tuple[str, Any]]) -> _Unsynced:
+    records = records_of([parameter for _, parameter in named])
+    names = [
+        name
+        for (name, parameter), record in zip(named, records)
+        if parameter.grad is not None
+        and not _has_been_synced(parameter, record)
+        and record.call is not None
+        and record.call.verify
+        and has_values(parameter.grad)
+    ]
+    return _Unsynced(abridge(names), bool(named) and not any(record.call for record in records))
+
+
+def _has_been_synced(parameter: Tensor, record: Record) -> bool:
     """Whether a sync has come since the last step, or the gradient is as that step has left it."""
     if record.synced_at > record.stepped_at:
         return True
@@ -34,14 +93,14 @@ def has_been_synced(parameter: Tensor, record: Record) -> bool:
 def _equal_on(parameter: Tensor) -> frozenset[Ranks]:
     """Returns the groups whose ranks have this gradient too. Without any, it is this rank's own."""
     record = record_of(parameter)
-    if has_been_synced(parameter, record):
+    if _has_been_synced(parameter, record):
         return record.equal_on
     # A program may reduce the gradient of a broadcast parameter itself.
     group = record.call and record.call.group()
     return frozenset([tuple(group.ranks)] if group and group.size > 1 else [])
 
 
-class _Tally:
+class _CountedGradients:
     """The gradients that this rank counts.
 
     A DTensor's mesh may reach beyond `state`'s group, as under tensor parallelism. Such a line of
@@ -77,17 +136,19 @@ class _Tally:
             counted.append(_torch.local(parameter.grad))
 
 
-def _total_norm(state: GroupState, tally: _Tally, device: torch.device, transport: str) -> Tensor:
+def _total_norm(
+    state: GroupState, gradients: _CountedGradients, device: torch.device, transport: str
+) -> Tensor:
     """Combines the ranks' norms within each outer group, and then within `state`'s group."""
-    norm_type = tally.norm_type
-    norms = [_norm_of(grads, norm_type, device) for grads in tally.counted.values()]
-    if state.group.size == 1 and not tally.outer_groups:
+    norm_type = gradients.norm_type
+    norms = [_norm_of(grads, norm_type, device) for grads in gradients.counted.values()]
+    if state.group.size == 1 and not gradients.outer_groups:
         return norms[0]
     own = torch.stack([norm.to(device, torch.float64) for norm in norms])
     # Of two groups, one inside the other, the larger must see what the smaller has added up.
-    for line, outer_group in sorted(tally.outer_groups.items(), key=lambda item: len(item[0])):
+    for line, outer_group in sorted(gradients.outer_groups.items(), key=lambda item: len(item[0])):
         with call("clip", {"group": outer_group}) as outer:
-            for i, split_over in enumerate(tally.counted):
+            for i, split_over in enumerate(gradients.counted):
                 if outer.group.rank and line not in split_over:
                     own[i].zero_()  # The first rank has the same gradients.
             own = _norms_over_ranks(outer, own, transport, norm_type)
@@ -123,14 +184,14 @@ def clip_by_norm(
     The gradients of `synced` have just been synced in this group. So all its ranks have them, or
     with `on_owners_only` one rank has each.
     """
-    tally = _Tally(state, norm_type)
+    gradients = _CountedGradients(state, norm_type)
     # One rank speaks for the replicas, since the others' norms might round differently.
     if on_owners_only or state.group.rank == 0:
-        tally.counted[()] += [grad for p in synced if (grad := p.grad) is not None]
+        gradients.counted[()] += [grad for p in synced if (grad := p.grad) is not None]
     for parameter in others:
-        tally.add(parameter)
+        gradients.add(parameter)
     parameters, doubles = synced + others, (torch.float64, torch.complex128)
-    norm = _total_norm(state, tally, device_of(parameters), transport)
+    norm = _total_norm(state, gradients, device_of(parameters), transport)
     if norm.dtype is torch.float64 and not any(p.dtype in doubles for p in parameters):
         norm = norm.float()
     if dtensors := [parameter for parameter in others if _torch.is_dtensor(parameter)]:

@@ -305,14 +305,3 @@ def hook_for(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
 def _call_eagerly(function: Callable[..., None], weak_owner: Any, tensor: Tensor) -> None:
     if (owner := weak_owner()) is not None:
         function(owner, tensor)
-
-
-def weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """Returns a function that calls `method`, and does nothing once its owner is gone."""
-    weak_method = weakref.WeakMethod(method)
-
-    def call(*arguments: Any) -> None:
-        if (alive := weak_method()) is not None:
-            alive(*arguments)
-
-    return call

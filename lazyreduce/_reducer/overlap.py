@@ -31,7 +31,7 @@ from .books import Occasion
 from .early import EarlyTransfers, is_early_result
 from .forecast import EarlyBucket
 from .gradients import is_fit
-from .hooks import hook_for, weakly
+from .hooks import hook_for
 from .identity import Snapshot, is_unchanged, snapshot_of
 from .inventory import Inventory, Scope, collect, parameters_of
 from .plan import Scaling
@@ -214,8 +214,7 @@ class Overlap:
             self.left_to_sync.update(indices_in(past.zeroed_shards))
         parameters = inventory.parameters
         self._shard_zeros = {i: snapshot_of(parameters[i].grad) for i in indices_in(zeros)}
-        refuse_step = _torch.never_compiled(weakly(self._refuse_step))
-        self._hook_removers.append(register_optimizer_step_pre_hook(refuse_step).remove)
+        self._hook_removers.append(register_optimizer_step_pre_hook(_refuse_step).remove)
 
     def _take(self, bucket: EarlyBucket) -> tuple[list[int], list[Tensor]]:
         """Takes the gradients that fit out of `.grad`. Returns their indices in the bucket too."""
@@ -267,13 +266,6 @@ class Overlap:
         self._snapshots[position] = snapshot_of(parameter.grad)
         if id(parameter) not in self._hooked:
             self._hook_writes([position])
-
-    def _refuse_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self.taken & mask_at(self._positions_of(parameters_of(optimizer))):
-            raise RuntimeError(
-                "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
-                "undefined. Step after backward, and outside lazyreduce.overlap."
-            )
 
     # The end of backward.
 
@@ -410,6 +402,17 @@ def _pack(
         if grads:
             _torch.copy_each([views[n] for n in members], grads)
     return flat, views
+
+
+@_torch.never_compiled
+def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
+    """Keeps an optimizer from stepping on the NaNs that lie in the place of a taken gradient."""
+    parameters = parameters_of(optimizer)
+    if any(overlap.taken & mask_at(overlap._positions_of(parameters)) for overlap in _running):
+        raise RuntimeError(
+            "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
+            "undefined. Step after backward, and outside lazyreduce.overlap."
+        )
 
 
 def begin_overlap(scope: Scope, options: Options, leaves_means: bool = False) -> Overlap | None:

@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .._options import BUFFER_MODES, Options, SyncOptions, check_choice, parse
+from .._options import Options, SyncOptions, check_choice, parse_for_wrapper
 from ._coordinator import Coordinator
 
 # These keywords work around limits of DDP's reducer. A script may still pass them, to no effect.
@@ -60,14 +59,7 @@ def take_choices(keywords: dict[str, Any]) -> Choices:
     """Removes lazyreduce's keywords from a framework's, and returns them checked."""
     given = {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
     overlaps = check_overlap(keywords.pop("overlap", False))
-    return Choices(check_options(given), "buffers" in given, overlaps)
-
-
-def check_options(given: Mapping[str, Any], broadcast_buffers: bool | None = None) -> Options:
-    """Parses an adapter's options. As under DDP, `buffers` defaults to "forward"."""
-    buffers = given.get("buffers", None if broadcast_buffers is False else "forward")
-    buffers = check_choice("buffers", buffers, ("forward", *BUFFER_MODES))
-    return replace(parse({**given, "buffers": None}), buffers=buffers)
+    return Choices(parse_for_wrapper(given), "buffers" in given, overlaps)
 
 
 def check_overlap(overlap: Any) -> bool:
@@ -80,7 +72,7 @@ def check_strategy_options(given: Mapping[str, Any]) -> Options:
     if "bucket_cap_mb" in options:
         options.setdefault("bucket_mb", options.pop("bucket_cap_mb"))
     broadcast_buffers = options.pop("broadcast_buffers", None)
-    return check_options(options, broadcast_buffers)
+    return parse_for_wrapper(options, None if broadcast_buffers is False else "forward")
 
 
 def group_timeout(options: Options) -> timedelta:

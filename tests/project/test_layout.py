@@ -21,7 +21,7 @@ LAYERS = [
     ["__init__", "_stored"],
     ["_ddp"],
     ["_optim"],
-    ["_clip", "_init", "_lockstep", "_mean", "_replicas", "_sync"],
+    ["_init", "_lockstep", "_mean", "_replicas", "_sync"],
     ["_reducer"],
     ["_launch"],
     ["_comm"],

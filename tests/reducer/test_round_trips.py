@@ -11,10 +11,10 @@ from training import data, mlp, with_grad
 
 import lazyreduce
 from lazyreduce._comm.channel import _Hop
+from lazyreduce._options import parse_for_wrapper
 from lazyreduce._reducer.packing import Packing
 from lazyreduce._reducer.state import state_of
 from lazyreduce.integrations._coordinator import Coordinator
-from lazyreduce.integrations._setup import check_options
 
 ROUND_TRIPS = {
     "sync": 1,
@@ -39,7 +39,7 @@ def test_a_steady_step_has_few_agreements_and_makes_no_new_views(entry_point):
         "forward" in entry_point,
     )
     coordinator = Coordinator(
-        check_options({} if at_forward else options), watches_forward=at_forward
+        parse_for_wrapper({} if at_forward else options), watches_forward=at_forward
     )
     coordinator.adopt(model)
     if entry_point == "class":
