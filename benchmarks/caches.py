@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 import lazyreduce
+from lazyreduce._reducer.packing import Packing
 from lazyreduce._reducer.state import state_of
+from lazyreduce._torch import copy_each
 
 from .timing import progress, time_in_turns
 
@@ -49,6 +51,9 @@ _ON_MANY_TENSORS: dict[str, Switch] = {
     "guards and manifests": _without_manifests,
     "plans": lambda state: _uncached(state, "plan_gradients"),
     "bucket views": lambda state: mock.patch.object(state.staging, "_buckets", _Forgetful()),
+    "packing by runs": lambda _: mock.patch.object(
+        Packing, "pack", lambda _, flat, views, members: copy_each(views, members)
+    ),
 }
 _ON_A_SMALL_MODEL: dict[str, Switch] = {
     "inline gradients": lambda state: mock.patch.object(state.inline, "_rows_for", lambda *_: None),

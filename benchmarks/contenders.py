@@ -122,8 +122,8 @@ def _block(model: nn.Module, **options: Any) -> Step:
     return _Loop(model, around_backward=partial(lazyreduce.overlap, model, **options))
 
 
-def _class(model: nn.Module, overlap: bool = True) -> Step:
-    options = as_between_hosts(f"class {overlap}")
+def _class(model: nn.Module, overlap: bool = True, **options: Any) -> Step:
+    options.update(as_between_hosts(f"class {overlap} {options}"))
     return _Loop(lazyreduce.DistributedDataParallel(model, overlap=overlap, **options))
 
 
@@ -168,6 +168,8 @@ def on_the_host(workload: Workload) -> dict[str, Contender]:
         "class": partial(_class, overlap=False),
         "overlap": _block,
         "overlap class": _class,
+        # By default, overlap leaves tensors as small as these to the sync.
+        "sending early": partial(_class, bucket_mb=1),
     }
 
 
