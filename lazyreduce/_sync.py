@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ._errors import PeerError
 from ._options import SyncOptions, parse
 from ._reducer.agreement import Proposal, agree_on_target, checking, tell_of_failure
-from ._reducer.books import Occasion, latest_report
+from ._reducer.books import SyncCause, latest_report
 from ._reducer.inventory import Target, named_parameters, scope_of
 from ._reducer.overlap import Overlap
 from ._reducer.overlap_end import ending
@@ -57,7 +57,7 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
     with call("sync", options) as state:
         with checking(state.group, "sync"):
             scope, checked = scope_of(target), parse(options)
-        return synchronize(state, scope, checked, Occasion.SYNC)
+        return synchronize(state, scope, checked, SyncCause.SYNC)
 
 
 # A rank whose block has raised waits only this long to tell the others. They may never come to hear
@@ -119,7 +119,7 @@ class overlap:
         running, self._overlap, options = self._overlap, None, self._options
         if error is None:
             with call("sync", {}, options) as state, ending(running):
-                self._report = synchronize(state, self._scope, options, Occasion.SYNC, running)
+                self._report = synchronize(state, self._scope, options, SyncCause.SYNC, running)
             return
         if running is not None:
             running.abandon()

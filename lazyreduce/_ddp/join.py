@@ -21,7 +21,7 @@ from .. import _torch
 from .._optim.wrapper import WrappedOptimizer
 from .._options import Options
 from .._reducer.agreement import Proposal, agree_on, agree_on_target
-from .._reducer.books import EarlierResults, Occasion, earlier_results, keeping_reports
+from .._reducer.books import EarlierResults, SyncCause, earlier_results, keeping_reports
 from .._reducer.events import DONE, Event, Meeting, different_events, meet
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, parameters_in, parameters_of, scope_of
@@ -245,7 +245,7 @@ class ModelJoinHook(JoinHook):
         def propose(inventory: Inventory) -> Proposal[SyncMessage]:
             if check:
                 check(inventory)
-            proposal = propose_sync(state, inventory, options, Occasion.BACKWARD, overlap)
+            proposal = propose_sync(state, inventory, options, SyncCause.BACKWARD, overlap)
             if has_joined:  # This rank does not know what the others have frozen since.
                 proposal.message = proposal.message._replace(idle=0)
             return proposal
@@ -340,7 +340,7 @@ def _share_gradients(zero: Any, given: Options, source: int) -> list[dict[str, A
     with call("join", {}, given) as state:
         weight = float(state.group.rank == source)
         options = Options(weight=weight, buffers=None, verify=False, transport=given.transport)
-        agreement = agree_on_sync(state, scope_of(zero), options, Occasion.SYNC)
+        agreement = agree_on_sync(state, scope_of(zero), options, SyncCause.SYNC)
         with keeping_reports(agreement.inventory.parameters):
             check_sync(state, agreement).finish(record=False)
         return list(state.group.exchange(_numeric_settings(zero) if weight else None)[source])

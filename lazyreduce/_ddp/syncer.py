@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._errors import abridge
 from .._options import Options
-from .._reducer.books import Occasion
+from .._reducer.books import SyncCause
 from .._reducer.events import DONE, Event, meet
 from .._reducer.forecast import Forecast, is_left_to_the_sync
 from .._reducer.hooks import Tracker
@@ -117,7 +117,7 @@ class Syncer:
                 self.join.sync(state, self._options, check, overlap)
             else:
                 scope, options = scope_of(module), self._options
-                agreement = agree_on_sync(state, scope, options, Occasion.BACKWARD, overlap, check)
+                agreement = agree_on_sync(state, scope, options, SyncCause.BACKWARD, overlap, check)
                 inventory = agreement.inventory
                 if self.tracker is None and inventory.dtensors:
                     self.tracker = Tracker.of_module(module, may_sum=False)

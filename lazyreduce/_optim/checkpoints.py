@@ -19,7 +19,7 @@ from .._reducer.state import GroupState
 from .shards import Shards
 
 
-class _OwnState(NamedTuple):
+class _ExcludedState(NamedTuple):
     is_beyond_first_rank: Annotated[bool, any]
 
 
@@ -28,7 +28,7 @@ def refuse_to_drop_state(state: GroupState, optimizer: Optimizer, excluded: list
 
     A `state_dict` has room for only one rank's state for each parameter.
     """
-    mine = _OwnState(state.group.rank > 0 and any(map(optimizer.state.get, excluded)))
+    mine = _ExcludedState(state.group.rank > 0 and any(map(optimizer.state.get, excluded)))
     if agree_on(state.group, "full_state_dict", {}, mine).is_beyond_first_rank:
         error = RuntimeError(
             "full_state_dict() would lose the state that all ranks but the first hold for the "

@@ -78,7 +78,7 @@ class StateMessage(NamedTuple):
     spot_check: Annotated[int | None, same_once_read]
 
 
-class _Stepped(NamedTuple):
+class _StepOutcome(NamedTuple):
     has_failed: Annotated[bool, any]
     stateful: Annotated[int, union]
 
@@ -281,7 +281,7 @@ class Shards:
             failure = error
         finally:
             self._is_stepping = False
-        mine = _Stepped(failure is not None, self._has_state(inventory))
+        mine = _StepOutcome(failure is not None, self._has_state(inventory))
         manifest, parameters = inventory.manifest, inventory.parameters
         entries = [(manifest.specs[i], parameters[i], r) for i, r in self._to_send_back.items()]
         with state.group.overwriting_weights():

@@ -14,7 +14,7 @@ from .. import _torch
 from .._options import Options, SyncOptions, check_choice, check_number, parse
 from .._reducer import books
 from .._reducer.agreement import Proposal, agree_on_target, checking
-from .._reducer.books import Occasion
+from .._reducer.books import SyncCause
 from .._reducer.clipping import clip_by_norm
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, Scope, collect, parameters_of
@@ -197,7 +197,7 @@ class WrappedOptimizer(Optimizer):
         with self._call("sync", options) as state:
             with checking(state.group, "sync"):
                 checked = parse(options, self._options)
-            return synchronize(state, self._scope, checked, Occasion.OPTIMIZER_SYNC)
+            return synchronize(state, self._scope, checked, SyncCause.OPTIMIZER_SYNC)
 
     @never_compiled
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
@@ -265,7 +265,7 @@ class WrappedOptimizer(Optimizer):
                 unscaled and bool(books.with_local_gradients(state, inventory.parameters)),
                 shards.message(state, inventory, options.verify) if shards else None,
             )
-            proposal = propose_sync(state, inventory, options, Occasion.STEP, extra=extra)
+            proposal = propose_sync(state, inventory, options, SyncCause.STEP, extra=extra)
             proposal.operation = "step"
             # Each of these chooses collectives, so it must be the same on every rank.
             proposal.terms.update(

@@ -132,7 +132,9 @@ def try_to_agree(group: Group, proposal: Proposal[Message]) -> Agreement[Message
         return proposal.accepted(group, _merge(group, envelope))
 
 
-def _compare(group: Group, proposal: Proposal[Message]) -> Agreement[Message] | list[explain.View]:
+def _compare(
+    group: Group, proposal: Proposal[Message]
+) -> Agreement[Message] | list[explain.ProposalView]:
     """Returns the agreement, or else the different proposals. Raises if some rank has failed."""
     if proposal.inventory is not None and (device := proposal.inventory.manifest.accelerator):
         group.prefer_device(device)
@@ -207,7 +209,7 @@ def _merge(group: Group, envelope: Envelope) -> Envelope:
 
 def _exchange_views(
     group: Group, envelope: Envelope, proposal: Proposal[Any]
-) -> list[explain.View]:
+) -> list[explain.ProposalView]:
     """Returns each different proposal in full, as sent by the first rank that has made it."""
     digests, inventory, packed = group.exchange(envelope.digest), proposal.inventory, b""
     if digests.index(envelope.digest) == group.rank:
@@ -217,7 +219,7 @@ def _exchange_views(
         packed = zlib.compress(json.dumps([shown, tensors, computed]).encode())
     ranks = ranks_by_value(group.ranks, digests)
     return [
-        explain.View(ranks[digest], *json.loads(zlib.decompress(sent)))
+        explain.ProposalView(ranks[digest], *json.loads(zlib.decompress(sent)))
         for digest, sent in zip(digests, group.exchange(packed))
         if sent
     ]

@@ -28,11 +28,11 @@ from .report import Report
 from .state import GroupState
 from .table import (
     EXCLUDED,
-    Call,
     GradientState,
-    Record,
-    Result,
-    Sync,
+    ParameterRecord,
+    SyncInfo,
+    SyncOrBroadcast,
+    SyncResult,
     clock,
     holds_result,
     new_result,
@@ -44,7 +44,7 @@ from .table import (
 )
 
 
-class Occasion(Enum):
+class SyncCause(Enum):
     """What has caused a sync. That decides what it does with gradients that are synced already."""
 
     SYNC = auto()  # The program has called `lazyreduce.sync`, which reduces whatever there is.
@@ -53,7 +53,7 @@ class Occasion(Enum):
     STEP = auto()  # An optimizer is about to step. What is synced is not sent again.
 
 
-class GradientMessage(NamedTuple):
+class PastSyncsMessage(NamedTuple):
     """What a rank knows of its gradients' past. The ints are masks of the manifest's parameters."""
 
     synced: Annotated[int, intersection] = 0
@@ -66,10 +66,10 @@ class GradientMessage(NamedTuple):
     earlier_weights: Weights = Weights.of(0, 0)  # The ranks' shares in what is synced.
 
 
-class Survey(NamedTuple):
+class GradientSurvey(NamedTuple):
     """What this rank knows of its gradients before a sync."""
 
-    message: GradientMessage  # For the other ranks.
+    message: PastSyncsMessage  # For the other ranks.
     placeholders: int  # The mask of the zeros that lie in the place of another rank's shard.
     earlier_factor: float  # How many times this rank counted in what is synced already.
 
@@ -80,22 +80,22 @@ class EarlierResults(NamedTuple):
     mask: Annotated[int, union]
 
 
-_NOTHING_KNOWN = Survey(empty(GradientMessage), 0, 0.0)
+_NOTHING_KNOWN = GradientSurvey(empty(PastSyncsMessage), 0, 0.0)
 
 
 # Before a sync
 
 
 def survey(
-    state: GroupState, inventory: Inventory, options: Options, occasion: Occasion, held: int
-) -> Survey:
+    state: GroupState, inventory: Inventory, options: Options, cause: SyncCause, held: int
+) -> GradientSurvey:
     """Reads the table, and changes nothing. `held` masks this rank's gradients that count."""
     group, records, found = state.group, records_of(inventory.parameters), _NOTHING_KNOWN
     for record in records:
         if record.results:
-            found = _survey_results(group, inventory.parameters, records, options, occasion)
+            found = _survey_results(group, inventory.parameters, records, options, cause)
             break
-    is_implicit = occasion is Occasion.STEP and held and group.size > 1
+    is_implicit = cause is SyncCause.STEP and held and group.size > 1
     if is_implicit and (edited := _edited_since_backward(inventory, records)):
         return found._replace(message=found.message._replace(edited=edited))
     return found
@@ -104,15 +104,15 @@ def survey(
 def _survey_results(
     group: Group,
     parameters: list[Tensor],
-    records: list[Record],
+    records: list[ParameterRecord],
     options: Options,
-    occasion: Occasion,
-) -> Survey:
+    cause: SyncCause,
+) -> GradientSurvey:
     """Sorts the gradients by what earlier syncs have left in them."""
-    key, takes_mean, is_step = weakref.ref(group), options.takes_mean, occasion is Occasion.STEP
-    skips_synced = is_step or (occasion is Occasion.BACKWARD and not takes_mean)
-    refuses_results = not takes_mean and occasion is not Occasion.SYNC
-    step_may_be_far = occasion in (Occasion.SYNC, Occasion.BACKWARD)
+    key, takes_mean, is_step = weakref.ref(group), options.takes_mean, cause is SyncCause.STEP
+    skips_synced = is_step or (cause is SyncCause.BACKWARD and not takes_mean)
+    refuses_results = not takes_mean and cause is not SyncCause.SYNC
+    step_may_be_far = cause in (SyncCause.SYNC, SyncCause.BACKWARD)
     synced, twice, stale_shards, zeroed_shards, placeholders = (list[int]() for _ in range(5))
     factor = 0.0
     for i, (parameter, record) in enumerate(zip(parameters, records)):
@@ -129,7 +129,7 @@ def _survey_results(
         if result and is_judged:
             is_same, is_shard = is_same_tensor(grad, result.grad), result.sync.sharded
             # A program assigns a gradient before `optimizer.sync` in order to have it synced.
-            is_new = occasion is Occasion.OPTIMIZER_SYNC and not (is_same or result.may_be_rebuilt)
+            is_new = cause is SyncCause.OPTIMIZER_SYNC and not (is_same or result.may_be_rebuilt)
             if not is_new and holds_result(parameter, result):
                 (stale_shards if is_shard and step_may_be_far else twice).append(i)
             elif not is_new and is_unchanged(grad, result.placeholder):
@@ -141,7 +141,7 @@ def _survey_results(
     if not (synced or twice or stale_shards or zeroed_shards or placeholders):
         return _NOTHING_KNOWN
     mask = mask_at(synced)
-    message = GradientMessage(
+    message = PastSyncsMessage(
         synced=mask,
         synced_somewhere=mask,
         counted_twice=mask_at(twice),
@@ -149,10 +149,12 @@ def _survey_results(
         zeroed_shards=mask_at(zeroed_shards),
         earlier_weights=Weights.of(group.rank, factor),
     )
-    return Survey(message, mask_at(placeholders), factor)
+    return GradientSurvey(message, mask_at(placeholders), factor)
 
 
-def _is_summed(group: Group, parameter: Tensor, record: Record, but: Result | None) -> bool:
+def _is_summed(
+    group: Group, parameter: Tensor, record: ParameterRecord, but: SyncResult | None
+) -> bool:
     """Whether the gradient holds a sum over this group, or over one with a common peer.
 
     Groups that have only this rank in common make a sum in stages: within a host, then across.
@@ -167,7 +169,7 @@ def _is_summed(group: Group, parameter: Tensor, record: Record, but: Result | No
     return False
 
 
-def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
+def _edited_since_backward(inventory: Inventory, records: list[ParameterRecord]) -> int:
     """Returns the mask of the gradients that the program has written to, other than by zeroing.
 
     A wrapped optimizer and an adapter sync at the step. An edit before that, such as clipping,
@@ -199,7 +201,7 @@ def _edited_since_backward(inventory: Inventory, records: list[Record]) -> int:
     return mask_at(suspects) if are_finite and any(map(has_values, suspects.values())) else 0
 
 
-def _with_other_values(dtensors: list[Tensor], records: list[Record]) -> dict[int, Tensor]:
+def _with_other_values(dtensors: list[Tensor], records: list[ParameterRecord]) -> dict[int, Tensor]:
     """Finds the edits of foreach kernels, which move no DTensor's version. Waits for the device."""
     return {
         i: grad
@@ -233,13 +235,13 @@ def with_local_gradients(state: GroupState, parameters: list[Tensor]) -> list[Te
     ]
 
 
-def _results_of(state: GroupState, parameters: list[Tensor]) -> list[Result | None]:
+def _results_of(state: GroupState, parameters: list[Tensor]) -> list[SyncResult | None]:
     key = weakref.ref(state.group)
     return [record.results.get(key) for record in records_of(parameters)]
 
 
 def refuse_misuse(
-    state: GroupState, inventory: Inventory, options: Options, merged: GradientMessage
+    state: GroupState, inventory: Inventory, options: Options, merged: PastSyncsMessage
 ) -> None:
     """Raises on all ranks if a gradient would count twice, or was edited before this sync."""
     manifest, twice = inventory.manifest, merged.counted_twice
@@ -263,8 +265,8 @@ def note_sync(
     state: GroupState,
     inventory: Inventory,
     options: Options,
-    occasion: Occasion,
-    merged: GradientMessage,
+    cause: SyncCause,
+    merged: PastSyncsMessage,
     factor: float,
     record: bool,
 ) -> None:
@@ -272,19 +274,21 @@ def note_sync(
 
     Without `record` the results are not noted, as when `note_wrapped_step` is to follow.
     """
-    is_explicit_sum = occasion is Occasion.SYNC and not options.takes_mean
+    is_explicit_sum = cause is SyncCause.SYNC and not options.takes_mean
     if is_explicit_sum:
         follow_optimizers()
     if record and (is_explicit_sum or Tracker.everyone):
-        sync = Sync(next(clock), factor, options.takes_mean, is_explicit_sum)
+        sync = SyncInfo(next(clock), factor, options.takes_mean, is_explicit_sum)
         _note_results(state, inventory.parameters, sync)
         if merged.stale_shards:  # They stay wrong until they are zeroed.
             stale = [inventory.parameters[i] for i in indices_in(merged.stale_shards)]
-            _note_results(state, stale, Sync(sync.at, factor, False, stepped=True, sharded=True))
+            _note_results(
+                state, stale, SyncInfo(sync.at, factor, False, stepped=True, sharded=True)
+            )
     note_replicas(state, inventory, options, is_sync=True)
 
 
-def _note_results(state: GroupState, parameters: list[Tensor], sync: Sync) -> None:
+def _note_results(state: GroupState, parameters: list[Tensor], sync: SyncInfo) -> None:
     key, records = weakref.ref(state.group), records_of(parameters)
     if None in [record.tracked() for record in records]:  # A model may have got new parameters.
         for tracker in list(Tracker.everyone):
@@ -302,7 +306,9 @@ def _note_results(state: GroupState, parameters: list[Tensor], sync: Sync) -> No
 
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
     """From now on, an optimizer's steps on these parameters are checked as `options` say."""
-    call = Call(weakref.ref(state.group), options.verify, inventory.keys, inventory.manifest.specs)
+    call = SyncOrBroadcast(
+        weakref.ref(state.group), options.verify, inventory.keys, inventory.manifest.specs
+    )
     now, this_group = next(clock), state.only_this_group
     for record in records_of(inventory.parameters):
         record.call = call
@@ -364,7 +370,7 @@ def note_wrapped_step(
     sums = mask_at([i for i, r in results.items() if not r.sync.took_mean]) if results else 0
     if keep or sums:
         took_mean = options.takes_mean and not sums & synced
-        sync = Sync(next(clock), factor, took_mean, stepped=True, sharded=sharded)
+        sync = SyncInfo(next(clock), factor, took_mean, stepped=True, sharded=sharded)
         _note_results(state, inventory.parameters, sync)
     else:
         for i in results:

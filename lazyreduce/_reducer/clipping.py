@@ -24,11 +24,11 @@ from .identity import is_unchanged
 from .inventory import Target, named_parameters, scope_of
 from .mesh import placed_gradient
 from .state import GroupState, call
-from .table import Record, record_of, records_of
+from .table import ParameterRecord, record_of, records_of
 from .values import add_across_ranks, device_of
 
 
-class _Unsynced(NamedTuple):
+class _UnsyncedMessage(NamedTuple):
     """The message by which a rank reports unsynced gradients, which would make the norm wrong."""
 
     names: Annotated[list[str], max]  # The replicated parameters whose gradient is not synced.
@@ -68,7 +68,7 @@ def clip_grad_norm_(target: Target, max_norm: float, *, group: GroupArgument = N
         return clip_by_norm(state, [], [tensor for _, tensor in named.values()], max_norm, "auto")
 
 
-def _find_unsynced(named: list[tuple[str, Any]]) -> _Unsynced:
+def _find_unsynced(named: list[tuple[str, Any]]) -> _UnsyncedMessage:
     records = records_of([parameter for _, parameter in named])
     names = [
         name
@@ -79,10 +79,12 @@ def _find_unsynced(named: list[tuple[str, Any]]) -> _Unsynced:
         and record.call.verify
         and has_values(parameter.grad)
     ]
-    return _Unsynced(abridge(names), bool(named) and not any(record.call for record in records))
+    return _UnsyncedMessage(
+        abridge(names), bool(named) and not any(record.call for record in records)
+    )
 
 
-def _has_been_synced(parameter: Tensor, record: Record) -> bool:
+def _has_been_synced(parameter: Tensor, record: ParameterRecord) -> bool:
     """Whether a sync has come since the last step, or the gradient is as that step has left it."""
     if record.synced_at > record.stepped_at:
         return True

@@ -3,7 +3,7 @@
 A round begins at every sixth sync, by choosing some tensors. The next optimizer step samples them,
 since that is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a
 sync. A later agreement carries the checksums. Only if they differ are the tensors read in full.
-verify.py keeps a `Watch` for each target, and exchanges the checksums.
+verify.py keeps a `DriftWatch` for each target, and exchanges the checksums.
 """
 
 import heapq
@@ -44,7 +44,7 @@ _NEVER_SYNCED = (
 )
 
 # The watches whose round still takes samples. After most steps there is none.
-_sampling: set["weakref.ref[Watch]"] = set()
+_sampling: set["weakref.ref[DriftWatch]"] = set()
 
 
 def sample_after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
@@ -54,7 +54,7 @@ def sample_after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
             watch.stepped(optimizer, parameters)
 
 
-class Round:
+class DriftRound:
     """One comparison of some of a target's tensors."""
 
     def __init__(self, positions: list[int], began: int, turn: int, awaits_all: bool) -> None:
@@ -80,11 +80,11 @@ class Round:
         return dict(found.values())
 
 
-class Watch:
+class DriftWatch:
     """One target's rounds. What decides a collective changes only after an agreement."""
 
     def __init__(self) -> None:
-        self.round: Round | None = None
+        self.round: DriftRound | None = None
         self._keys: list[int] = []
         # The last sync at which each parameter was equal, by replica number, in manifest order.
         self._equal_at: dict[int | None, int] = {}
@@ -107,7 +107,7 @@ class Watch:
     def restart(self) -> None:
         """Drops what was sampled before a broadcast."""
         if self.round is not None and not self.round.at_sync.is_sent:
-            self._send_samples(self.round)  # `Replicas` waits to read them.
+            self._send_samples(self.round)  # `ReplicaVerifier` waits to read them.
         self.round = None
         self._has_warned, self._equal_at = False, dict.fromkeys(self._equal_at, self._syncs)
 
@@ -159,16 +159,16 @@ class Watch:
         return positions
 
     def _begin_round(self, positions: list[int], awaits_all: bool) -> None:
-        self.round = Round(positions, self._syncs, self._turn, awaits_all)
+        self.round = DriftRound(positions, self._syncs, self._turn, awaits_all)
         self._next_round_at = self._syncs + _SYNCS_PER_ROUND
         _sampling.add(weakref.ref(self, _sampling.discard))
 
-    def _send_samples(self, round_: Round) -> None:
+    def _send_samples(self, round_: DriftRound) -> None:
         _sampling.discard(weakref.ref(self))
         round_.after_step.send_to_host()
         round_.at_sync.send_to_host()
 
-    def _sample_the_rest(self, inventory: Inventory, round_: Round) -> None:
+    def _sample_the_rest(self, inventory: Inventory, round_: DriftRound) -> None:
         """Samples what no step has sampled, unless the round still waits for a step."""
         chosen = [inventory.parameters[position] for position in round_.positions]
         rest = [parameter for parameter in chosen if not round_.after_step.has(parameter)]
@@ -181,7 +181,7 @@ class Watch:
             round_.at_sync.take(parameter)
         self._send_samples(round_)
 
-    def _conclude(self, group: Group, inventory: Inventory, round_: Round) -> str | None:
+    def _conclude(self, group: Group, inventory: Inventory, round_: DriftRound) -> str | None:
         """Ends a round. If its samples differed, compares in full to confirm and name that."""
         assert round_.differs is not None
         numbers = list(self._equal_at)

@@ -16,7 +16,7 @@ FORWARD_ALONE = (
 )
 
 
-class View(NamedTuple):
+class ProposalView(NamedTuple):
     """What some ranks brought to a call."""
 
     ranks: list[int]
@@ -25,7 +25,7 @@ class View(NamedTuple):
     computed: list[str]
 
 
-def disagreement(views: list[View]) -> str:
+def disagreement(views: list[ProposalView]) -> str:
     operations = _group(views, lambda view: view.terms["operation"].strip("'"))
     if len(operations) > 1 and FORWARD in operations:
         headline = f"the ranks disagree about a forward; {_UNCHANGED}."
@@ -50,7 +50,7 @@ def disagreement(views: list[View]) -> str:
     return _different_tensors(views)
 
 
-def _different_tensors(views: list[View]) -> str:
+def _different_tensors(views: list[ProposalView]) -> str:
     first = views[0].tensors
     names = sorted(
         {
@@ -143,7 +143,9 @@ def _listed(names: Sequence[str]) -> list[str]:
     return abridge([shorten(name, 120) for name in names[:_MOST_LINES]], _MOST_LINES, len(names))
 
 
-def _group(views: list[View], value: Callable[[View], str | None]) -> dict[str | None, list[int]]:
+def _group(
+    views: list[ProposalView], value: Callable[[ProposalView], str | None]
+) -> dict[str | None, list[int]]:
     grouped: dict[str | None, list[int]] = {}
     for view in views:
         grouped.setdefault(value(view), []).extend(view.ranks)

@@ -28,8 +28,8 @@ from .identity import is_same_tensor, is_unchanged, keys_of, snapshot_of
 from .inventory import parameters_in, parameters_of
 from .table import (
     GradientState,
-    Record,
-    Result,
+    ParameterRecord,
+    SyncResult,
     note_whether_zeroed,
     record_of,
     records_of,
@@ -50,8 +50,8 @@ class Tracker:
         """`may_sum` says that an earlier result would count wrongly in the holder's syncs."""
         self.parameters, self.may_sum = parameters, may_sum
         self._tracked: list[_TrackedParameter] = []
-        self._write_hooks: dict[Record, _WriteHook] = {}
-        self._trainable: list[Record] = []
+        self._write_hooks: dict[ParameterRecord, _WriteHook] = {}
+        self._trainable: list[ParameterRecord] = []
         self.refresh()
         Tracker.everyone.add(self)
 
@@ -185,7 +185,7 @@ def _note_backward_onto_sum(gradient: Tensor | None) -> None:
             note_whether_zeroed(result, grad, gradient)
 
 
-def _is_kept(grad: Tensor, record: Record, result: Result) -> bool:
+def _is_kept(grad: Tensor, record: ParameterRecord, result: SyncResult) -> bool:
     """False for a gradient that was replaced, or written after a step, as by zeroing in place."""
     if record.stepped_at > result.sync.at and not is_unchanged(grad, record.after_step):
         return False

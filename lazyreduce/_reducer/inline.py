@@ -22,7 +22,7 @@ _MOST_BYTES_RECEIVED = 256 << 10
 _NOT_SENT = -1  # The mask of a rank that has gradients, and has kept them out of its message.
 
 
-class Inline(NamedTuple):
+class InlineMessage(NamedTuple):
     """The gradients in a message. A rank that has none leaves the mask at 0."""
 
     mask: Annotated[int, same_unless_empty]
@@ -52,7 +52,7 @@ class _Rows:
         copy_each(self._views, [grads[i] for i in self._indices])
         return self._memory[: self.nbytes]
 
-    def add_up(self, inline: Inline, scaling: Scaling, grads: list[Tensor]) -> None:
+    def add_up(self, inline: InlineMessage, scaling: Scaling, grads: list[Tensor]) -> None:
         # Separate products and sums round alike on every processor; fused ones do not.
         for row, (_, sent) in enumerate(inline.terms):
             self._memory[row * self.nbytes : (row + 1) * self.nbytes] = sent
@@ -82,22 +82,22 @@ class InlineGradients:
         options: Options,
         held: int,
         wanted: bool,
-    ) -> Inline:
+    ) -> InlineMessage:
         """Returns this rank's part of the message, with the `held` gradients if they may go."""
         if not (held := held & ~gradients.unusual):
-            return Inline(0)
+            return InlineMessage(0)
         is_plain = wanted and manifest.is_plain_cpu
         is_allowed = not (options.comm_dtype or options.comm_hook) and options.transport != "shm"
         if is_plain and is_allowed and self._group.has_fast_channel:
             rows = self._rows_for(manifest, held, self._group.size, options.bucket_mb)
             if rows is not None:
-                return Inline(held, [(options.weight, rows.pack(gradients.grads))])
-        return Inline(_NOT_SENT)
+                return InlineMessage(held, [(options.weight, rows.pack(gradients.grads))])
+        return InlineMessage(_NOT_SENT)
 
     def add_up(
         self,
         manifest: Manifest,
-        inline: Inline,
+        inline: InlineMessage,
         options: Options,
         scaling: Scaling,
         grads: list[Tensor],

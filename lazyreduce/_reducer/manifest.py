@@ -134,7 +134,7 @@ class Entries(NamedTuple):
         return [None] * len(parameters)
 
 
-class _Seen(NamedTuple):
+class _KnownManifest(NamedTuple):
     names: list[str]
     keys: list[str]
     grad_dtypes: list[torch.dtype | None]
@@ -146,7 +146,7 @@ class Manifests:
     """A group's recent manifests. Sorting and hashing are done once for each structure."""
 
     def __init__(self) -> None:
-        self._seen: deque[_Seen] = deque(maxlen=16)
+        self._known: deque[_KnownManifest] = deque(maxlen=16)
         self._build = lru_cache(maxsize=16)(_build)
         # Room for the guard of gradients like the last, with this mask, that needed no copy.
         self.gradient_guard: Callable[[Manifest, int], list[Callable[..., bool]]] = lru_cache(16)(
@@ -155,14 +155,14 @@ class Manifests:
 
     def recognise(self, entries: Entries) -> Manifest | None:
         """Returns the manifest of plain tensors just like some described before, or None."""
-        for seen in tuple(self._seen):
+        for known in tuple(self._known):
             if (
-                seen.names == entries.names
-                and seen.keys == entries.keys
-                and seen.is_like(*entries.tensors)
-                and seen.grad_dtypes == entries.grad_dtypes()
+                known.names == entries.names
+                and known.keys == entries.keys
+                and known.is_like(*entries.tensors)
+                and known.grad_dtypes == entries.grad_dtypes()
             ):
-                return seen.manifest
+                return known.manifest
         return None
 
     def describe(self, entries: Entries, remember: bool) -> Manifest:
@@ -181,7 +181,7 @@ class Manifests:
         others |= {*map(type, tensors[count:])} - {Tensor}
         is_ordinary = not others and None not in manifest.strides
         if remember and is_ordinary and (is_like := metadata_guard(tensors)):
-            self._seen.appendleft(_Seen(names, keys, grad_dtypes, is_like, manifest))
+            self._known.appendleft(_KnownManifest(names, keys, grad_dtypes, is_like, manifest))
         return manifest
 
 

@@ -103,7 +103,9 @@ def _watch_copies(part: Part) -> None:
     replicas.compare(inventory, merged, everything, everything, verify)
 
 
-def _agree(state: GroupState, whole: Inventory, options: Options, syncs: bool) -> list["_Layout"]:
+def _agree(
+    state: GroupState, whole: Inventory, options: Options, syncs: bool
+) -> list["_PartLayout"]:
     """Sorts the DTensors by their sharding, and tells every rank where the others stand."""
     if (found := whole.dtensors) is None:
         return []
@@ -140,7 +142,7 @@ def _agree(state: GroupState, whole: Inventory, options: Options, syncs: bool) -
         fsdp.reshard()
     shared_by_parts = _MeshCall(state, whole.scope, options, entries, reports)
     return [
-        _Layout(shared_by_parts, number, sharding, among)
+        _PartLayout(shared_by_parts, number, sharding, among)
         for number, (sharding, among) in enumerate(members.items())
     ]
 
@@ -215,7 +217,7 @@ class _MeshCall(NamedTuple):
     reports: dict[int, _RankReport]  # By global rank. Every rank has the same.
 
 
-class _Layout:
+class _PartLayout:
     """Where the group's ranks stand in one part's mesh. All ranks here are global ranks."""
 
     def __init__(

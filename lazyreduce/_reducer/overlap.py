@@ -27,7 +27,7 @@ from .._comm.nccl import current_stream
 from .._errors import abridge
 from .._options import Options
 from . import books
-from .books import Occasion
+from .books import SyncCause
 from .early import EarlyTransfers, is_early_result
 from .forecast import EarlyBucket
 from .gradients import is_fit
@@ -207,7 +207,7 @@ class Overlap:
         state, inventory = self._state, self.inventory
         # A sum tolerates no earlier result, so asking as for a sum finds the means too.
         options = replace(self._options, divisor=1.0) if self._leaves_means else self._options
-        past, zeros, _ = books.survey(state, inventory, options, Occasion.BACKWARD, 0)
+        past, zeros, _ = books.survey(state, inventory, options, SyncCause.BACKWARD, 0)
         # The sync must find these in `.grad`, to refuse them or to pass over them.
         self.left_to_sync.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
         if not options.weight:  # Only `.grad` can then tell the sync that these are not None.

@@ -128,16 +128,18 @@ def _find_layout(kind: Any) -> _Layout:
 _layout: Callable[[type], _Layout] = cache(_find_layout)
 
 # Marks a field as no nested record, though it has no rule of its own.
-_Jointly = Annotated[Record, "merged by the record's own method"]
+_MergedByMethod = Annotated[Record, "merged by the record's own method"]
 
 
 class Holders(NamedTuple):
     """Which ranks hold which of a manifest's tensors. All fields are masks of tensors."""
 
-    anywhere: _Jointly[int]
-    everywhere: _Jointly[int]
-    repeated: _Jointly[int]  # On two ranks or more.
-    first_rank_bits: _Jointly[tuple[int, ...]]  # Mask b: the first holder's rank has bit b set.
+    anywhere: _MergedByMethod[int]
+    everywhere: _MergedByMethod[int]
+    repeated: _MergedByMethod[int]  # On two ranks or more.
+    first_rank_bits: _MergedByMethod[
+        tuple[int, ...]
+    ]  # Mask b: the first holder's rank has bit b set.
 
     @staticmethod
     def of(rank: int, mask: int) -> "Holders":

@@ -21,7 +21,7 @@ from .gradients import (
     overlapping,
     own_copy,
 )
-from .inline import Inline
+from .inline import InlineMessage
 from .inventory import Inventory
 from .plan import Scaling, wire_dtype_of
 from .records import Holders, indices_in, mask_at
@@ -53,7 +53,7 @@ class Reduction:
         formats: list[Any],
         usual: int,
         idle: int,
-        inline: Inline,
+        inline: InlineMessage,
         owners: tuple[int, ...] | None,
     ) -> int:
         """Moves the gradients, writes the sums to `.grad`, and returns the payload in bytes."""
@@ -73,7 +73,7 @@ class Reduction:
                 nbytes += sums[i].payload_bytes
         return nbytes
 
-    def _add_inline(self, inline: Inline) -> int:
+    def _add_inline(self, inline: InlineMessage) -> int:
         grads, manifest = self._make_writable(inline.mask, {}, None), self._inventory.manifest
         return self._state.inline.add_up(manifest, inline, self._options, self._scaling, grads)
 

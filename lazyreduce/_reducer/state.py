@@ -28,7 +28,7 @@ from .inline import InlineGradients
 from .manifest import Manifests
 from .plan import plan_gradients
 from .summary import stopwatch
-from .verify import Replicas
+from .verify import ReplicaVerifier
 
 _SECONDS_FOR_EARLY_TRANSFERS = 3.0
 
@@ -41,10 +41,10 @@ class GroupState:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        # What `Record.equal_on` is for a gradient that was synced in this group alone.
+        # What `ParameterRecord.equal_on` is for a gradient that was synced in this group alone.
         self.only_this_group = frozenset([tuple(group.ranks)] if group.size > 1 else [])
         self.transports = Transports(group)
-        self.replicas = Replicas(group)
+        self.replicas = ReplicaVerifier(group)
         self.manifests = Manifests()
         self.plan_gradients = functools.lru_cache(maxsize=8)(plan_gradients)
         self.inline = InlineGradients(group)

@@ -19,10 +19,10 @@ from .._errors import MismatchError
 from .._options import Options
 from . import books, explain, mesh, summary
 from .agreement import Agreement, Proposal, agree, agree_on_target, checking
-from .books import GradientMessage, Occasion
+from .books import PastSyncsMessage, SyncCause
 from .buckets import BucketRunner
 from .gradients import LocalGradients, find_gradients, zero_gradients
-from .inline import Inline
+from .inline import InlineMessage
 from .inventory import Inventory, Scope, named_parameters
 from .manifest import Manifest
 from .overlap import Overlap
@@ -53,9 +53,9 @@ class SyncMessage(NamedTuple):
     real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
     overlap: OverlapMessage
     replicas: ReplicaMessage
-    past: GradientMessage
-    inline: Inline
-    seen: Annotated[summary.Message, summary.merge]  # For `lazyreduce.summary`.
+    past: PastSyncsMessage
+    inline: InlineMessage
+    seen: Annotated[summary.SummaryMessage, summary.merge]  # For `lazyreduce.summary`.
     extra: Any  # The entry point's own record.
 
 
@@ -66,13 +66,13 @@ class PreparedSync:
     inventory: Inventory
     gradients: LocalGradients
     options: Options
-    occasion: Occasion
+    cause: SyncCause
     earlier_factor: float  # How many times this rank counted in what is synced already.
     overlap: Overlap | None
     history: summary.History | None
 
 
-class Outcome(NamedTuple):
+class SyncOutcome(NamedTuple):
     report: Report
     factor: float  # How many times this rank's gradient counted.
 
@@ -81,10 +81,10 @@ def synchronize(
     state: GroupState,
     scope: Scope,
     options: Options,
-    occasion: Occasion,
+    cause: SyncCause,
     overlap: Overlap | None = None,
 ) -> Report:
-    agreement = agree_on_sync(state, scope, options, occasion, overlap)
+    agreement = agree_on_sync(state, scope, options, cause, overlap)
     return check_sync(state, agreement).finish().report
 
 
@@ -92,7 +92,7 @@ def agree_on_sync(
     state: GroupState,
     scope: Scope,
     options: Options,
-    occasion: Occasion,
+    cause: SyncCause,
     overlap: Overlap | None = None,
     check: Callable[[Inventory], None] | None = None,
 ) -> Agreement[SyncMessage]:
@@ -101,7 +101,7 @@ def agree_on_sync(
     def propose(inventory: Inventory) -> "Proposal[SyncMessage]":
         if check:
             check(inventory)
-        return propose_sync(state, inventory, options, occasion, overlap)
+        return propose_sync(state, inventory, options, cause, overlap)
 
     return agree_on_target(state, "sync", scope, options, propose)
 
@@ -110,7 +110,7 @@ def propose_sync(
     state: GroupState,
     inventory: Inventory,
     options: Options,
-    occasion: Occasion,
+    cause: SyncCause,
     overlap: Overlap | None = None,
     *,
     extra: Any = None,
@@ -130,7 +130,7 @@ def propose_sync(
     held, idle = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
         idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
-    past, placeholders, factor = books.survey(state, inventory, options, occasion, held)
+    past, placeholders, factor = books.survey(state, inventory, options, cause, held)
     # The summary counts a sync on a mesh once, in the whole group, and so not in each part.
     history, seen = (None, None) if inventory.shards else summary.propose(state.group, inventory)
     message = SyncMessage(
@@ -147,7 +147,7 @@ def propose_sync(
         seen=seen,
         extra=extra,
     )
-    local = PreparedSync(inventory, gradients, options, occasion, factor, overlap, history)
+    local = PreparedSync(inventory, gradients, options, cause, factor, overlap, history)
     return Proposal("sync", options.terms(), inventory, message, local)
 
 
@@ -169,14 +169,14 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage]) -> "Checked
     checked = CheckedSync(state, merged, local, runner, scaling, held, pending, reduced, unused)
     if inventory.dtensors:
         checked.parts = mesh.parts_of_gradients(state, inventory, options)
-        check = partial(_check_part, local.occasion)
+        check = partial(_check_part, local.cause)
         checked.checked_parts = mesh.in_each_part(state, checked.parts, check)
     return checked
 
 
-def _check_part(occasion: Occasion, part: mesh.Part) -> "CheckedSync":
+def _check_part(cause: SyncCause, part: mesh.Part) -> "CheckedSync":
     with checking(part.state.group, "sync"):
-        proposal = propose_sync(part.state, part.inventory, part.options, occasion)
+        proposal = propose_sync(part.state, part.inventory, part.options, cause)
     return check_sync(part.state, agree(part.state.group, proposal))
 
 
@@ -196,7 +196,7 @@ class CheckedSync:
     parts: Sequence[mesh.Part] = ()  # The target's DTensors.
     checked_parts: Sequence["CheckedSync"] = ()
 
-    def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> Outcome:
+    def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> SyncOutcome:
         """Moves the gradients, and notes what is synced. Every rank must call this.
 
         With `owners`, only they get the dense results. For `record`, see `books.note_sync`.
@@ -212,9 +212,9 @@ class CheckedSync:
         report = Report._joined([outcome.report for outcome in outcomes], order)
         if any(sync.pending for sync in (self, *self.checked_parts)):
             books.note_report(inventory.parameters + inventory.dtensor_parameters(), report)
-        return Outcome(report, outcomes[0].factor)
+        return SyncOutcome(report, outcomes[0].factor)
 
-    def _finish(self, owners: tuple[int, ...] | None, record: bool) -> Outcome:
+    def _finish(self, owners: tuple[int, ...] | None, record: bool) -> SyncOutcome:
         state, merged, local, scaling = self.state, self.merged, self.local, self.scaling
         inventory, options = local.inventory, local.options
         nbytes = self._reduce(owners) if self.pending else 0
@@ -228,16 +228,16 @@ class CheckedSync:
 
         report = Report(inventory.manifest, self.reduced, self.unused, nbytes, merged.weights.total)
         if merged.past.synced and not self.pending:  # This call has found nothing to do.
-            return Outcome(report, local.earlier_factor)
+            return SyncOutcome(report, local.earlier_factor)
         factor = scaling.before(options.weight) * scaling.after
         books.note_report(inventory.parameters, report)
-        books.note_sync(state, inventory, options, local.occasion, merged.past, factor, record)
-        return Outcome(report, factor)
+        books.note_sync(state, inventory, options, local.cause, merged.past, factor, record)
+        return SyncOutcome(report, factor)
 
     def _note_for_summary(self) -> None:
         group, local, merged = self.state.group, self.local, self.merged
         results = [
-            summary.SyncResult(sync.local.inventory, sync.pending, sync.reduced, sync.unused)
+            summary.SyncUsage(sync.local.inventory, sync.pending, sync.reduced, sync.unused)
             for sync in (self, *self.checked_parts)
             if sync.pending
         ]

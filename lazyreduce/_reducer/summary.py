@@ -118,10 +118,12 @@ def summary(target: Target) -> Summary:
     never_trained = tuple(name for name, share in shares.items() if not share)
     findings = tuple(dict.fromkeys(text for history in histories for text in history.findings))
     # Each pace covers all of this rank's time, so the shares of several do not add up.
-    paces = [history.pace for history in histories if history.pace.seconds]
-    slowest = max(filter(None, [pace.slowest() for pace in paces]), default=(0, None))[1]
-    in_calls = max([1 - pace.worked / pace.seconds for pace in paces], default=0.0)
-    waiting = min(in_calls, max([pace.waited / pace.seconds for pace in paces], default=0.0))
+    timings = [history.timing for history in histories if history.timing.seconds]
+    slowest = max(filter(None, [timing.slowest() for timing in timings]), default=(0, None))[1]
+    in_calls = max([1 - timing.worked / timing.seconds for timing in timings], default=0.0)
+    waiting = min(
+        in_calls, max([timing.waited / timing.seconds for timing in timings], default=0.0)
+    )
     return Summary(syncs, shares, never_trained, slowest, in_calls - waiting, waiting, findings)
 
 
@@ -142,7 +144,7 @@ class Usage:
         return self.used + self.unused
 
 
-class SyncResult(NamedTuple):
+class SyncUsage(NamedTuple):
     """What a sync has found of an inventory's parameters. The ints are masks of these."""
 
     inventory: Inventory
@@ -223,7 +225,7 @@ class Stopwatch:
 stopwatch = Stopwatch()
 
 
-class Pace:
+class Timing:
     """This rank's seconds since a target's first sync, and which ranks were late how often."""
 
     def __init__(self) -> None:
@@ -276,7 +278,7 @@ class History:
     """What one group has seen of a model. Targets that have a parameter in common share one."""
 
     def __init__(self) -> None:
-        self.syncs, self.pace = 0, Pace()
+        self.syncs, self.timing = 0, Timing()
         self.gradients, self.buffers = GradientProbe(), BufferProbe()
         self.next_message = 0  # The first sync at which the ranks have something to compare.
         self.findings: list[str] = []
@@ -291,10 +293,10 @@ class History:
 # The recent seconds of work, and the rank, of the one that has worked longest. Then the seconds
 # of all ranks, whether no device had work left, and the readings of the gradients and the buffers.
 # It is no record because on a small model, even an empty one would show in the step.
-Message = tuple[float, int, float, bool, Reading, Reading] | None
+SummaryMessage = tuple[float, int, float, bool, Reading, Reading] | None
 
 
-def propose(group: Group, inventory: Inventory) -> tuple[History | None, Message]:
+def propose(group: Group, inventory: Inventory) -> tuple[History | None, SummaryMessage]:
     """Returns the target's history, if it has one, and this rank's part of the agreement."""
     parameters = inventory.parameters or inventory.dtensor_parameters()
     usage = record_of(parameters[0]).usage if parameters else None
@@ -305,14 +307,14 @@ def propose(group: Group, inventory: Inventory) -> tuple[History | None, Message
     return history, _message(group, history, None if device.type == "cpu" else device)
 
 
-def _message(group: Group, history: History, device: torch.device | None) -> Message:
-    gradients, buffers, pace = history.gradients, history.buffers, history.pace
+def _message(group: Group, history: History, device: torch.device | None) -> SummaryMessage:
+    gradients, buffers, timing = history.gradients, history.buffers, history.timing
     # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
     is_idle = device is None
-    if device is not None and pace.was_very_late:
+    if device is not None and timing.was_very_late:
         is_idle = torch.accelerator.current_stream(device).query()
     return (
-        seconds := pace.recent_work(),
+        seconds := timing.recent_work(),
         group.rank,
         seconds,
         is_idle,
@@ -321,7 +323,7 @@ def _message(group: Group, history: History, device: torch.device | None) -> Mes
     )
 
 
-def merge(messages: Sequence[Any]) -> Message:
+def merge(messages: Sequence[Any]) -> SummaryMessage:
     if None in messages:
         return None
     seconds, ranks, totals, are_idle, gradients, buffers = zip(*messages)
@@ -336,7 +338,7 @@ def merge(messages: Sequence[Any]) -> Message:
 
 
 def count_sync(
-    group: Group, history: History | None, results: list[SyncResult], verify: Verify
+    group: Group, history: History | None, results: list[SyncUsage], verify: Verify
 ) -> History | None:
     """Counts a sync, and returns its history if `compare_ranks` is due.
 
@@ -365,23 +367,23 @@ def compare_ranks(
     inventory: Inventory,
     options: Options,
     history: History,
-    merged: Message,
+    merged: SummaryMessage,
     active_ranks: int,
     grads: list[Any],
     held: Holders,
     reduced: int,
 ) -> None:
     """Compares times, gradients and buffers. The `grads` must still be this rank's own."""
-    now, pace = history.syncs, history.pace
+    now, timing = history.syncs, history.timing
     # Beside an idle rank, any other looks slow, and has buffers that are further on.
     are_comparable = active_ranks == group.size > 1
     gradients = buffers = None
     if merged:
         longest, rank, total, are_idle, gradients, buffers = merged
-        steps, rank = pace.note(now, longest), group.ranks[rank]
+        steps, rank = timing.note(now, longest), group.ranks[rank]
         if are_comparable:
             usual, is_sure = (total - longest) / (group.size - 1), are_idle and bool(options.verify)
-            if pace.compare(steps, rank, longest, usual, is_sure):
+            if timing.compare(steps, rank, longest, usual, is_sure):
                 history.report(group, _SLOW_RANK.format(rank))
 
     probes = history.gradients, history.buffers
@@ -394,5 +396,5 @@ def compare_ranks(
         for probe in probes:
             if probe.taken:
                 probe.rest(now)
-    is_busy = now < pace.has_long_steps_until or probes[0].taken or probes[1].taken
+    is_busy = now < timing.has_long_steps_until or probes[0].taken or probes[1].taken
     history.next_message = now + (1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE)

@@ -1,4 +1,4 @@
-"""The table of what is synced: one `Record` for each parameter, for all groups and entry points.
+"""The table of what is synced: a `ParameterRecord` for each parameter, shared by all groups.
 
 A record is stored on its parameter (see identity.py), so it is freed with it, and it refers to no
 parameter, gradient or group. Syncs write to it through books.py, and autograd and the optimizers
@@ -35,7 +35,7 @@ def nobody() -> None:
     """Takes the place of a weak reference to an object that does not exist."""
 
 
-class Call(NamedTuple):
+class SyncOrBroadcast(NamedTuple):
     """A sync or a broadcast, which says that its parameters are replicas."""
 
     group: Callable[[], Group | None]
@@ -45,10 +45,10 @@ class Call(NamedTuple):
 
 
 # The `call` of a parameter that was passed in `exclude`, and so is each rank's own.
-EXCLUDED = Call(nobody, False, [], ())
+EXCLUDED = SyncOrBroadcast(nobody, False, [], ())
 
 
-class Sync(NamedTuple):
+class SyncInfo(NamedTuple):
     """How a result was made. All parameters of one sync share this."""
 
     at: int
@@ -60,10 +60,10 @@ class Sync(NamedTuple):
 
 
 @dataclass(slots=True)
-class Result:
+class SyncResult:
     """What one group's latest sync has left in a `.grad`, and what has happened to that since."""
 
-    sync: Sync
+    sync: SyncInfo
     tracked: Callable[[], Any]  # The record's `tracked` at the time of the sync.
     grad: Snapshot | None
     parameter_version: int
@@ -79,7 +79,7 @@ class Result:
 
 
 @dataclass(slots=True)
-class Replica:
+class ReplicaState:
     """What one group knows of a parameter that is meant to be equal on its ranks."""
 
     shape: torch.Size
@@ -89,17 +89,17 @@ class Replica:
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class ParameterRecord:
     """All that lazyreduce knows of one parameter."""
 
-    call: Call | None = None  # The latest that was given the parameter.
+    call: SyncOrBroadcast | None = None  # The latest that was given the parameter.
     synced_at: int = 0
     stepped_at: int = 0
     # The global ranks of each group that the last step's syncs have given the same gradient.
     equal_on: frozenset[tuple[int, ...]] = frozenset()
     report: tuple[int, Report] | None = None  # The latest, after its time.
-    results: dict[GroupRef, Result] = field(default_factory=dict)
-    replicas: dict[GroupRef, Replica] = field(default_factory=dict)
+    results: dict[GroupRef, SyncResult] = field(default_factory=dict)
+    replicas: dict[GroupRef, ReplicaState] = field(default_factory=dict)
     after_backward: Snapshot | None = None  # The gradient as backward wrote it since the last sync.
     after_step: Snapshot | None = None  # The gradient as the last step of any optimizer left it.
     values_written: Tensor | None = None  # For a DTensor, a few of those in `after_backward`.
@@ -110,13 +110,13 @@ class Record:
     usage: Any = None  # How often it has had a gradient. See summary.py.
 
 
-def record_of(parameter: Tensor) -> Record:
+def record_of(parameter: Tensor) -> ParameterRecord:
     if not hasattr(attributes := attributes_of(parameter), "record"):
-        attributes.record = Record()
-    return cast(Record, attributes.record)
+        attributes.record = ParameterRecord()
+    return cast(ParameterRecord, attributes.record)
 
 
-def records_of(parameters: Sequence[Tensor]) -> list[Record]:
+def records_of(parameters: Sequence[Tensor]) -> list[ParameterRecord]:
     try:
         return [parameter.__dict__.record for parameter in parameters]  # type: ignore[attr-defined]
     except AttributeError:
@@ -131,8 +131,8 @@ def put(by_group: dict[GroupRef, Value], group: GroupRef, value: Value) -> None:
     by_group[group] = value
 
 
-def new_result(parameter: Tensor, record: Record, sync: Sync) -> Result:
-    return Result(sync, record.tracked, snapshot_of(parameter.grad), version(parameter))
+def new_result(parameter: Tensor, record: ParameterRecord, sync: SyncInfo) -> SyncResult:
+    return SyncResult(sync, record.tracked, snapshot_of(parameter.grad), version(parameter))
 
 
 class GradientState(Enum):
@@ -146,7 +146,7 @@ class GradientState(Enum):
     PLACEHOLDER = auto()  # Zeros that `zero_grad` has made in the place of another rank's shard.
 
 
-def state_of_gradient(parameter: Tensor, result: Result | None) -> GradientState:
+def state_of_gradient(parameter: Tensor, result: SyncResult | None) -> GradientState:
     """Derives the state from identities and versions alone, so it never waits for a device."""
     if result is None or result.tracked() is None:
         return GradientState.LOCAL
@@ -173,7 +173,7 @@ def state_of_gradient(parameter: Tensor, result: Result | None) -> GradientState
     return GradientState.STEPPED if sync.stepped else GradientState.SYNCED
 
 
-def holds_result(parameter: Tensor, result: Result | None) -> bool:
+def holds_result(parameter: Tensor, result: SyncResult | None) -> bool:
     """Whether the gradient may still contain the result. Finding out may wait for the device."""
     state = state_of_gradient(parameter, result)
     if result is None or state in (GradientState.LOCAL, GradientState.PLACEHOLDER):
@@ -181,7 +181,7 @@ def holds_result(parameter: Tensor, result: Result | None) -> bool:
     return _is_left_in(parameter.grad, result)
 
 
-def surely_holds_sum(parameter: Tensor, record: Record, result: Result) -> bool:
+def surely_holds_sum(parameter: Tensor, record: ParameterRecord, result: SyncResult) -> bool:
     """Whether the gradient contains the result of a sum. Finding out may wait for the device.
 
     Unlike `holds_result`, this gives the program the benefit of the doubt, since a loop around
@@ -198,13 +198,13 @@ def surely_holds_sum(parameter: Tensor, record: Record, result: Result) -> bool:
     return holds_result(parameter, result) if result.tracked() else _is_left_in(grad, result)
 
 
-def _is_left_in(grad: Tensor | None, result: Result) -> bool:
+def _is_left_in(grad: Tensor | None, result: SyncResult) -> bool:
     if grad is None or result.remains is False:
         return False
     return bool(result.cancelled | (result.remains & has_values(grad)))
 
 
-def note_whether_zeroed(result: Result, grad: Tensor, gradient: Tensor) -> None:
+def note_whether_zeroed(result: SyncResult, grad: Tensor, gradient: Tensor) -> None:
     """Looks at `grad` just before backward adds `gradient` to it. This never waits for a device."""
     if result.remains is False:
         return

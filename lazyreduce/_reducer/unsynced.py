@@ -17,7 +17,7 @@ from .checksums import SPOT_CHECK, checksum
 from .gradients import has_values
 from .identity import is_unchanged, keys_of, snapshot_of
 from .inventory import parameters_in, parameters_of
-from .table import EXCLUDED, Record, clock, record_of, records_of
+from .table import EXCLUDED, ParameterRecord, clock, record_of, records_of
 
 _MOST_SPOT_CHECKS = 8
 
@@ -42,7 +42,7 @@ class _BeforeStep(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Steps:
+class _StepHistory:
     """What is known of one optimizer's steps."""
 
     last_at: int  # A time on the table's clock.
@@ -50,7 +50,7 @@ class _Steps:
     has_warned: bool = False
 
 
-_steps: "weakref.WeakKeyDictionary[Optimizer, _Steps]" = weakref.WeakKeyDictionary()
+_steps: "weakref.WeakKeyDictionary[Optimizer, _StepHistory]" = weakref.WeakKeyDictionary()
 
 
 def never_given(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
@@ -107,24 +107,26 @@ def after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
         _report(optimizer, unsynced, steps)
 
 
-def _steps_of(optimizer: Optimizer, records: list[Record]) -> _Steps | None:
+def _steps_of(optimizer: Optimizer, records: list[ParameterRecord]) -> _StepHistory | None:
     """Returns None for an optimizer none of whose parameters any call of ours was given.
 
     A new optimizer goes on from the time by which other optimizers had stepped all its parameters.
     """
     if (steps := _steps.get(optimizer)) is None and any(record.call for record in records):
-        steps = _steps[optimizer] = _Steps(min(record.stepped_at for record in records))
+        steps = _steps[optimizer] = _StepHistory(min(record.stepped_at for record in records))
     return steps
 
 
-def _awaits_sync(record: Record, steps: _Steps) -> bool:
+def _awaits_sync(record: ParameterRecord, steps: _StepHistory) -> bool:
     """Whether the parameter is a checked replica that has had no sync since the last step."""
     if record.synced_at > steps.last_at or (call := record.call) is None or not call.verify:
         return False
     return (group := call.group()) is not None and group.is_in_use
 
 
-def _unsynced(parameters: list[Tensor], records: list[Record], steps: _Steps) -> list[Tensor]:
+def _unsynced(
+    parameters: list[Tensor], records: list[ParameterRecord], steps: _StepHistory
+) -> list[Tensor]:
     """Returns the parameters whose gradient is new since the last step, though no sync has come."""
     last_at = steps.last_at
     found = [
@@ -152,7 +154,7 @@ def _has_moved(parameters: list[Tensor], before: _BeforeStep) -> bool:
     return is_written or _spot_checks(before.unsynced) != before.spot_checks
 
 
-def _report(optimizer: Optimizer, unsynced: list[Tensor], steps: _Steps) -> None:
+def _report(optimizer: Optimizer, unsynced: list[Tensor], steps: _StepHistory) -> None:
     # A program may use `broadcast` beside torch's own DDP.
     for record in records_of(parameters_in(_torch.torchs_wrappers())):
         record.call = EXCLUDED

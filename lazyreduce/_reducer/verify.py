@@ -19,10 +19,10 @@ from .._errors import MismatchError, compose
 from .._options import Verify
 from .._torch import profiled, version, versions
 from .checksums import SPOT_CHECK, Sample, checksum, differences, require_equal
-from .drift import Round, Watch, compare_in_full
+from .drift import DriftRound, DriftWatch, compare_in_full
 from .inventory import Inventory
 from .records import DIFFERENT, empty, indices_in, mask_at, mask_of, same, union
-from .table import Replica, put, records_of
+from .table import ReplicaState, put, records_of
 
 _MOST_TARGETS = 256
 
@@ -83,7 +83,7 @@ class _SpotCheck:
         return None if (value := self.sample.read()) is None else (value,)
 
 
-class Replicas:
+class ReplicaVerifier:
     """Compares one group's replicas. What it knows of each parameter is in the table."""
 
     def __init__(self, group: Group) -> None:
@@ -91,8 +91,8 @@ class Replicas:
         self._numbers = itertools.count()  # For replicas and samples. All ranks count alike.
         # By the fingerprint of a target's parameters, the least recently synced first. None stands
         # for a target that has changed, and has passed its watch on.
-        self._watches: dict[int, Watch | None] = {}
-        self._unread: dict[int, Round | _SpotCheck] = {}  # Samples for a later agreement.
+        self._watches: dict[int, DriftWatch | None] = {}
+        self._unread: dict[int, DriftRound | _SpotCheck] = {}  # Samples for a later agreement.
         self._spot_check: _SpotCheck | None = None  # For the agreement of this sharded step.
         self._sharded_steps, self._has_warned_of_shards = 0, False
         self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
@@ -248,7 +248,7 @@ class Replicas:
             raise MismatchError(message)
         self.warnings.append(message)
 
-    def _read_later(self, sample: Round | _SpotCheck) -> int:
+    def _read_later(self, sample: DriftRound | _SpotCheck) -> int:
         """Has the first agreement at which all ranks can read the sample compare it."""
         self._unread[number := next(self._numbers)] = sample
         if len(self._unread) > _MOST_TARGETS:
@@ -259,14 +259,14 @@ class Replicas:
         failed = None
         for number, checksums in readings.items():
             sample = self._unread.pop(number, None)
-            if isinstance(sample, Round):
+            if isinstance(sample, DriftRound):
                 sample.differs = tuple([value is DIFFERENT for value in checksums])
             elif DIFFERENT in checksums:
                 failed = failed or sample
         if failed:
             self._report_spot_check(failed)
 
-    def _find(self, inventory: Inventory) -> list[Replica | None]:
+    def _find(self, inventory: Inventory) -> list[ReplicaState | None]:
         """Returns None for each parameter that is new to the group, or was resized."""
         key = self._key
         return [
@@ -274,26 +274,26 @@ class Replicas:
             for record, shape in zip(records_of(inventory.parameters), inventory.manifest.shapes)
         ]
 
-    def _find_or_add(self, inventory: Inventory) -> list[Replica]:
+    def _find_or_add(self, inventory: Inventory) -> list[ReplicaState]:
         found = zip(self._find(inventory), inventory.manifest.shapes)
-        replicas = [replica or Replica(shape) for replica, shape in found]
+        replicas = [replica or ReplicaState(shape) for replica, shape in found]
         for record, replica in zip(records_of(inventory.parameters), replicas):
             put(record.replicas, self._key, replica)
         return replicas
 
-    def _watch_of(self, inventory: Inventory, fingerprint: int) -> Watch:
+    def _watch_of(self, inventory: Inventory, fingerprint: int) -> DriftWatch:
         watches = self._watches
         is_new_target = fingerprint not in watches
         if (watch := watches.pop(fingerprint, None)) is None:
             numbers = [replica.number if replica else None for replica in self._find(inventory)]
-            watch = (self._take_over(set(numbers)) if is_new_target else None) or Watch()
+            watch = (self._take_over(set(numbers)) if is_new_target else None) or DriftWatch()
             watch.follow(inventory.keys, numbers)
             if len(watches) >= _MOST_TARGETS:
                 del watches[next(iter(watches))]
         watches[fingerprint] = watch
         return watch
 
-    def _take_over(self, numbers: set[int | None]) -> Watch | None:
+    def _take_over(self, numbers: set[int | None]) -> DriftWatch | None:
         """Takes the watch from the latest target with some of these, as from before a resize."""
         for fingerprint, watch in reversed(self._watches.items()):
             if watch is not None and watch.covers_any(numbers):

@@ -21,7 +21,7 @@ from .._optim.scaler import find_overflow
 from .._options import Options
 from .._reducer import books
 from .._reducer.agreement import Agreement, Proposal, check_globs
-from .._reducer.books import Occasion
+from .._reducer.books import SyncCause
 from .._reducer.clipping import clip_by_norm
 from .._reducer.events import Event, Meeting, different_events, meet
 from .._reducer.gradients import values_of
@@ -294,7 +294,7 @@ class Coordinator:
                 return details, None
             options = models.options_for(chosen)
             inventory = collect(state.manifests, _scope_of(chosen), options)
-            sync = propose_sync(state, inventory, options, _occasion_of(event), overlap)
+            sync = propose_sync(state, inventory, options, _cause_of(event), overlap)
             sync.terms["models"] = to_sync
             return details, sync
 
@@ -318,7 +318,7 @@ class Coordinator:
         elif models := self.models.among(details.alive):
             # Hooks may have used up all gradients, and stepped. The drift watch must still run.
             options = replace(self.models.options_for(models), unused="skip", buffers=None)
-            synchronize(state, _scope_of(models), options, Occasion.BACKWARD)
+            synchronize(state, _scope_of(models), options, SyncCause.BACKWARD)
 
     def _settle_gradients(self, state: GroupState, action: str, loss: Any) -> Any:
         """Waits for all ranks, and syncs what is left to sync. Returns the averaged `loss`."""
@@ -357,7 +357,7 @@ class Coordinator:
             check_globs(state.group, self.models.globs, details.matched_globs)
             self._has_checked_globs = True
         return meeting.agreement or agree_on_sync(
-            state, _scope_of(models), self.models.options_for(models), _occasion_of(mine), overlap
+            state, _scope_of(models), self.models.options_for(models), _cause_of(mine), overlap
         )
 
     def _after_sync(self, state: GroupState, details: StepDetails) -> None:
@@ -383,15 +383,15 @@ class Coordinator:
             buffers=None,
             comm_hook=None,
         )
-        synchronize(state, _scope_of(models), options, Occasion.SYNC)
+        synchronize(state, _scope_of(models), options, SyncCause.SYNC)
 
 
 def _scope_of(models: list[nn.Module]) -> Scope:
     return scope_of(models[0] if len(models) == 1 else models)
 
 
-def _occasion_of(event: Event) -> Occasion:
-    return Occasion.BACKWARD if event.kind == "backward" else Occasion.STEP
+def _cause_of(event: Event) -> SyncCause:
+    return SyncCause.BACKWARD if event.kind == "backward" else SyncCause.STEP
 
 
 def _edited_too_early(state: GroupState, has_edited: bool, is_in_backward: bool) -> MismatchError:

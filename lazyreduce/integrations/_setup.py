@@ -47,7 +47,7 @@ def conflict(rival: str, cure: str) -> ValueError:
     )
 
 
-class Choices(NamedTuple):
+class ChosenOptions(NamedTuple):
     """The keywords for lazyreduce that a script has given to Accelerate or to Transformers."""
 
     options: Options
@@ -55,11 +55,11 @@ class Choices(NamedTuple):
     overlaps: bool
 
 
-def take_choices(keywords: dict[str, Any]) -> Choices:
+def take_choices(keywords: dict[str, Any]) -> ChosenOptions:
     """Removes lazyreduce's keywords from a framework's, and returns them checked."""
     given = {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
     overlaps = check_overlap(keywords.pop("overlap", False))
-    return Choices(parse_for_wrapper(given), "buffers" in given, overlaps)
+    return ChosenOptions(parse_for_wrapper(given), "buffers" in given, overlaps)
 
 
 def check_overlap(overlap: Any) -> bool:
@@ -87,7 +87,7 @@ def check_precision(plugin: object) -> None:
                 raise conflict(rival, f"Pass precision= in place of the {kind.__name__} plugin.")
 
 
-class HookChoice(NamedTuple):
+class CommHookChoice(NamedTuple):
     """A strategy's communication hook, not yet wrapped, since spawning ranks pickles it."""
 
     state: object

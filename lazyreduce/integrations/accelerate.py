@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
-from ._setup import Choices, conflict, needing, take_choices
+from ._setup import ChosenOptions, conflict, needing, take_choices
 
 with needing("accelerate"):
     from accelerate import Accelerator
@@ -35,7 +35,7 @@ class LazyReduceAccelerator(Accelerator):
         super().__init__(*args, **kwargs)
         self._take_over(choices)
 
-    def _take_over(self, choices: Choices, owns_loop: bool = False) -> None:
+    def _take_over(self, choices: ChosenOptions, owns_loop: bool = False) -> None:
         if self.distributed_type is DistributedType.XLA:
             raise conflict("XLA", "Train without lazyreduce.")
         if rival := _RIVALS.get(self.distributed_type.value.lower()):

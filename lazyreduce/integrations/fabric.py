@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
 from ._setup import (
-    HookChoice,
+    CommHookChoice,
     check_overlap,
     check_precision,
     check_strategy_options,
@@ -74,7 +74,7 @@ class LazyReduceStrategy(DDPStrategy):
         self._coordinator = Coordinator(
             checked, overlaps=check_overlap(overlap), watches_forward=True
         )
-        self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
+        self._hook = CommHookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._backward_sync_control = _NoSyncControl(self._coordinator)
 
     def setup_environment(self) -> None:

@@ -13,7 +13,7 @@ from .._reducer.inventory import excluded_names, parameters_of
 from .._torch import ignoring_in_ddp
 from ._coordinator import Coordinator
 from ._setup import (
-    HookChoice,
+    CommHookChoice,
     check_overlap,
     check_precision,
     check_strategy_options,
@@ -79,7 +79,7 @@ class LazyReduceStrategy(DDPStrategy):
             start_method=start_method,
         )
         self._options, self._overlaps, self._is_stepping = checked, overlap, False
-        self._hook = HookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
+        self._hook = CommHookChoice(ddp_comm_state, ddp_comm_hook, ddp_comm_wrapper)
         self._coordinator = Coordinator(checked, overlaps=check_overlap(overlap))
 
     def setup_environment(self) -> None:

@@ -195,7 +195,7 @@ def test_a_rank_outside_the_group_is_told_so_and_messages_use_global_ranks():
 
 def test_messages_stay_short_with_a_thousand_ranks_and_a_thousand_differences():
     views = [
-        explain.View(
+        explain.ProposalView(
             list(range(first, 1000, 100)),
             {"operation": "'sync'"},
             {f"layer{i}.weight": [f"({first}, {i})", "torch.float32"] for i in range(1000)},
