@@ -5,7 +5,7 @@ from itertools import chain
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar
 
 from ._options import GroupArgument, check_choice
-from ._reducer.agreement import agree_on, checking
+from ._reducer.agreement import agree_on, sharing_errors
 from ._reducer.state import call
 
 Item = TypeVar("Item")
@@ -26,7 +26,7 @@ def lockstep(
     `iterable` has one on every rank.
     """
     with call("lockstep", {"group": group}) as state:
-        with checking(state.group, "lockstep"):
+        with sharing_errors(state.group, "lockstep"):
             check_choice("until", until, ("longest", "shortest"))
             if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
                 raise TypeError(f"lockstep needs an iterable, not {type(iterable).__name__}.")
@@ -71,7 +71,7 @@ class _Lockstep(Generic[Item]):
             except Exception as error:
                 failure = error
             with call("lockstep", {"group": self._group}) as state:
-                with checking(state.group, "lockstep's next item"):
+                with sharing_errors(state.group, "lockstep's next item"):
                     if failure is not None:
                         raise failure
                 mine, terms = _HasItem(item is not _END, item is not _END), {"until": self._until}

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ._errors import MismatchError, abridge, compose, name_ranks, ranks_by_value
 from ._options import GroupArgument, check_number
-from ._reducer.agreement import agree_on, checking
+from ._reducer.agreement import agree_on, sharing_errors
 from ._reducer.manifest import digest_of
-from ._reducer.probes import note_shared
+from ._reducer.probes import note_user_synced
 from ._reducer.records import DIFFERENT, same, same_unless_empty
 from ._reducer.state import GroupState, call
 from ._reducer.values import add_across_ranks
@@ -57,7 +57,7 @@ def mean(value: Any, *, weight: float | Tensor = 1, group: GroupArgument = None)
         MismatchError: The ranks passed different keys, shapes or floating dtypes.
     """
     with call("mean", {"group": group}) as state:
-        with checking(state.group, "mean"):
+        with sharing_errors(state.group, "mean"):
             share = check_number("weight", weight, allow_zero=True)
             is_dict = isinstance(value, Mapping)
             named = (
@@ -67,7 +67,7 @@ def mean(value: Any, *, weight: float | Tensor = 1, group: GroupArgument = None)
             )
             values = {name: _checked(name, named[name]) for name in sorted(named)}
         if state.group.size > 1 or not share:
-            note_shared(named.values())
+            note_user_synced(named.values())
             values = _average(state, values, share)
     return {key: values[repr(key)] for key in value} if is_dict else values[_SINGLE_VALUE]
 

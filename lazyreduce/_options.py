@@ -143,7 +143,7 @@ def check_timeout(name: str, value: Any) -> float | None:
     return None if seconds is None else min(check_number(name, seconds), _LONGEST_WAIT)
 
 
-def _tag(name: str, value: Any) -> int | str | None:
+def _check_tag(name: str, value: Any) -> int | str | None:
     if isinstance(value, numbers.Integral):
         return int(value)
     if value is None or isinstance(value, str):
@@ -151,7 +151,7 @@ def _tag(name: str, value: Any) -> int | str | None:
     raise TypeError(f"{name} must be an int or a string, not {type(value).__name__}.")
 
 
-def _exclude(name: str, value: Any) -> tuple[Any, ...]:
+def _check_exclude(name: str, value: Any) -> tuple[Any, ...]:
     kinds = (str, Tensor, nn.Module)
     single = isinstance(value, kinds) or not isinstance(value, Iterable)
     items = (value,) if single else tuple(value)
@@ -163,7 +163,7 @@ def _exclude(name: str, value: Any) -> tuple[Any, ...]:
     return items
 
 
-def _buffers(name: str, value: Any) -> str | None:
+def _check_buffers(name: str, value: Any) -> str | None:
     if isinstance(value, str) and value == "forward":
         raise ValueError(
             f"{name}='forward' needs a wrapper around forward: lazyreduce.DistributedDataParallel "
@@ -182,9 +182,9 @@ _CHECKS: dict[str, Any] = {
     "loss_reduction": _one_of("mean", "sum"),
     "divisor": _optional_number,
     "unused": _one_of("skip", "zeros", "error"),
-    "exclude": _exclude,
-    "buffers": _buffers,
-    "tag": _tag,
+    "exclude": _check_exclude,
+    "buffers": _check_buffers,
+    "tag": _check_tag,
     "verify": _one_of(True, "warn", False),
     "bucket_mb": _optional_number,
     "comm_dtype": _one_of(None, torch.bfloat16, torch.float16, torch.float32),

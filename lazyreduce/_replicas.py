@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ._errors import MismatchError, compose, name_ranks
 from ._options import Excluded, GroupArgument, Options, Verify, check_choice, parse
 from ._reducer import mesh
-from ._reducer.agreement import Agreement, Proposal, agree, agree_on_target, checking
+from ._reducer.agreement import Agreement, Proposal, agree, agree_on_target, sharing_errors
 from ._reducer.books import note_replicas
 from ._reducer.checksums import checksum, differences_by_name, require_equal
 from ._reducer.explain import FORWARD
@@ -20,7 +20,7 @@ from ._reducer.inventory import (
     Scope,
     Target,
     collect,
-    keep_listing_local_shards,
+    remember_local_shards,
     scope_of,
 )
 from ._reducer.optimizer_state import checksums_of, copy_optimizer, layout_of
@@ -50,7 +50,7 @@ def broadcast(
     """
     with call("broadcast", {"group": group}) as state:
         ranks = state.group.ranks
-        with checking(state.group, "broadcast"):
+        with sharing_errors(state.group, "broadcast"):
             scope, options = (
                 scope_of(target),
                 parse({"group": group, "exclude": exclude, "verify": verify}),
@@ -78,7 +78,7 @@ def copy_replica(
     """Copies the weights from the group rank `source`, and the state of the `optimizers`."""
     refuse_to_train_alone()
     for _, module in scope.modules:
-        keep_listing_local_shards(module)
+        remember_local_shards(module)
     terms = {**options.terms(), "src": state.group.ranks[source], "with_buffers": with_buffers}
     del terms["tag"]
     agreement = _agree_on_tensors(
@@ -90,7 +90,7 @@ def copy_replica(
         _copy(part.state, agreed, part.options, part.source_for[source], optimizers)
 
     parts = mesh.parts_of_values(state, agreement.inventory, options)
-    with mesh.calling(parts):
+    with mesh.calling_in_parts(parts):
         _copy(state, agreement, options, source, optimizers)
     mesh.in_each_part(state, parts, copy_part)
     return agreement.inventory
@@ -156,7 +156,7 @@ def share_buffers(
         sources = _sources(part.state.group.rank, part.options.weight)
         share(part.state, Proposal(FORWARD, {}, part.inventory, sources), part.options.weight)
 
-    with checking(state.group, FORWARD):
+    with sharing_errors(state.group, FORWARD):
         proposal = propose_buffers(state, module, options)
     proposal.terms["after a join"] = from_last
     inventory = share(state, proposal, options.weight)
@@ -177,7 +177,7 @@ def check_replicas(
     The check reads every value, so call it now and then.
     """
     with call("check_replicas", {"group": group}) as state:
-        with checking(state.group, "check_replicas"):
+        with sharing_errors(state.group, "check_replicas"):
             scope, options = scope_of(target), parse({"group": group, "exclude": exclude})
             with_buffers = check_choice("include_buffers", include_buffers, (True, False))
         optimizers = _optimizers_in(scope)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from ._errors import PeerError
 from ._options import SyncOptions, parse
-from ._reducer.agreement import Proposal, agree_on_target, checking, tell_of_failure
+from ._reducer.agreement import Proposal, agree_on_target, sharing_errors, tell_of_failure
 from ._reducer.books import SyncCause, latest_report
 from ._reducer.inventory import Target, named_parameters, scope_of
 from ._reducer.overlap import Overlap
-from ._reducer.overlap_end import ending
+from ._reducer.overlap_end import ending_overlap
 from ._reducer.plan import Weights
 from ._reducer.report import Report
 from ._reducer.state import GroupState, call
@@ -55,7 +55,7 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
         PeerError: A rank died or timed out. The group is unusable from then on.
     """
     with call("sync", options) as state:
-        with checking(state.group, "sync"):
+        with sharing_errors(state.group, "sync"):
             scope, checked = scope_of(target), parse(options)
         return synchronize(state, scope, checked, SyncCause.SYNC)
 
@@ -94,7 +94,7 @@ class overlap:
     @never_compiled
     def __enter__(self) -> "overlap":
         with call("overlap", self._call_options) as state:
-            with checking(state.group, "overlap"):
+            with sharing_errors(state.group, "overlap"):
                 if self._given is not None:  # Read these once: they may hold generators.
                     self._scope, self._options = scope_of(self._given[0]), parse(self._given[1])
             self._given = self._report = None
@@ -118,7 +118,7 @@ class overlap:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         running, self._overlap, options = self._overlap, None, self._options
         if error is None:
-            with call("sync", {}, options) as state, ending(running):
+            with call("sync", {}, options) as state, ending_overlap(running):
                 self._report = synchronize(state, self._scope, options, SyncCause.SYNC, running)
             return
         if running is not None:

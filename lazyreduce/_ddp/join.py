@@ -247,7 +247,7 @@ class ModelJoinHook(JoinHook):
                 check(inventory)
             proposal = propose_sync(state, inventory, options, SyncCause.BACKWARD, overlap)
             if has_joined:  # This rank does not know what the others have frozen since.
-                proposal.message = proposal.message._replace(idle=0)
+                proposal.message = proposal.message._replace(without_grad=0)
             return proposal
 
         check_sync(state, agree_on_target(state, "sync", scope, options, propose)).finish()
@@ -471,6 +471,6 @@ def _counting_depth(group: Any) -> Iterator[int]:
 def _refuse_wrapped_optimizers(wrappers: list[Any]) -> None:
     """Raises if a wrapped optimizer steps these models: torch's loop would not hear of it."""
     parameters = set(map(id, parameters_in(wrappers)))
-    for tracker in set(Tracker.everyone) - {wrapper._syncer.tracker for wrapper in wrappers}:
+    for tracker in set(Tracker.instances) - {wrapper._syncer.tracker for wrapper in wrappers}:
         if not parameters.isdisjoint(map(id, tracker.parameters())):
             raise RuntimeError(_WRAPPED_OPTIMIZER)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._comm.meshes import group_of
 from .._options import Options, SyncOptions, check_choice, parse_for_wrapper
-from .._reducer.agreement import checking
+from .._reducer.agreement import sharing_errors
 from .._reducer.books import note_replicas
 from .._reducer.comm_hook import CommHook
 from .._reducer.explain import FORWARD_ALONE
@@ -20,8 +20,8 @@ from .._reducer.inventory import (
     collect,
     excluded_ids,
     ignored_by_ddp,
-    keep_listing_local_shards,
-    nameless_parameters,
+    parameters_without_names,
+    remember_local_shards,
     scope_of,
 )
 from .._reducer.state import call, state_of
@@ -84,7 +84,7 @@ class DistributedDataParallel(TorchMembers):
         group = _choose_group(process_group, options.get("group"), device_mesh)
         given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
         with call("DistributedDataParallel", given) as state:
-            with checking(state.group, "DistributedDataParallel"):
+            with sharing_errors(state.group, "DistributedDataParallel"):
                 if not isinstance(module, nn.Module):
                     raise TypeError(f"expected a module, not {type(module).__name__}.")
                 if not isinstance(init_sync, int):  # torch 2.6 has process_group in its place.
@@ -129,12 +129,12 @@ class DistributedDataParallel(TorchMembers):
 
     def _attach(self, overlaps: bool) -> None:
         """Makes the parts that watch the module and sync it, for a new or a loaded wrapper."""
-        keep_listing_local_shards(self.module)
+        remember_local_shards(self.module)
         # As in torch, a module that was wrapped without buffers never waits for others in forward.
         self._has_buffers = bool(self._shared_buffers())
         self._syncer = Syncer(overlaps)
         self._trigger = Trigger(self, self._syncer)
-        self._trigger.follow(self.module, list(nameless_parameters(self.module)))
+        self._trigger.follow(self.module, list(parameters_without_names(self.module)))
 
     def __del__(self) -> None:
         if trigger := vars(self).get("_trigger"):
@@ -216,7 +216,7 @@ class DistributedDataParallel(TorchMembers):
             trigger.note_recomputed_forward()
         elif not trigger.is_in_backward:
             self._syncer.abandon_overlap()
-        parameters = list(nameless_parameters(module))
+        parameters = list(parameters_without_names(module))
         if not any(parameter.requires_grad for parameter in parameters):
             return  # A frozen model does not sync, though gradients may pass through it.
         options = self._current_options()

@@ -12,11 +12,11 @@ from .._errors import abridge
 from .._options import Options
 from .._reducer.books import SyncCause
 from .._reducer.events import DONE, Event, meet
-from .._reducer.forecast import Forecast, is_left_to_the_sync
+from .._reducer.forecast import Forecast, is_too_small_to_overlap
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, excluding_shards, scope_of, tensors_in
 from .._reducer.overlap import Overlap, begin_overlap
-from .._reducer.overlap_end import ending
+from .._reducer.overlap_end import ending_overlap
 from .._reducer.state import call, state_of
 from .._reducer.steps import agree_on_sync, check_sync
 from .join import ModelJoinHook
@@ -71,7 +71,7 @@ class Syncer:
     def note_inventory(self, inventory: Inventory, options: Options) -> None:
         """Takes the model's tensors as all ranks have them, so that all decide alike on overlap."""
         if self.overlaps:
-            self.may_overlap = not is_left_to_the_sync(inventory.manifest, options.bucket_mb)
+            self.may_overlap = not is_too_small_to_overlap(inventory.manifest, options.bucket_mb)
 
     def begin(self, pending: PendingSync) -> None:
         """Starts to send gradients during the running pass, if the wrapper overlaps."""
@@ -100,7 +100,7 @@ class Syncer:
             return
         lost = {id(parameter) for parameter in pending.written if parameter.grad is None}
 
-        with call("sync", {}, self._options) as state, ending(overlap):
+        with call("sync", {}, self._options) as state, ending_overlap(overlap):
 
             def check(inventory: Inventory) -> None:
                 if lost and state.group.size > 1:
@@ -166,7 +166,7 @@ def check_before_first_backward(
             f"backward. {_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
         )
     if verifies:  # By the first sync the weights may differ on purpose, as under SAM.
-        state.replicas.pin(inventory)
+        state.replicas.save_checksums(inventory)
 
 
 def _refuse_lost_gradients(lost: set[int], inventory: Inventory) -> None:

@@ -24,8 +24,8 @@ from torch import Tensor, nn
 
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
-from .._reducer.inventory import nameless_parameters
-from .._reducer.table import nobody
+from .._reducer.inventory import parameters_without_names
+from .._reducer.table import dead_ref
 from .syncer import PendingSync, Syncer
 
 _MOST_NESTED_OBJECTS = 3  # Enough for TransformedDistribution(Independent(Normal(...))).
@@ -45,7 +45,7 @@ class Trigger:
         self._number = next(_trigger_numbers)
         self.is_armed = self.has_seen_backward = False
         self._wrapper, self._syncer = weakref.ref(wrapper), syncer
-        self._module: Callable[[], nn.Module | None] = nobody
+        self._module: Callable[[], nn.Module | None] = dead_ref
         self._parameter_hooks = ModelHooks(self._parameter_written)
         # The hooks on returned leaves, by the leaf's id. Only a leaf holds its hook, so an entry
         # ends with its leaf.
@@ -53,10 +53,10 @@ class Trigger:
         self._arming_thread: int | None = None  # Calls in other threads raise no doubt.
         # What the program has done since the wrapper was last armed.
         self._has_called_module = self._has_run_in_no_sync = False
-        self._stop_watching_calls: Callable[[], None] = nobody
+        self._stop_watching_calls: Callable[[], None] = dead_ref
         # The running backward pass, and this model's record in it.
-        self._pass: Callable[[], _BackwardPass | None] = nobody
-        self._pending: Callable[[], PendingSync | None] = nobody
+        self._pass: Callable[[], _BackwardPass | None] = dead_ref
+        self._pending: Callable[[], PendingSync | None] = dead_ref
 
     @property
     def is_in_backward(self) -> bool:
@@ -96,12 +96,12 @@ class Trigger:
     def disarm(self) -> None:
         self.is_armed = False
         self._stop_watching_calls()
-        self._stop_watching_calls = nobody
+        self._stop_watching_calls = dead_ref
 
     def detach(self) -> None:
         """Lets go of the module, so that not even a pass through earlier outputs syncs."""
         self.disarm()
-        self._module = nobody
+        self._module = dead_ref
         self._parameter_hooks.follow([])
 
     def _arm_anew(self) -> None:
@@ -183,7 +183,7 @@ class Trigger:
     def _trainable_parameters(self) -> Iterator[Tensor]:
         if (module := self._module()) is None:
             return iter(())
-        return filter(is_trainable, nameless_parameters(module))
+        return filter(is_trainable, parameters_without_names(module))
 
     def _has_trainable_parameter(self) -> bool:
         return next(self._trainable_parameters(), None) is not None
@@ -226,7 +226,7 @@ class Trigger:
         return self._syncer.is_on_mesh
 
     def leave_pass(self) -> None:
-        self._pass = self._pending = nobody
+        self._pass = self._pending = dead_ref
 
     def sync(self, pending: PendingSync) -> None:
         self.disarm()

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from .. import _torch
 from .._options import Options
-from .._reducer.books import with_local_gradients
+from .._reducer.books import with_unsynced_gradients
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect
 from .._reducer.state import state_of
@@ -35,7 +35,7 @@ def guarded(method: Any, scope: Scope, options: Options, sharded: bool) -> Calla
         if state.group.size == 1 or not (sharded or options.verify):
             return method(*args, **kwargs)
         parameters = collect(state.manifests, scope, options.without_buffers()).parameters
-        local = [p.grad for p in with_local_gradients(state, parameters)]
+        local = [p.grad for p in with_unsynced_gradients(state, parameters)]
         if not (sharded or local):
             return method(*args, **kwargs)
         weights, unsynced, differs = _memory_of(parameters), _memory_of(local), sharded

@@ -16,7 +16,7 @@ from .._options import Options, Verify
 from .._reducer.agreement import Proposal, agree_on, agree_on_target, raise_if_any_failed
 from .._reducer.checksums import differences_by_name
 from .._reducer.drift import sample_after_step
-from .._reducer.gradients import blank_gradient, overlapping
+from .._reducer.gradients import blank_gradient, sharing_memory
 from .._reducer.inventory import Inventory, Scope, parameters_of
 from .._reducer.manifest import digest_of
 from .._reducer.optimizer_state import SHARDS, plain_settings
@@ -100,7 +100,7 @@ class Shards:
         self._had_own_state = False
         self._to_send_back: dict[int, int] = {}
         self._same_strides = False
-        # The parameters whose gradients `keep_own` has dropped. Each comes with its gradient's
+        # The parameters whose gradients `drop_unowned` has dropped. Each comes with its gradient's
         # dtype or, if the gradient was sparse, with an empty sparse gradient.
         self._dropped: list[tuple[Tensor, Any]] = []
         # The hooks go on the plain optimizer, since the caller may still use that, or wrap it anew.
@@ -133,7 +133,7 @@ class Shards:
         """Returns this rank's part of an agreement. A step passes `verify`, to compare replicas."""
         parameters = inventory.parameters
         strided = [i for i, p in enumerate(parameters) if p.layout is torch.strided]
-        for position in overlapping([parameters[i] for i in strided]):
+        for position in sharing_memory([parameters[i] for i in strided]):
             raise ValueError(
                 f"{inventory.manifest.specs[strided[position]].name} shares memory with another "
                 "parameter, so two owners would overwrite each other's steps. Tie them by using "
@@ -240,7 +240,7 @@ class Shards:
             )
         self.state_is_whole, self._with_state = True, ([], 0)
 
-    def keep_own(
+    def drop_unowned(
         self, rank: int, inventory: Inventory, owners: tuple[int, ...], same_strides: bool
     ) -> None:
         """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
@@ -257,7 +257,7 @@ class Shards:
                     parameter.grad = None
 
     def zero_dropped(self, set_to_none: bool) -> list[Tensor]:
-        """Gives zeros to the parameters whose gradients `keep_own` dropped, and returns those."""
+        """Gives zeros to the parameters whose gradients `drop_unowned` dropped; returns those."""
         dropped, self._dropped = self._dropped, []
         dropped = [entry for entry in dropped if not set_to_none and entry[0].grad is None]
         for parameter, zero in dropped:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._options import Options, SyncOptions, check_choice, check_number, parse
 from .._reducer import books
-from .._reducer.agreement import Proposal, agree_on_target, checking
+from .._reducer.agreement import Proposal, agree_on_target, sharing_errors
 from .._reducer.books import SyncCause
 from .._reducer.clipping import clip_by_norm
 from .._reducer.hooks import Tracker
@@ -73,7 +73,7 @@ def wrap_optimizer(
         **options: Those of `sync`.
     """
     with call("wrap_optimizer", options) as state:
-        with checking(state.group, "wrap_optimizer"):
+        with sharing_errors(state.group, "wrap_optimizer"):
             if not isinstance(optimizer, Optimizer):
                 raise TypeError(f"expected a torch optimizer, not {type(optimizer).__name__}.")
             if isinstance(optimizer, WrappedOptimizer):
@@ -195,7 +195,7 @@ class WrappedOptimizer(Optimizer):
         `step()` does not send them again unless a backward pass has run or a `.grad` was replaced.
         """
         with self._call("sync", options) as state:
-            with checking(state.group, "sync"):
+            with sharing_errors(state.group, "sync"):
                 checked = parse(options, self._options)
             return synchronize(state, self._scope, checked, SyncCause.OPTIMIZER_SYNC)
 
@@ -211,7 +211,7 @@ class WrappedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         with self._call("step", {}) as state:
-            with checking(state.group, "step"):
+            with sharing_errors(state.group, "step"):
                 scaler = calling_scaler(self.optimizer) if is_scaled else None
                 if scaler is not None and self._must_unscale(scaler):
                     refuse_float16(self.optimizer)
@@ -226,7 +226,7 @@ class WrappedOptimizer(Optimizer):
         evaluated, state = False, state_of(self._options.group)
         if self._options.verify and state.group.size > 1 and not self._has_stepped:
             # The optimizer may move the weights apart, as SAM does, before it calls the closure.
-            state.replicas.pin(collect(state.manifests, self._scope, self._options))
+            state.replicas.save_checksums(collect(state.manifests, self._scope, self._options))
 
         def synced_closure() -> Any:
             nonlocal evaluated
@@ -262,7 +262,7 @@ class WrappedOptimizer(Optimizer):
                 _refuse_dtensors(inventory, _ALREADY_SHARDED)
             extra = _StepMessage(
                 loss is not None and is_number(loss),
-                unscaled and bool(books.with_local_gradients(state, inventory.parameters)),
+                unscaled and bool(books.with_unsynced_gradients(state, inventory.parameters)),
                 shards.message(state, inventory, options.verify) if shards else None,
             )
             proposal = propose_sync(state, inventory, options, SyncCause.STEP, extra=extra)
@@ -282,13 +282,13 @@ class WrappedOptimizer(Optimizer):
         if merged.extra.unscaled_too_early:
             raise state.group.on_all_ranks(RuntimeError(_UNSCALED_TOO_EARLY))
         if shards:
-            wanted = merged.real | merged.idle if options.unused == "zeros" else merged.real
+            wanted = merged.real | merged.without_grad if options.unused == "zeros" else merged.real
             shards.compare_replicas(state, inventory, merged.extra.shards, wanted, options.verify)
             owners = shards.assign(state, inventory, merged.extra.shards, wanted)
         checked = check_sync(state, agreement)
         factor = checked.finish(owners, record=False).factor
         if shards and owners is not None:
-            shards.keep_own(state.group.rank, inventory, owners, agreement.same_strides)
+            shards.drop_unowned(state.group.rank, inventory, owners, agreement.same_strides)
         for sync in (checked, *checked.checked_parts):
             own, synced = sync.local, sync.merged.past.synced
             keep = bool(shards) or self._has_own_methods or not own.options.takes_mean
@@ -379,7 +379,7 @@ class WrappedOptimizer(Optimizer):
         where it would lose another rank's state for excluded parameters.
         """
         with self._call("full_state_dict", {}) as state:
-            with checking(state.group, "full_state_dict"):
+            with sharing_errors(state.group, "full_state_dict"):
                 inventory = collect(state.manifests, self._scope, self._options.without_buffers())
                 _refuse_dtensors(inventory, _ONLY_ONE_SHARD)
             refuse_to_drop_state(state, self.optimizer, inventory.excluded)

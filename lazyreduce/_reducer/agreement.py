@@ -112,7 +112,7 @@ def agree_on_target(
     """
     ignored: set[str] = set()
     while True:
-        with checking(state.group, operation), profiled("collect"):
+        with sharing_errors(state.group, operation), profiled("collect"):
             proposal = propose(collect(state.manifests, scope, options, ignored))
         if isinstance(outcome := _compare(state.group, proposal), Agreement):
             return outcome
@@ -147,7 +147,7 @@ def _compare(
     return _exchange_views(group, envelope, proposal)
 
 
-class checking:
+class sharing_errors:
     """Goes around local work just before an agreement, so that all ranks hear if that raises."""
 
     def __init__(self, group: Group, operation: str) -> None:
@@ -166,14 +166,14 @@ def raise_if_any_failed(
     group: Group,
     operation: str,
     error: Exception | None,
-    word: Callable[[dict[int, str]], str] = explain.refusals,
+    make_message: Callable[[dict[int, str]], str] = explain.refusals,
 ) -> None:
     """Every rank raises: `error` itself if all have the same, and otherwise MismatchError."""
     failures = group.failures(None if error is None else _reason(operation, error))
     if error is not None and list(failures.values()) == [failures[min(failures)]] * group.size:
         raise group.on_all_ranks(error)
     if failures:
-        raise MismatchError(word(failures)) from error
+        raise MismatchError(make_message(failures)) from error
 
 
 def tell_of_failure(group: Group, operation: str, error: Exception) -> None:

@@ -17,12 +17,12 @@ from .._comm.group import Group
 from .._options import Options
 from . import explain
 from .agreement import agree_on
-from .gradients import has_values, some_values_of, values_of
+from .gradients import has_nonzero, some_values_of, values_of
 from .hooks import SumHook, Tracker, follow_optimizers
 from .identity import is_same_tensor, is_unchanged, snapshot_of
 from .inventory import Inventory, tensors_in
 from .plan import Weights
-from .probes import note_shared
+from .probes import note_user_synced
 from .records import empty, indices_in, intersection, mask_at, union
 from .report import Report
 from .state import GroupState
@@ -36,7 +36,7 @@ from .table import (
     clock,
     holds_result,
     new_result,
-    put,
+    put_for_group,
     record_of,
     records_of,
     state_of_gradient,
@@ -86,7 +86,7 @@ _NOTHING_KNOWN = GradientSurvey(empty(PastSyncsMessage), 0, 0.0)
 # Before a sync
 
 
-def survey(
+def survey_gradients(
     state: GroupState, inventory: Inventory, options: Options, cause: SyncCause, held: int
 ) -> GradientSurvey:
     """Reads the table, and changes nothing. `held` masks this rank's gradients that count."""
@@ -153,15 +153,15 @@ def _survey_results(
 
 
 def _is_summed(
-    group: Group, parameter: Tensor, record: ParameterRecord, but: SyncResult | None
+    group: Group, parameter: Tensor, record: ParameterRecord, ignored: SyncResult | None
 ) -> bool:
     """Whether the gradient holds a sum over this group, or over one with a common peer.
 
     Groups that have only this rank in common make a sum in stages: within a host, then across.
-    The result `but` is passed over.
+    The result `ignored` is passed over.
     """
     for known, result in record.results.items():
-        if result is but or (other := known()) is None:
+        if result is ignored or (other := known()) is None:
             continue
         overlaps = other is group or len({*group.ranks} & {*other.ranks}) > 1
         if overlaps and surely_holds_sum(parameter, record, result):
@@ -195,13 +195,15 @@ def _edited_since_backward(inventory: Inventory, records: list[ParameterRecord])
     }
     suspects = {i: g for i, g in suspects.items() if (_memory_of(g), _torch.version(g)) not in left}
     if inventory.shards:
-        suspects |= _with_other_values(parameters, records)
+        suspects |= _edited_dtensor_gradients(parameters, records)
     # An inf or a NaN reaches all ranks, and ruins or skips the step as in one process.
     are_finite = all(values_of(grad).isfinite().all() for grad in suspects.values())
-    return mask_at(suspects) if are_finite and any(map(has_values, suspects.values())) else 0
+    return mask_at(suspects) if are_finite and any(map(has_nonzero, suspects.values())) else 0
 
 
-def _with_other_values(dtensors: list[Tensor], records: list[ParameterRecord]) -> dict[int, Tensor]:
+def _edited_dtensor_gradients(
+    dtensors: list[Tensor], records: list[ParameterRecord]
+) -> dict[int, Tensor]:
     """Finds the edits of foreach kernels, which move no DTensor's version. Waits for the device."""
     return {
         i: grad
@@ -225,7 +227,7 @@ def earlier_results(state: GroupState, parameters: list[Tensor], among: int) -> 
     return EarlierResults(mask_at(found))
 
 
-def with_local_gradients(state: GroupState, parameters: list[Tensor]) -> list[Tensor]:
+def with_unsynced_gradients(state: GroupState, parameters: list[Tensor]) -> list[Tensor]:
     """Returns those with a gradient that no sync has seen, or that has changed since one did."""
     seen = GradientState.SYNCED, GradientState.STEPPED, GradientState.REPLACED
     return [
@@ -277,7 +279,7 @@ def note_sync(
     is_explicit_sum = cause is SyncCause.SYNC and not options.takes_mean
     if is_explicit_sum:
         follow_optimizers()
-    if record and (is_explicit_sum or Tracker.everyone):
+    if record and (is_explicit_sum or Tracker.instances):
         sync = SyncInfo(next(clock), factor, options.takes_mean, is_explicit_sum)
         _note_results(state, inventory.parameters, sync)
         if merged.stale_shards:  # They stay wrong until they are zeroed.
@@ -291,7 +293,7 @@ def note_sync(
 def _note_results(state: GroupState, parameters: list[Tensor], sync: SyncInfo) -> None:
     key, records = weakref.ref(state.group), records_of(parameters)
     if None in [record.tracked() for record in records]:  # A model may have got new parameters.
-        for tracker in list(Tracker.everyone):
+        for tracker in list(Tracker.instances):
             tracker.refresh()
     for parameter, record in zip(parameters, records):
         tracked, result = record.tracked(), new_result(parameter, record, sync)
@@ -301,7 +303,7 @@ def _note_results(state: GroupState, parameters: list[Tensor], sync: SyncInfo) -
             if sync.is_explicit_sum and record.sum_hook is None:
                 record.sum_hook = SumHook(parameter)
         if tracked is not None or sync.is_explicit_sum:
-            put(record.results, key, result)
+            put_for_group(record.results, key, result)
 
 
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
@@ -318,7 +320,7 @@ def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_
                 record.equal_on = record.equal_on | this_group if adds else this_group
             record.synced_at, record.after_backward = now, None
     if not is_sync:
-        note_shared(inventory.parameters + inventory.buffers)
+        note_user_synced(inventory.parameters + inventory.buffers)
     if inventory.excluded or options.exclude:
         for record in records_of(inventory.excluded + tensors_in(options.exclude)):
             record.call = EXCLUDED

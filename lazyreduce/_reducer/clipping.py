@@ -18,8 +18,8 @@ from .. import _torch
 from .._comm.meshes import Ranks, ranks_along
 from .._errors import abridge
 from .._options import GroupArgument, check_number
-from .agreement import agree_on, checking
-from .gradients import as_coo, has_values
+from .agreement import agree_on, sharing_errors
+from .gradients import as_coo, has_nonzero
 from .identity import is_unchanged
 from .inventory import Target, named_parameters, scope_of
 from .mesh import placed_gradient
@@ -49,7 +49,7 @@ def clip_grad_norm_(target: Target, max_norm: float, *, group: GroupArgument = N
         group: The process group or the `DeviceMesh` of the ranks that see different data.
     """
     with call("clip_grad_norm_", {"group": group}) as state:
-        with checking(state.group, "clip_grad_norm_"):
+        with sharing_errors(state.group, "clip_grad_norm_"):
             if max_norm != math.inf:
                 max_norm = check_number("max_norm", max_norm)
             shards = _torch.shards_behind_whole_tensors()
@@ -77,7 +77,7 @@ def _find_unsynced(named: list[tuple[str, Any]]) -> _UnsyncedMessage:
         and not _has_been_synced(parameter, record)
         and record.call is not None
         and record.call.verify
-        and has_values(parameter.grad)
+        and has_nonzero(parameter.grad)
     ]
     return _UnsyncedMessage(
         abridge(names), bool(named) and not any(record.call for record in records)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._comm.group import Group
 from .._torch import collectives_begun, copy_each, multiply_each, profiled, unflatten
-from .gradients import sparse_by_nature
+from .gradients import ids_with_sparse_gradients
 from .inventory import Inventory
 from .manifest import Spec
 from .records import indices_in
@@ -148,7 +148,7 @@ class HookedReduction:
 
     def _add_buckets(self, new: Iterable[int], bucket_mb: float | None) -> None:
         manifest, parameters = self._inventory.manifest, self._inventory.parameters
-        sparse = sparse_by_nature(self._inventory)
+        sparse = ids_with_sparse_gradients(self._inventory)
         dense = [i for i in new if id(parameters[i]) not in sparse or _is_dense(parameters[i].grad)]
         # Like torch, fill buckets in reverse order of definition, which is roughly backward's. The
         # ranks may have defined their parameters in different orders, so the first rank's counts.

@@ -20,7 +20,7 @@ from .checksums import Sample, checksum, differences, differences_by_name
 from .identity import keys_of
 from .inventory import Inventory, parameters_of
 from .records import indices_in, intersection, mask_of
-from .unsynced import never_given
+from .unsynced import unknown_parameters
 
 _SYNCS_PER_ROUND = 6
 # How many syncs a round waits for a step: if no optimizer is known, and if one is.
@@ -74,7 +74,7 @@ class DriftRound:
         """Names the parameters that share an optimizer with watched ones, but had no call."""
         found = {}
         for optimizer in filter(None, [known() for known in self.optimizers.values()]):
-            for position, parameter in never_given(parameters_of(optimizer)):
+            for position, parameter in unknown_parameters(parameters_of(optimizer)):
                 shape, kind = tuple(parameter.shape), type(optimizer).__name__
                 found[id(parameter)] = f"parameter {position} of {kind}, {shape}", parameter
         return dict(found.values())
@@ -90,7 +90,7 @@ class DriftWatch:
         self._equal_at: dict[int | None, int] = {}
         self._syncs = self._rounds = self._next_round_at = 0
         self._turn = 0  # Chooses the rows of large tensors. It grows once all have had a round.
-        self._patience, self._trusts_steps, self._has_warned = _SHORT_WAIT, True, False
+        self._syncs_to_wait, self._samples_after_steps, self._has_warned = _SHORT_WAIT, True, False
 
     def covers_any(self, numbers: set[int | None]) -> bool:
         return not numbers.isdisjoint(self._equal_at)
@@ -118,13 +118,13 @@ class DriftWatch:
             return
         round_.optimizers.pop(id(optimizer), None)
         round_.optimizers[id(optimizer)] = weakref.ref(optimizer)
-        self._patience = _LONG_WAIT
-        if not self._trusts_steps:
+        self._syncs_to_wait = _LONG_WAIT
+        if not self._samples_after_steps:
             return
         for key in [self._keys[position] for position in round_.positions]:
             if key in weights:
                 round_.after_step.take(weights[key])
-        others = [parameter for _, parameter in never_given(parameters)]
+        others = [parameter for _, parameter in unknown_parameters(parameters)]
         round_.after_step.forget(others)
         for parameter in _some_of(others, self._rounds):
             round_.after_step.take(parameter)
@@ -173,9 +173,9 @@ class DriftWatch:
         chosen = [inventory.parameters[position] for position in round_.positions]
         rest = [parameter for parameter in chosen if not round_.after_step.has(parameter)]
         is_stepped = not rest if round_.awaits_all else bool(round_.optimizers)
-        if not is_stepped and self._syncs - round_.began < self._patience:
+        if not is_stepped and self._syncs - round_.began < self._syncs_to_wait:
             return
-        if not self._trusts_steps:
+        if not self._samples_after_steps:
             rest += _some_of(list(round_.other_parameters().values()), self._rounds)
         for parameter in rest:
             round_.at_sync.take(parameter)
@@ -195,14 +195,14 @@ class DriftWatch:
         differing, _ = compare_in_full(group, inventory, round_.positions)
         if not differing:
             # If they differed after the step, the program makes them equal only later.
-            self._trusts_steps &= not round_.differs[0]
+            self._samples_after_steps &= not round_.differs[0]
             self._equal_at.update({numbers[i]: self._syncs for i in round_.positions})
             return None
-        if self._trusts_steps and not round_.differs[0] and not round_.awaits_all:
+        if self._samples_after_steps and not round_.differs[0] and not round_.awaits_all:
             # They were read in the middle of a step, where SAM moves them apart on purpose.
             held = _held_by_an_optimizer([inventory.parameters[i] for i in differing])
             if group.merge(held, intersection) == (1 << len(differing)) - 1:
-                self._patience = _LONG_WAIT
+                self._syncs_to_wait = _LONG_WAIT
                 self._begin_round(differing, awaits_all=True)
                 return None
         differing, table = compare_in_full(group, inventory, range(len(numbers)))

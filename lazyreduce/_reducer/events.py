@@ -15,7 +15,7 @@ from typing import Annotated, Any, NamedTuple
 from .._comm.group import Group
 from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._torch import profiled
-from .agreement import Agreement, Envelope, Proposal, agree, checking, try_to_agree
+from .agreement import Agreement, Envelope, Proposal, agree, sharing_errors, try_to_agree
 
 # Each kind, with what an error says of a rank that is there.
 KINDS = {
@@ -73,7 +73,7 @@ def meet(
 
     agree_or_withdraw = try_to_agree if is_optional or event.is_in_doubt else agree
     while True:
-        with checking(group, operation), profiled("collect"):
+        with sharing_errors(group, operation), profiled("collect"):
             details, proposal = prepare()
             envelope = proposal.envelope() if proposal else Envelope(b"")
         arrival = _Arrival({tuple(event): group.rank}, details, envelope)

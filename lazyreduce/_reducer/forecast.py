@@ -104,7 +104,7 @@ def _sizes_for(manifest: Manifest, bucket_mb: float | None) -> tuple[_Sizes, flo
     return sizes, capacity, min(sizes.edge_bytes, capacity)
 
 
-def is_left_to_the_sync(manifest: Manifest, bucket_mb: float | None) -> bool:
+def is_too_small_to_overlap(manifest: Manifest, bucket_mb: float | None) -> bool:
     """Whether a target is too small for a plan to send any of it early, or its tensors are."""
     sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
     least_mean = min(capacity, sizes.bucket_bytes) / _MOST_PER_BUCKET
@@ -115,7 +115,7 @@ def plan_buckets(
     manifest: Manifest, order: list[int], comm_dtype: torch.dtype | None, bucket_mb: float | None
 ) -> list[EarlyBucket]:
     """Returns buckets for gradients that come in this order, sorted by when each is complete."""
-    if is_left_to_the_sync(manifest, bucket_mb):
+    if is_too_small_to_overlap(manifest, bucket_mb):
         return []
     sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
     left = sum(manifest.numels[i] * manifest.grad_dtypes[i].itemsize for i in order)

@@ -89,7 +89,7 @@ def values_of(grad: Any) -> Tensor:
     return local(grad).detach() if grad.layout is torch.strided else sparse_values(grad)
 
 
-def has_values(grad: Any) -> Tensor:
+def has_nonzero(grad: Any) -> Tensor:
     """Whether any value is not zero. Reading the answer waits for the device."""
     return values_of(grad).count_nonzero() > 0
 
@@ -108,11 +108,11 @@ def blank_gradient(parameter: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def own_copy(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
+def writable_copy(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor:
     return blank_gradient(parameter, dtype).copy_(grad.to_dense())
 
 
-def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
+def is_writable(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
     """Whether the result can be written into `grad`, leaving aside who shares its memory."""
     if grad.layout is not torch.strided or grad.dtype is not dtype or _is_read_only(grad):
         return False
@@ -124,7 +124,7 @@ def is_fit(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
 
 def zero_gradients(inventory: Inventory, mask: int) -> None:
     """Gives the parameters in `mask` zeros of the kind that backward would have produced."""
-    sparse = sparse_by_nature(inventory)
+    sparse = ids_with_sparse_gradients(inventory)
     for i in indices_in(mask):
         parameter, dtype = inventory.parameters[i], inventory.manifest.grad_dtypes[i]
         if parameter.layout is torch.strided and id(parameter) not in sparse:
@@ -135,7 +135,7 @@ def zero_gradients(inventory: Inventory, mask: int) -> None:
         parameter.grad = in_layout_of(parameter, zeros)
 
 
-def sparse_by_nature(inventory: Inventory) -> set[int]:
+def ids_with_sparse_gradients(inventory: Inventory) -> set[int]:
     """Returns the ids of the parameters that only sparse embeddings use, or SparseAdam steps."""
     uses: dict[bool, set[int]] = {True: set(), False: set()}
     for _, root in inventory.scope.modules:
@@ -192,7 +192,7 @@ def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
     return sparse.to_sparse(layout=tensor.layout, blocksize=blocksize)
 
 
-def overlapping(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
+def sharing_memory(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
     """Returns the positions of the tensors whose memory overlaps another's, or a bystander's."""
     addresses = set(map(storage_address, tensors))
     if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):

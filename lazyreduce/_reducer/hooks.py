@@ -44,7 +44,7 @@ class Tracker:
     program that only calls `sync` for a mean gets no hook.
     """
 
-    everyone: ClassVar["weakref.WeakSet[Tracker]"] = weakref.WeakSet()
+    instances: ClassVar["weakref.WeakSet[Tracker]"] = weakref.WeakSet()
 
     def __init__(self, parameters: Callable[[], list[Tensor]], may_sum: bool) -> None:
         """`may_sum` says that an earlier result would count wrongly in the holder's syncs."""
@@ -53,7 +53,7 @@ class Tracker:
         self._write_hooks: dict[ParameterRecord, _WriteHook] = {}
         self._trainable: list[ParameterRecord] = []
         self.refresh()
-        Tracker.everyone.add(self)
+        Tracker.instances.add(self)
 
     @staticmethod
     def of_module(module: nn.Module, may_sum: bool) -> "Tracker":
@@ -110,16 +110,18 @@ class _TrackedParameter(_Hook):
         self._record.tracked = weakref.ref(self)
         self.checks_zeroing = False  # Looking at the values takes time, and a mean never needs it.
 
-    def follow_result(self, may_count_wrongly: bool) -> None:
+    def follow_result(self, needs_zeroing_check: bool) -> None:
         """Installs the hook, which is needed only once a sync has left a result."""
-        self.checks_zeroing |= may_count_wrongly
+        self.checks_zeroing |= needs_zeroing_check
         if self._handle is None:
-            hook = hook_for(self._gradient_comes)
+            hook = hook_for(self._before_accumulation)
             self._handle = _torch.hook_leaf(self._parameter, hook, after=False)
             if _torch.is_dtensor(self._parameter):
-                self._second_handle = _torch.hook_leaf(self._parameter, _note_shard, after=True)
+                self._second_handle = _torch.hook_leaf(
+                    self._parameter, _note_fsdp_write, after=True
+                )
 
-    def _gradient_comes(self, gradient: Tensor | None) -> None:
+    def _before_accumulation(self, gradient: Tensor | None) -> None:
         if gradient is None or not (results := self._record.results):
             return
         grad = self._parameter.grad
@@ -149,11 +151,11 @@ class SumHook(_Hook):
     def __init__(self, parameter: Tensor) -> None:
         self._handle = _torch.hook_leaf(parameter, _note_backward_onto_sum, after=False)
         if _torch.is_dtensor(parameter):
-            self._second_handle = _torch.hook_leaf(parameter, _note_shard, after=True)
+            self._second_handle = _torch.hook_leaf(parameter, _note_fsdp_write, after=True)
 
 
 @torch.utils.hooks.unserializable_hook
-def _note_shard(parameter: Tensor) -> None:
+def _note_fsdp_write(parameter: Tensor) -> None:
     """Notes that `fully_shard` has written `.grad`, with no hook before and no new version."""
     if is_dynamo_compiling():
         return
@@ -161,7 +163,7 @@ def _note_shard(parameter: Tensor) -> None:
     for group, result in list(record.results.items()):
         if result.has_new_gradient or result.was_added_to:  # Autograd has written it.
             continue
-        if grad is None or result.grad is None or not _is_kept(grad, record, result):
+        if grad is None or result.grad is None or not _is_still_result(grad, record, result):
             del record.results[group]
         else:
             result.has_new_gradient = result.was_added_to = True
@@ -178,14 +180,14 @@ def _note_backward_onto_sum(gradient: Tensor | None) -> None:
     for group, result in list(record.results.items()):
         if result.tracked() is not None:
             continue
-        if grad is None or not (result.was_added_to or _is_kept(grad, record, result)):
+        if grad is None or not (result.was_added_to or _is_still_result(grad, record, result)):
             del record.results[group]
         else:
             result.was_added_to = True
             note_whether_zeroed(result, grad, gradient)
 
 
-def _is_kept(grad: Tensor, record: ParameterRecord, result: SyncResult) -> bool:
+def _is_still_result(grad: Tensor, record: ParameterRecord, result: SyncResult) -> bool:
     """False for a gradient that was replaced, or written after a step, as by zeroing in place."""
     if record.stepped_at > result.sync.at and not is_unchanged(grad, record.after_step):
         return False

@@ -19,7 +19,7 @@ from .manifest import Entries, Manifest, Manifests
 
 Target = nn.Module | Optimizer | Tensor | Iterable["Target"]
 
-# See `keep_listing_local_shards`.
+# See `remember_local_shards`.
 _local_shards: "weakref.WeakKeyDictionary[nn.Module, list[tuple[str, Tensor]]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -183,7 +183,7 @@ def _is_distributed(tensor: Tensor) -> bool:
     return _torch.is_dtensor(tensor) and tensor.is_leaf and not tensor.is_meta
 
 
-def keep_listing_local_shards(module: nn.Module) -> None:
+def remember_local_shards(module: nn.Module) -> None:
     """Remembers the parameters that torch's `_pre_dp_module_transform` has made of DTensors.
 
     From its first forward on, the module no longer lists them, though they still get gradients.
@@ -197,7 +197,7 @@ def local_shards_of(module: nn.Module) -> list[tuple[str, Tensor]]:
     return _local_shards.get(module, []) if _local_shards else []
 
 
-def nameless_parameters(module: nn.Module) -> Iterator[Tensor]:
+def parameters_without_names(module: nn.Module) -> Iterator[Tensor]:
     """Yields a module's parameters in any order, which is quicker than `named_parameters`."""
     return chain(_torch.parameters_of_module(module), map(itemgetter(1), local_shards_of(module)))
 

@@ -24,7 +24,7 @@ from .. import _torch
 from .._comm.meshes import Ranks, group_along, group_of, name_dimensions, ranks_along, ranks_in
 from .._errors import MismatchError, abridge, name_ranks
 from .._options import Options
-from .agreement import Proposal, agree, agree_on, checking
+from .agreement import Proposal, agree, agree_on, sharing_errors
 from .identity import keys_of
 from .inventory import Inventory, Scope
 from .manifest import Entries
@@ -113,7 +113,7 @@ def _agree(
     keys, count = found.keys, found.parameter_count
     entries = _select(found, sorted(range(len(keys)), key=lambda i: (i >= count, keys[i])))
     dtensors: list[Any] = entries.tensors
-    with checking(state.group, "a call on a mesh"):
+    with sharing_errors(state.group, "a call on a mesh"):
         members: dict[_Sharding, list[int]] = {}
         shared: dict[DeviceMesh, list[int]] = {}
         for i, (name, dtensor) in enumerate(zip(entries.names, dtensors)):
@@ -188,7 +188,7 @@ def _shared_dimensions(name: str, mesh: DeviceMesh, ranks: set[int]) -> list[int
     lines = ranks_along(mesh)
     shared = [dim for dim, line in enumerate(lines) if len(ranks.intersection(line)) > 1]
     if odd := [dim for dim in shared if not ranks.issuperset(lines[dim])]:
-        raise _misfit(name, f"it has only some of the ranks along {name_dimensions(mesh, odd)}")
+        raise _bad_group(name, f"it has only some of the ranks along {name_dimensions(mesh, odd)}")
     return shared
 
 
@@ -196,10 +196,10 @@ def _refuse_outer_average(name: str, averaged_in: DeviceMesh, ranks: set[int]) -
     if not ranks.issuperset(ranks_in(averaged_in)):
         along = name_dimensions(averaged_in)
         reason = f"fully_shard averages it along {along}, so the ranks there see different data too"
-        raise _misfit(name, reason)
+        raise _bad_group(name, reason)
 
 
-def _misfit(name: str, reason: str) -> ValueError:
+def _bad_group(name: str, reason: str) -> ValueError:
     return ValueError(
         f"group does not fit the mesh of {name}: {reason}. Pass as group= the mesh dimensions "
         "along which the ranks see different data, taken from the mesh that the model was "
@@ -234,7 +234,7 @@ class _PartLayout:
             self._sharers.setdefault(first, []).append(rank)
         if len({*self._coordinate.values()}) * len(self._sharers) != len(call.reports):
             reason = f"{name_ranks(call.reports)} do not all hold the same set of its shards"
-            raise call.state.group.on_all_ranks(_misfit(self._entries.names[0], reason))
+            raise call.state.group.on_all_ranks(_bad_group(self._entries.names[0], reason))
 
     def check_sharers(self) -> None:
         """Raises if any sharers have mixed their gradients in a way that cannot be undone."""
@@ -283,7 +283,7 @@ class _PartLayout:
         elif len(replicas) > 1:
             if (found := group_along(replicas, [whole_mesh, mesh])) is None:
                 reason = "its replicas lie along no dimensions of either mesh"
-                raise _misfit(self._entries.names[0], reason)
+                raise _bad_group(self._entries.names[0], reason)
             group, dimensions = found
 
         def position(rank: int) -> tuple[int, ...]:
@@ -358,7 +358,7 @@ def _as_parameter(dtensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def calling(parts: Sequence[Part]) -> Iterator[None]:
+def calling_in_parts(parts: Sequence[Part]) -> Iterator[None]:
     """Inside, a rank that drops out releases its replicas in all parts, and not only in one."""
     with ExitStack() as stack:
         for part in parts:
@@ -373,7 +373,7 @@ def in_each_part(
     if not parts:
         return []
     results, failure, reason = [], None, None
-    with calling(parts):
+    with calling_in_parts(parts):
         for part in parts:
             try:
                 results.append(work(part))

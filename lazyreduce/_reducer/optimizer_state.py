@@ -91,7 +91,7 @@ def members_of(optimizer: Optimizer, inventory: Inventory) -> list[_Member]:
     return [_Member(spec, p, groups[id(p)]) for spec, p in entries if id(p) in groups]
 
 
-def _groups_of(members: list[_Member]) -> list[_Member]:
+def _one_per_group(members: list[_Member]) -> list[_Member]:
     """One member of each parameter group."""
     return list({id(member.group): member for member in members}.values())
 
@@ -103,7 +103,7 @@ def layout_of(optimizer: Optimizer, inventory: Inventory) -> str:
     """
     if not (members := members_of(optimizer, inventory)):
         return ""
-    numbers = {id(member.group): number for number, member in enumerate(_groups_of(members))}
+    numbers = {id(member.group): number for number, member in enumerate(_one_per_group(members))}
     groups = digest_of([(member.spec.key, numbers[id(member.group)]) for member in members])
     loads = _loads_if_sharded(optimizer)
     sharding = "" if loads is None else f", sharded and loaded {loads} times"
@@ -127,7 +127,7 @@ def _with_whole_state(optimizer: Optimizer, members: list[_Member]) -> list[_Mem
 def checksums_of(optimizer: Optimizer, inventory: Inventory) -> dict[str, bytes]:
     """A checksum of each setting, and of each parameter's state, under a name for an error."""
     members, columns = members_of(optimizer, inventory), dict[str, list[Any]]()
-    for member in _groups_of(members):
+    for member in _one_per_group(members):
         for key, value in plain_settings(member.group, checksum).items():
             columns.setdefault(f"the optimizer's {key}", []).append((member.spec.key, value))
     for member in _with_whole_state(optimizer, members):
@@ -145,24 +145,24 @@ def copy_optimizer(
 ) -> None:
     """Copies settings and state from `source`. All ranks call this, with one `layout_of`."""
     group, members = state.group, members_of(optimizer, inventory)
-    holders, stateful = _groups_of(members), _with_whole_state(optimizer, members)
+    one_per_group, stateful = _one_per_group(members), _with_whole_state(optimizer, members)
     entries: list[tuple[Spec, Tensor]] = []
     described, failure = None, None
     if group.rank == source:
         try:
-            described = _describe_all(optimizer, holders, stateful, entries)
+            described = _describe_all(optimizer, one_per_group, stateful, entries)
         except TypeError as error:
             failure = error
     raise_if_any_failed(group, "broadcast", failure)
     settings, states = group.exchange(described)[source]
     if group.rank != source:
         reused: set[int] = set()
-        for member, values in zip(holders, settings):
-            make = partial(_blank, member, entries, reused)
+        for member, values in zip(one_per_group, settings):
+            make = partial(_receiving_tensor, member, entries, reused)
             member.group.update({k: _rebuild(v, member.group.get(k), make) for k, v in values})
         for member, values in zip(stateful, states):
             own = optimizer.state.pop(member.parameter, None)
-            if new := _rebuild(values, own, partial(_blank, member, entries, reused)):
+            if new := _rebuild(values, own, partial(_receiving_tensor, member, entries, reused)):
                 optimizer.state[member.parameter] = new
     runner = state.runner(sorted({spec.device.type for spec, _ in entries}), options)
     with group.overwriting_weights():
@@ -171,14 +171,14 @@ def copy_optimizer(
 
 def _describe_all(
     optimizer: Optimizer,
-    holders: list[_Member],
+    one_per_group: list[_Member],
     stateful: list[_Member],
     entries: list[tuple[Spec, Tensor]],
 ) -> tuple[list[Any], list[Any]]:
     """Appends the tensors that have to travel to `entries`."""
 
     def of_tensor(member: _Member, tensor: Tensor) -> tuple[Any, ...]:
-        if is_dtensor(tensor) and not _is_like(tensor, member.parameter):
+        if is_dtensor(tensor) and not _is_sharded_like(tensor, member.parameter):
             raise TypeError(
                 f"{type(optimizer).__name__} keeps state for {member.spec.name} that is sharded in "
                 "another way than that. Load it on every rank, with torch.distributed.checkpoint."
@@ -191,7 +191,7 @@ def _describe_all(
         value = tensor.item() if is_inline else None
         return tuple(tensor.shape), dtype, tensor.is_cpu, sparse_dim, value
 
-    settings = [list(plain_settings(m.group, partial(of_tensor, m)).items()) for m in holders]
+    settings = [list(plain_settings(m.group, partial(of_tensor, m)).items()) for m in one_per_group]
     try:
         states = [
             _describe(optimizer.state.get(m.parameter, {}), partial(of_tensor, m)) for m in stateful
@@ -205,7 +205,7 @@ def _describe_all(
     return settings, states
 
 
-def _is_like(dtensor: Any, parameter: Any) -> bool:
+def _is_sharded_like(dtensor: Any, parameter: Any) -> bool:
     placements = getattr(parameter, "placements", None)
     return (dtensor.shape, dtensor.placements) == (parameter.shape, placements)
 
@@ -217,7 +217,7 @@ def _spec_for(member: _Member, tensor: Tensor) -> Spec:
     )
 
 
-def _blank(
+def _receiving_tensor(
     member: _Member, entries: list[tuple[Spec, Tensor]], reused: set[int], content: Any, own: Any
 ) -> Tensor:
     """Room for one of the source's tensors: `own` if it fits, since a CUDA graph may use that."""

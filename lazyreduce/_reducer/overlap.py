@@ -30,16 +30,16 @@ from . import books
 from .books import SyncCause
 from .early import EarlyTransfers, is_early_result
 from .forecast import EarlyBucket
-from .gradients import is_fit
+from .gradients import is_writable
 from .hooks import hook_for
 from .identity import Snapshot, is_unchanged, snapshot_of
 from .inventory import Inventory, Scope, collect, parameters_of
 from .plan import Scaling
 from .records import indices_in, mask_at, mask_of
 from .state import GroupState, state_of
-from .table import nobody
+from .table import dead_ref
 
-_IN_TIME = "Do that after backward, and outside lazyreduce.overlap."
+_DO_IT_AFTER_BACKWARD = "Do that after backward, and outside lazyreduce.overlap."
 
 # The overlaps whose hooks are in place, of all groups, since they may share a parameter.
 _running: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
@@ -60,15 +60,15 @@ class Overlap:
         inventory: Inventory,
         options: Options,
         scaling: Scaling | None = None,
-        leaves_means: bool = False,
+        skips_means: bool = False,
     ) -> None:
         """Hooks the parameters, if the forecast has buckets for them or has yet to learn.
 
         Without a `scaling`, the ranks are expected to have the weights of the last sync. A
-        gradient that holds an earlier sum is left to the sync. With `leaves_means`, so is one that
+        gradient that holds an earlier sum is left to the sync. With `skips_means`, so is one that
         holds an earlier mean.
         """
-        self._leaves_means = leaves_means
+        self._skips_means = skips_means
         self._state, self.inventory, self._options = state, inventory, options
         self.forecast = forecast = state.forecasts.of(inventory, options)
         self.scaling = scaling or forecast.scaling
@@ -206,8 +206,8 @@ class Overlap:
         """Asks the table which gradients must stay in `.grad`, and forbids optimizer steps."""
         state, inventory = self._state, self.inventory
         # A sum tolerates no earlier result, so asking as for a sum finds the means too.
-        options = replace(self._options, divisor=1.0) if self._leaves_means else self._options
-        past, zeros, _ = books.survey(state, inventory, options, SyncCause.BACKWARD, 0)
+        options = replace(self._options, divisor=1.0) if self._skips_means else self._options
+        past, zeros, _ = books.survey_gradients(state, inventory, options, SyncCause.BACKWARD, 0)
         # The sync must find these in `.grad`, to refuse them or to pass over them.
         self.left_to_sync.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
         if not options.weight:  # Only `.grad` can then tell the sync that these are not None.
@@ -221,7 +221,7 @@ class Overlap:
         leaves = list(map(self.inventory.parameters.__getitem__, bucket.positions))
         grads: list[Any] = _torch.gradients_of(leaves)
         members, placeholders, taken = (
-            self._fitting(bucket, grads),
+            self._sendable(bucket, grads),
             bucket.placeholders,
             bucket.mask,
         )
@@ -238,11 +238,13 @@ class Overlap:
         self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
         return members, grads
 
-    def _fitting(self, bucket: EarlyBucket, grads: list[Any]) -> list[int]:
+    def _sendable(self, bucket: EarlyBucket, grads: list[Any]) -> list[int]:
         """Returns the indices of those of a bucket's gradients that can be sent in it."""
         kept, shapes = self.left_to_sync, bucket.manifest.shapes
         if self._shard_zeros:
-            kept = kept | {i for i, then in self._shard_zeros.items() if self._is_still(i, then)}
+            kept = kept | {
+                i for i, then in self._shard_zeros.items() if self._matches_snapshot(i, then)
+            }
         return [
             n
             for n, (i, grad) in enumerate(zip(bucket.positions, grads))
@@ -310,13 +312,13 @@ class Overlap:
             else:
                 self._edited.add(i)
 
-    def _is_still(self, position: int, snapshot: Snapshot | None) -> bool:
+    def _matches_snapshot(self, position: int, snapshot: Snapshot | None) -> bool:
         """Whether a gradient is as it was at the snapshot."""
         grad = self.inventory.parameters[position].grad
         return snapshot is None if grad is None else is_unchanged(grad, snapshot)
 
     def _check_for_edit(self, position: int) -> None:
-        if not self._is_still(position, self._snapshots[position]):
+        if not self._matches_snapshot(position, self._snapshots[position]):
             self.left_to_sync.add(position)
             if self.taken >> position & 1:
                 self._edited.add(position)
@@ -326,7 +328,7 @@ class Overlap:
         if self._edited:
             raise RuntimeError(
                 "gradients were changed, as by zeroing or clipping, while they were being sent: "
-                f"{self._names(self._edited)}. {_IN_TIME}"
+                f"{self._names(self._edited)}. {_DO_IT_AFTER_BACKWARD}"
             )
 
     @property
@@ -356,7 +358,7 @@ class Overlap:
         """Notes that the sync has taken the early results over."""
         self.is_over = True
         if self.transfers:
-            self.transfers.sender = nobody
+            self.transfers.sender = dead_ref
 
     def abandon(self) -> None:
         """Ends the overlap without its sync. What it has sent cannot be taken back."""
@@ -390,7 +392,7 @@ def _pack(
     """Returns a flat tensor of these members and zeros for the rest, and each member's part."""
     if bucket.may_stay_in_place and grads and bucket.wire_dtype is bucket.dtype:
         grad = grads[0]
-        if is_fit(bucket.templates[0], grad, bucket.dtype) and _torch.has_own_memory(grad):
+        if is_writable(bucket.templates[0], grad, bucket.dtype) and _torch.has_own_memory(grad):
             with _torch.without_view_tracking():
                 return grad.as_strided((bucket.numel,), (1,)), [grad]
     flat = torch.empty(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
@@ -415,7 +417,7 @@ def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
         )
 
 
-def begin_overlap(scope: Scope, options: Options, leaves_means: bool = False) -> Overlap | None:
+def begin_overlap(scope: Scope, options: Options, skips_means: bool = False) -> Overlap | None:
     """Begins an overlap with the weights of the target's last sync. It does not communicate."""
     state = state_of(options.group)
     if options.comm_hook or not state.group.is_usable:
@@ -424,7 +426,7 @@ def begin_overlap(scope: Scope, options: Options, leaves_means: bool = False) ->
         inventory = collect(state.manifests, scope, options)
     except Exception:  # The sync will meet it again, and tell all ranks.
         return None
-    return Overlap(state, inventory, options, None, leaves_means)
+    return Overlap(state, inventory, options, None, skips_means)
 
 
 def leave_to_sync(parameters: list[Tensor]) -> None:
@@ -435,5 +437,5 @@ def leave_to_sync(parameters: list[Tensor]) -> None:
         if gone := indices_in(mask_at(shared) & overlap.taken):
             raise RuntimeError(
                 "gradients were to be synced while an overlap was sending them: "
-                f"{overlap._names(gone)}. {_IN_TIME}"
+                f"{overlap._names(gone)}. {_DO_IT_AFTER_BACKWARD}"
             )

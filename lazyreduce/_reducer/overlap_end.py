@@ -10,7 +10,7 @@ from .._errors import MismatchError, PeerError, logger
 from .._options import Options
 from .early import EarlyTransfers
 from .forecast import Forecast, cues_for, plan_buckets
-from .gradients import is_fit, own_copy
+from .gradients import is_writable, writable_copy
 from .inventory import Inventory
 from .overlap import Overlap, leave_to_sync
 from .plan import Scaling
@@ -172,13 +172,13 @@ def _write_results(
             # The program may hold the tensor that it has in `.grad`, and zero it through that.
             if (held := originals.get(i, late)) is not None and _can_hold(held, parameter, result):
                 result = held.copy_(result)
-            elif has_changed and not is_fit(parameter, result, manifest.grad_dtypes[place]):
-                result = own_copy(parameter, result, manifest.grad_dtypes[place])
+            elif has_changed and not is_writable(parameter, result, manifest.grad_dtypes[place]):
+                result = writable_copy(parameter, result, manifest.grad_dtypes[place])
             parameter.grad = result
 
 
 def _can_hold(grad: Tensor, parameter: Tensor, result: Tensor) -> bool:
-    return grad.shape == result.shape and is_fit(parameter, grad, result.dtype)
+    return grad.shape == result.shape and is_writable(parameter, grad, result.dtype)
 
 
 def plan_next_step(
@@ -249,13 +249,13 @@ def _open_communicator(state: GroupState, forecast: Forecast, options: Options) 
         communicator.connect_for(bucket.slice_numels, bucket.wire_dtype.to_real(), bucket.device)
 
 
-def ending(overlap: Overlap | None) -> contextlib.AbstractContextManager[None]:
+def ending_overlap(overlap: Overlap | None) -> contextlib.AbstractContextManager[None]:
     """Goes around the sync that ends an overlap. If it raises, what was sent comes back reduced."""
-    return contextlib.nullcontext() if overlap is None else _ending(overlap)
+    return contextlib.nullcontext() if overlap is None else _ending_overlap(overlap)
 
 
 @contextlib.contextmanager
-def _ending(overlap: Overlap) -> Iterator[None]:
+def _ending_overlap(overlap: Overlap) -> Iterator[None]:
     try:
         overlap.close()
         yield

@@ -22,7 +22,7 @@ from .inventory import Inventory, globs_in, ids_in, marked_as_ignored, match_glo
 from .records import DIFFERENT, Holders, indices_in, same
 
 SYNCS_IN_A_ROW = 20
-_LEAST_REST = 100  # In syncs.
+_LEAST_PAUSE = 100  # In syncs.
 _SOME_VALUES, _ALL_VALUES = 1 << 14, 1 << 62  # Of each tensor.
 _HAVE_FRACTIONS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -51,9 +51,9 @@ class Probe:
         checksums = [sample.read() for sample in samples]
         return None if None in checksums else (sync, *checksums)
 
-    def rest(self, sync: float) -> None:
+    def end_attempt(self, sync: float) -> None:
         """Ends this attempt. With an infinite `sync`, there is no other."""
-        self._due, self.taken, self._results = 2 * sync + _LEAST_REST, 0, []
+        self._due, self.taken, self._results = 2 * sync + _LEAST_PAUSE, 0, []
         self.unread.clear()
 
     def _take(self, sync: int, lists: Iterable[list[Tensor]], most_values: int) -> None:
@@ -86,14 +86,14 @@ class GradientProbe(Probe):
         # What an overlap has left here may be equal by nature, so it cannot begin an attempt.
         is_complete = self.taken or reduced == held.anywhere
         if merged and DIFFERENT in merged:
-            self.rest(sync)
+            self.end_attempt(sync)
         elif len(self._results) == SYNCS_IN_A_ROW:
             # Zeros and constants are equal too, and so is a result that is synced again.
             keep_changing = len(set(self._results)) > SYNCS_IN_A_ROW / 2
-            self.rest(math.inf if keep_changing else sync)
+            self.end_attempt(math.inf if keep_changing else sync)
             return keep_changing
         elif not (is_complete and held.anywhere and held.anywhere == held.everywhere):
-            self.rest(sync)
+            self.end_attempt(sync)
         elif self.taken < SYNCS_IN_A_ROW:
             found = [grads[i] for i in indices_in(held.anywhere)]
             # Autograd's lazy zeros have no memory to read.
@@ -107,12 +107,12 @@ class GradientProbe(Probe):
 _sampling: "weakref.WeakSet[BufferProbe]" = weakref.WeakSet()
 
 
-def note_shared(tensors: Iterable[Any]) -> None:
+def note_user_synced(tensors: Iterable[Any]) -> None:
     """Notes that the program syncs these itself. At the next sync they may differ all the same."""
     if _sampling:
         ids = set(map(id, tensors))
         for probe in _sampling:
-            probe.shared.update(name for name, known in probe.ids.items() if known in ids)
+            probe.user_synced.update(name for name, known in probe.ids.items() if known in ids)
 
 
 class BufferProbe(Probe):
@@ -121,10 +121,10 @@ class BufferProbe(Probe):
     def __init__(self) -> None:
         super().__init__()
         self.ids: dict[str, int] = {}  # Of the buffers in the latest sample, by name.
-        self.shared: set[str] = set()
+        self.user_synced: set[str] = set()
 
-    def rest(self, sync: float) -> None:
-        super().rest(sync)
+    def end_attempt(self, sync: float) -> None:
+        super().end_attempt(sync)
         _sampling.discard(self)
 
     def finds_different(
@@ -135,19 +135,21 @@ class BufferProbe(Probe):
             return []
         self._receive(merged)
         if options.buffers not in (None, "statistics") or (merged and DIFFERENT not in merged):
-            self.rest(sync)
+            self.end_attempt(sync)
         elif len(self._results) == SYNCS_IN_A_ROW:
             columns = zip(self.ids, zip(*self._results[1:]))
-            names = [n for n, sums in columns if set(sums) == {DIFFERENT} and n not in self.shared]
-            self.rest(math.inf if names else sync)
+            names = [
+                n for n, sums in columns if set(sums) == {DIFFERENT} and n not in self.user_synced
+            ]
+            self.end_attempt(math.inf if names else sync)
             return names
         elif not self.taken or (self._results and self.taken < SYNCS_IN_A_ROW):
             self._sample(sync, _unsynced_buffers(inventory, options))
         return []
 
     def _sample(self, sync: int, buffers: dict[str, Tensor]) -> None:
-        if buffers.keys() <= self.shared or (self.taken and buffers.keys() != self.ids.keys()):
-            self.rest(sync)
+        if buffers.keys() <= self.user_synced or (self.taken and buffers.keys() != self.ids.keys()):
+            self.end_attempt(sync)
             return
         self.ids = {name: id(buffer) for name, buffer in buffers.items()}
         _sampling.add(self)

@@ -128,18 +128,16 @@ def _find_layout(kind: Any) -> _Layout:
 _layout: Callable[[type], _Layout] = cache(_find_layout)
 
 # Marks a field as no nested record, though it has no rule of its own.
-_MergedByMethod = Annotated[Record, "merged by the record's own method"]
+_ByMethod = Annotated[Record, "merged by the record's own method"]
 
 
 class Holders(NamedTuple):
     """Which ranks hold which of a manifest's tensors. All fields are masks of tensors."""
 
-    anywhere: _MergedByMethod[int]
-    everywhere: _MergedByMethod[int]
-    repeated: _MergedByMethod[int]  # On two ranks or more.
-    first_rank_bits: _MergedByMethod[
-        tuple[int, ...]
-    ]  # Mask b: the first holder's rank has bit b set.
+    anywhere: _ByMethod[int]
+    everywhere: _ByMethod[int]
+    repeated: _ByMethod[int]  # On two ranks or more.
+    first_rank_bits: _ByMethod[tuple[int, ...]]  # Mask b: the first holder's rank has bit b set.
 
     @staticmethod
     def of(rank: int, mask: int) -> "Holders":

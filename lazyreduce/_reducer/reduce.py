@@ -17,9 +17,9 @@ from .gradients import (
     LocalGradients,
     blank_gradient,
     in_layout_of,
-    is_fit,
-    overlapping,
-    own_copy,
+    is_writable,
+    sharing_memory,
+    writable_copy,
 )
 from .inline import InlineMessage
 from .inventory import Inventory
@@ -52,7 +52,7 @@ class Reduction:
         runner: BucketRunner,
         formats: list[Any],
         usual: int,
-        idle: int,
+        without_grad: int,
         inline: InlineMessage,
         owners: tuple[int, ...] | None,
     ) -> int:
@@ -62,7 +62,7 @@ class Reduction:
         if inline.has_all_of(dense.anywhere) and not dtypes:
             nbytes = self._add_inline(inline)
         elif self._options.comm_hook is not None and dist.is_initialized():
-            nbytes = self._through_hook(dense.anywhere, idle & ~mask_at(sums), dtypes)
+            nbytes = self._through_hook(dense.anywhere, without_grad & ~mask_at(sums), dtypes)
         else:
             nbytes = self._through_buckets(runner, dense, dtypes, owners, finish=not sums)
         if sums:
@@ -104,12 +104,16 @@ class Reduction:
             multiply_each([grads[i] for i in kept], before * after)
         return plan.payload_bytes
 
-    def _through_hook(self, dense: int, idle: int, dtypes: dict[int, torch.dtype]) -> int:
+    def _through_hook(self, dense: int, without_grad: int, dtypes: dict[int, torch.dtype]) -> int:
         options, grads = self._options, self._make_writable(dense, dtypes, frozenset())
         if not self._held.anywhere:
             return 0
         hooked = HookedReduction(
-            self._state.group, options.comm_hook, self._inventory, dense | idle, options.bucket_mb
+            self._state.group,
+            options.comm_hook,
+            self._inventory,
+            dense | without_grad,
+            options.bucket_mb,
         )
         return hooked.run(grads, dense, self._before, self._scaling.after)
 
@@ -133,16 +137,16 @@ class Reduction:
         if local.may_need_copy or dtypes:
             for i in set(kept).intersection([*local.may_need_copy, *dtypes]):
                 dtype = dtypes.get(i, usual_dtypes[i])
-                if local.unusual >> i & 1 or not is_fit(parameters[i], grads[i], dtype):
-                    replace(i, own_copy(parameters[i], grads[i], dtype))
+                if local.unusual >> i & 1 or not is_writable(parameters[i], grads[i], dtype):
+                    replace(i, writable_copy(parameters[i], grads[i], dtype))
         bystanders = []
         if inventory.excluded or present & ~self._pending:
             others = [p.grad for p in inventory.excluded if p.is_leaf]
             others += [grads[i] for i in indices_in(present & ~self._pending)]
             bystanders = [g for g in others if type(g) is Tensor and g.layout is torch.strided]
-        for position in overlapping([grads[i] for i in kept], bystanders):
+        for position in sharing_memory([grads[i] for i in kept], bystanders):
             i = kept[position]
-            replace(i, own_copy(parameters[i], grads[i], grads[i].dtype))
+            replace(i, writable_copy(parameters[i], grads[i], grads[i].dtype))
         for i in indices_in(wanted & ~mine):
             if grads[i] is None:
                 replace(i, blank_gradient(parameters[i], dtypes.get(i, usual_dtypes[i])))

@@ -18,7 +18,7 @@ import torch
 from .._errors import MismatchError
 from .._options import Options
 from . import books, explain, mesh, summary
-from .agreement import Agreement, Proposal, agree, agree_on_target, checking
+from .agreement import Agreement, Proposal, agree, agree_on_target, sharing_errors
 from .books import PastSyncsMessage, SyncCause
 from .buckets import BucketRunner
 from .gradients import LocalGradients, find_gradients, zero_gradients
@@ -47,7 +47,7 @@ class SyncMessage(NamedTuple):
 
     weights: Weights
     held: Holders  # The gradients that count.
-    idle: Annotated[int, union]  # Trainable, and without one.
+    without_grad: Annotated[int, union]  # Trainable, and without one.
     usual: Annotated[int, union]  # Held in the format that the manifest gives.
     formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
     real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
@@ -55,7 +55,7 @@ class SyncMessage(NamedTuple):
     replicas: ReplicaMessage
     past: PastSyncsMessage
     inline: InlineMessage
-    seen: Annotated[summary.SummaryMessage, summary.merge]  # For `lazyreduce.summary`.
+    for_summary: Annotated[summary.SummaryMessage, summary.merge]  # For `lazyreduce.summary`.
     extra: Any  # The entry point's own record.
 
 
@@ -127,16 +127,18 @@ def propose_sync(
         refuse_to_train_alone()
     early = overlap_message(state, inventory, options, overlap)
     gradients = find_gradients(state.manifests, inventory.with_plain_parameters(), rank)
-    held, idle = gradients.present if options.weight else 0, 0
+    held, without_grad = gradients.present if options.weight else 0, 0
     if held != manifest.all_parameters:
-        idle = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
-    past, placeholders, factor = books.survey(state, inventory, options, cause, held)
+        without_grad = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
+    past, placeholders, factor = books.survey_gradients(state, inventory, options, cause, held)
     # The summary counts a sync on a mesh once, in the whole group, and so not in each part.
-    history, seen = (None, None) if inventory.shards else summary.propose(state.group, inventory)
+    history, for_summary = (
+        (None, None) if inventory.shards else summary.propose(state.group, inventory)
+    )
     message = SyncMessage(
         weights=Weights.of(rank, options.weight),
         held=Holders.of(rank, held),
-        idle=idle,
+        without_grad=without_grad,
         usual=held & ~gradients.unusual if gradients.unusual else held,
         formats=[tuple(found) for found in gradients.formats] if held else [],
         real=gradients.present & ~placeholders if placeholders else gradients.present,
@@ -144,7 +146,7 @@ def propose_sync(
         replicas=state.replicas.message(inventory, options.verify),
         past=past,
         inline=state.inline.propose(manifest, gradients, options, held, wanted=not past.synced),
-        seen=seen,
+        for_summary=for_summary,
         extra=extra,
     )
     local = PreparedSync(inventory, gradients, options, cause, factor, overlap, history)
@@ -161,7 +163,7 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage]) -> "Checked
     scaling = agreed_scaling(state, merged.weights, options, manifest)
     held = merged.held.within(pending & merged.real)
     reduced = held.anywhere | early
-    unused = merged.idle & pending & ~reduced
+    unused = merged.without_grad & pending & ~reduced
     state.replicas.compare(inventory, merged.replicas, pending, reduced, options.verify)
     if unused and options.unused == "error" and merged.weights.total:
         raise MismatchError(explain.unused_parameters(manifest.names(indices_in(unused))))
@@ -175,7 +177,7 @@ def check_sync(state: GroupState, agreement: Agreement[SyncMessage]) -> "Checked
 
 
 def _check_part(cause: SyncCause, part: mesh.Part) -> "CheckedSync":
-    with checking(part.state.group, "sync"):
+    with sharing_errors(part.state.group, "sync"):
         proposal = propose_sync(part.state, part.inventory, part.options, cause)
     return check_sync(part.state, agree(part.state.group, proposal))
 
@@ -204,7 +206,7 @@ class CheckedSync:
         self._note_for_summary()
         if not self.parts:
             return self._finish(owners, record)
-        with mesh.calling(self.parts):
+        with mesh.calling_in_parts(self.parts):
             outcomes = [sync._finish(owners, record) for sync in (self, *self.checked_parts)]
         inventory = self.local.inventory
         mesh.note_shared_batches(self.state, inventory, self.parts)
@@ -250,7 +252,7 @@ class CheckedSync:
                 local.inventory,
                 local.options,
                 due,
-                merged.seen,
+                merged.for_summary,
                 ranks,
                 grads,
                 self.held,
@@ -271,7 +273,7 @@ class CheckedSync:
             self.scaling,
         )
         return reduction.run(
-            self.runner, merged.formats, merged.usual, merged.idle, merged.inline, owners
+            self.runner, merged.formats, merged.usual, merged.without_grad, merged.inline, owners
         )
 
     def _fill_in_zeros(self) -> None:

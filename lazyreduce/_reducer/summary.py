@@ -23,7 +23,7 @@ from .._options import Options, Verify
 from .inventory import Inventory, Target, named_parameters, scope_of
 from .probes import SYNCS_IN_A_ROW, BufferProbe, GradientProbe, Reading, merge_readings
 from .records import Holders, indices_in
-from .table import GroupRef, put, record_of, records_of
+from .table import GroupRef, put_for_group, record_of, records_of
 
 _SYNCS_WITHOUT_GRADIENT = 300
 # A rank is late in a step if the others wait for this share of its work, and this many seconds.
@@ -174,7 +174,7 @@ def _start_counting(group: Group, inventories: list[Inventory]) -> "History":
     key = weakref.ref(group)
     history = next(filter(None, (u.histories.get(key) for u in usages.values())), None) or History()
     for usage in usages.values():
-        put(usage.histories, key, history)
+        put_for_group(usage.histories, key, history)
     return history
 
 
@@ -395,6 +395,6 @@ def compare_ranks(
     else:
         for probe in probes:
             if probe.taken:
-                probe.rest(now)
+                probe.end_attempt(now)
     is_busy = now < timing.has_long_steps_until or probes[0].taken or probes[1].taken
     history.next_message = now + (1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE)

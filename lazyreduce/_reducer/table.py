@@ -19,7 +19,7 @@ from torch import Tensor
 from .._comm.group import Group
 from .._options import Verify
 from .._torch import is_dtensor, version
-from .gradients import has_values
+from .gradients import has_nonzero
 from .identity import Snapshot, attributes_of, is_same_tensor, is_unchanged, snapshot_of
 from .manifest import Spec
 from .report import Report
@@ -31,7 +31,7 @@ GroupRef = weakref.ref[Group]
 clock = itertools.count(1)
 
 
-def nobody() -> None:
+def dead_ref() -> None:
     """Takes the place of a weak reference to an object that does not exist."""
 
 
@@ -45,7 +45,7 @@ class SyncOrBroadcast(NamedTuple):
 
 
 # The `call` of a parameter that was passed in `exclude`, and so is each rank's own.
-EXCLUDED = SyncOrBroadcast(nobody, False, [], ())
+EXCLUDED = SyncOrBroadcast(dead_ref, False, [], ())
 
 
 class SyncInfo(NamedTuple):
@@ -85,7 +85,8 @@ class ReplicaState:
     shape: torch.Size
     number: int | None = None  # The same on all ranks, and given once they have compared it.
     equal_version: int | None = None  # Its version after a broadcast or a sharded step wrote it.
-    pinned: tuple[int, bytes, bytes | None] | None = None  # Version, spot check, full checksum.
+    # From `ReplicaVerifier.save_checksums`: the version, a spot check, and perhaps a full checksum.
+    saved_checksums: tuple[int, bytes, bytes | None] | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -105,7 +106,7 @@ class ParameterRecord:
     values_written: Tensor | None = None  # For a DTensor, a few of those in `after_backward`.
     # The hooks that see backward coming: a weak reference to the one that wrappers and adapters
     # keep, and the one that an explicit sum leaves for good. See hooks.py.
-    tracked: Callable[[], Any] = nobody
+    tracked: Callable[[], Any] = dead_ref
     sum_hook: Any = None
     usage: Any = None  # How often it has had a gradient. See summary.py.
 
@@ -123,7 +124,7 @@ def records_of(parameters: Sequence[Tensor]) -> list[ParameterRecord]:
         return list(map(record_of, parameters))
 
 
-def put(by_group: dict[GroupRef, Value], group: GroupRef, value: Value) -> None:
+def put_for_group(by_group: dict[GroupRef, Value], group: GroupRef, value: Value) -> None:
     """Stores a group's entry in a record, and makes room by dropping those of freed groups."""
     if by_group and group not in by_group:
         for freed in [known for known in by_group if known() is None]:
@@ -201,18 +202,18 @@ def surely_holds_sum(parameter: Tensor, record: ParameterRecord, result: SyncRes
 def _is_left_in(grad: Tensor | None, result: SyncResult) -> bool:
     if grad is None or result.remains is False:
         return False
-    return bool(result.cancelled | (result.remains & has_values(grad)))
+    return bool(result.cancelled | (result.remains & has_nonzero(grad)))
 
 
 def note_whether_zeroed(result: SyncResult, grad: Tensor, gradient: Tensor) -> None:
     """Looks at `grad` just before backward adds `gradient` to it. This never waits for a device."""
     if result.remains is False:
         return
-    result.remains = (has_values(grad) & result.remains) | result.cancelled
+    result.remains = (has_nonzero(grad) & result.remains) | result.cancelled
     if grad.is_cpu and not result.remains:
         result.remains = False
         return
     if is_dtensor(grad):  # With other placements, adding the two would communicate.
         return
     total = grad + gradient if grad.layout is torch.strided else gradient + grad
-    result.cancelled = (result.remains & ~has_values(total)) | result.cancelled
+    result.cancelled = (result.remains & ~has_nonzero(total)) | result.cancelled

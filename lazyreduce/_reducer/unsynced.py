@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from .. import _torch
 from .._errors import DriftWarning, MismatchError, abridge, warn_and_log
 from .checksums import SPOT_CHECK, checksum
-from .gradients import has_values
+from .gradients import has_nonzero
 from .identity import is_unchanged, keys_of, snapshot_of
 from .inventory import parameters_in, parameters_of
 from .table import EXCLUDED, ParameterRecord, clock, record_of, records_of
@@ -45,7 +45,7 @@ class _BeforeStep(NamedTuple):
 class _StepHistory:
     """What is known of one optimizer's steps."""
 
-    last_at: int  # A time on the table's clock.
+    last_step_at: int  # A time on the table's clock.
     before_next: _BeforeStep | None = None
     has_warned: bool = False
 
@@ -53,7 +53,7 @@ class _StepHistory:
 _steps: "weakref.WeakKeyDictionary[Optimizer, _StepHistory]" = weakref.WeakKeyDictionary()
 
 
-def never_given(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
+def unknown_parameters(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
     """Returns the trainable parameters that no call of ours was given, each after its position."""
     return [
         (position, parameter)
@@ -71,7 +71,7 @@ def _has_data(parameter: Tensor) -> bool:
 
 def optimizers_by_last_step() -> list[Optimizer]:
     """Returns the optimizers that have stepped a replica, the latest first."""
-    return sorted(_steps, key=lambda optimizer: -_steps[optimizer].last_at)
+    return sorted(_steps, key=lambda optimizer: -_steps[optimizer].last_step_at)
 
 
 def before_step(optimizer: Optimizer, has_closure: bool) -> None:
@@ -100,7 +100,7 @@ def after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
         unsynced = cleared or _unsynced(parameters, records, steps)
         if unsynced and not _has_moved(parameters, before):
             return
-    now = steps.last_at = next(clock)
+    now = steps.last_step_at = next(clock)
     for parameter, record in zip(parameters, records):
         record.stepped_at, record.after_step = now, snapshot_of(parameter.grad)
     if unsynced:
@@ -119,7 +119,7 @@ def _steps_of(optimizer: Optimizer, records: list[ParameterRecord]) -> _StepHist
 
 def _awaits_sync(record: ParameterRecord, steps: _StepHistory) -> bool:
     """Whether the parameter is a checked replica that has had no sync since the last step."""
-    if record.synced_at > steps.last_at or (call := record.call) is None or not call.verify:
+    if record.synced_at > steps.last_step_at or (call := record.call) is None or not call.verify:
         return False
     return (group := call.group()) is not None and group.is_in_use
 
@@ -128,11 +128,11 @@ def _unsynced(
     parameters: list[Tensor], records: list[ParameterRecord], steps: _StepHistory
 ) -> list[Tensor]:
     """Returns the parameters whose gradient is new since the last step, though no sync has come."""
-    last_at = steps.last_at
+    last_step_at = steps.last_step_at
     found = [
         parameter
         for parameter, record in zip(parameters, records)
-        if record.synced_at <= last_at  # In a steady step, nothing more is looked at.
+        if record.synced_at <= last_step_at  # In a steady step, nothing more is looked at.
         and (grad := parameter.grad) is not None
         and _awaits_sync(record, steps)
         and not is_unchanged(grad, record.after_step)
@@ -141,7 +141,7 @@ def _unsynced(
     if not found or steps.has_warned:
         return []
     # Zeros need no sync. torch.distributed.checkpoint steps on them, to make the state.
-    return found if any(has_values(parameter.grad) for parameter in found) else []
+    return found if any(has_nonzero(parameter.grad) for parameter in found) else []
 
 
 def _spot_checks(parameters: list[Tensor]) -> list[bytes]:

@@ -94,7 +94,7 @@ def sync_buffers(
         return
     specs = inventory.manifest.specs[inventory.manifest.parameter_count :]
     averaged = [
-        mode in ("mean", "statistics") and _has_mean(buffer) for buffer in inventory.buffers
+        mode in ("mean", "statistics") and _can_average(buffer) for buffer in inventory.buffers
     ]
     entries, first = list(zip(specs, inventory.buffers, averaged)), int(weights.first_rank)
     copy_values(runner, [(spec, buffer, first) for spec, buffer, mean in entries if not mean])
@@ -120,7 +120,7 @@ def _average_doubles(
         buffer.data.copy_(origin + distance)
 
 
-def _has_mean(buffer: Tensor) -> bool:
+def _can_average(buffer: Tensor) -> bool:
     return buffer.layout is torch.strided and (buffer.is_floating_point() or buffer.is_complex())
 
 

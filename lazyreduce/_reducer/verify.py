@@ -22,7 +22,7 @@ from .checksums import SPOT_CHECK, Sample, checksum, differences, require_equal
 from .drift import DriftRound, DriftWatch, compare_in_full
 from .inventory import Inventory
 from .records import DIFFERENT, empty, indices_in, mask_at, mask_of, same, union
-from .table import ReplicaState, put, records_of
+from .table import ReplicaState, put_for_group, records_of
 
 _MOST_TARGETS = 256
 
@@ -113,7 +113,7 @@ class ReplicaVerifier:
         new, edited = mask_of(number is None for number in numbers), []
         for i in indices_in(new):
             replica, now = replicas[i], version(inventory.parameters[i])
-            if not replica or replica.equal_version != (replica.pinned or [now])[0]:
+            if not replica or replica.equal_version != (replica.saved_checksums or [now])[0]:
                 edited.append(i)
         return ReplicaMessage(new, mask_at(edited), 0, readings)
 
@@ -148,8 +148,8 @@ class ReplicaVerifier:
         names = [inventory.manifest.specs[i].name for i in indices]
         with profiled("verify"):
             for i in indices:
-                _, spot, full = replicas[i].pinned or (None, None, None)
-                replicas[i].pinned = None
+                _, spot, full = replicas[i].saved_checksums or (None, None, None)
+                replicas[i].saved_checksums = None
                 if edited >> i & 1:
                     mine.append(full or checksum(inventory.parameters[i]))
                 else:  # Only a write through `.data` can have changed it since the broadcast.
@@ -163,14 +163,14 @@ class ReplicaVerifier:
         return True
 
     @torch.no_grad()
-    def pin(self, inventory: Inventory) -> None:
+    def save_checksums(self, inventory: Inventory) -> None:
         """Has new parameters compared as they are now: by the sync they may differ on purpose."""
         for parameter, replica in zip(inventory.parameters, self._find_or_add(inventory)):
             if replica.number is None:
-                then, _, full = replica.pinned or (None, None, None)
+                then, _, full = replica.saved_checksums or (None, None, None)
                 if (now := version(parameter)) != replica.equal_version and now != then:
                     full = checksum(parameter)
-                replica.pinned = now, checksum(parameter, SPOT_CHECK), full
+                replica.saved_checksums = now, checksum(parameter, SPOT_CHECK), full
 
     # When weights are overwritten
 
@@ -178,7 +178,7 @@ class ReplicaVerifier:
         """Notes that a broadcast has made these parameters equal. Every rank must call this."""
         replicas, self._has_warned_of_shards = self._find_or_add(inventory), False
         for replica, now in zip(replicas, versions(inventory.parameters)):
-            replica.equal_version, replica.pinned = now, None
+            replica.equal_version, replica.saved_checksums = now, None
         if watches := list(filter(None, self._watches.values())):
             # One rank alone may have replaced a parameter, and so not know it for a watched one.
             numbers = {replica.number for replica in replicas}
@@ -278,7 +278,7 @@ class ReplicaVerifier:
         found = zip(self._find(inventory), inventory.manifest.shapes)
         replicas = [replica or ReplicaState(shape) for replica, shape in found]
         for record, replica in zip(records_of(inventory.parameters), replicas):
-            put(record.replicas, self._key, replica)
+            put_for_group(record.replicas, self._key, replica)
         return replicas
 
     def _watch_of(self, inventory: Inventory, fingerprint: int) -> DriftWatch:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch
-from .._reducer.agreement import Agreement, Proposal, agree, checking
+from .._reducer.agreement import Agreement, Proposal, agree, sharing_errors
 from .._reducer.events import Event, Meeting
 from .._reducer.inventory import ids_in, parameters_of
 from .._reducer.manifest import Spec
@@ -41,7 +41,7 @@ class Buffers:
         # The running statistics in the broadcasts since the last step, by the model's number.
         self._statistics: dict[int, list[tuple[Spec, Tensor]]] = {}
         # For each statistic: the buffer, its value at the last step, and the first rank's then.
-        self._set_aside: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        self._prefetched: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
 
     def add(self, model: nn.Module) -> bool:
         """Takes on a model. Returns whether it has buffers that are broadcast before a forward."""
@@ -105,7 +105,7 @@ class Buffers:
         number, is_at_forward = meeting.event.target, meeting.event == mine
         agreement: Agreement[BufferSources] | None = meeting.agreement
         if agreement is None:
-            with checking(state.group, "buffers"):
+            with sharing_errors(state.group, "buffers"):
                 proposal = self.propose(state, number, is_at_forward)
             agreement = agree(state.group, proposal)
         inventory, manifest = agreement.inventory, agreement.inventory.manifest
@@ -119,7 +119,7 @@ class Buffers:
         runner = state.runner(manifest.device_types, self._models.options)
         sync_buffers(runner, inventory, "broadcast", agreement.merged.weights, 1.0)
 
-    def set_statistics_aside(self, state: GroupState, weights: Weights) -> None:
+    def prefetch_statistics(self, state: GroupState, weights: Weights) -> None:
         """Sends the first rank's running statistics ahead. Every rank must call this, at a step.
 
         DDP broadcasts before a validation too. We cannot wait there, since one rank may validate
@@ -127,18 +127,18 @@ class Buffers:
         """
         pending, self._statistics = self._statistics, {}
         alive = self._models.alive()
-        self._set_aside = {n: kept for n, kept in self._set_aside.items() if alive >> n & 1}
+        self._prefetched = {n: kept for n, kept in self._prefetched.items() if alive >> n & 1}
         for number, statistics in pending.items():
             if statistics and weights.ranks:
                 specs, buffers = zip(*statistics)
                 own, sent = [b.clone() for b in buffers], [b.clone() for b in buffers]
                 runner = state.runner(sorted({s.device.type for s in specs}), self._models.options)
                 copy_values(runner, [(s, t, int(weights.first_rank)) for s, t in zip(specs, sent)])
-                self._set_aside[number] = list(zip(buffers, own, sent))
+                self._prefetched[number] = list(zip(buffers, own, sent))
 
-    def take_statistics(self, mask: int) -> None:
+    def apply_prefetched_statistics(self, mask: int) -> None:
         """Gives a model the statistics that were set aside, unless its own have changed since."""
-        for buffer, own, sent in self._set_aside.pop(mask.bit_length() - 1, ()):
+        for buffer, own, sent in self._prefetched.pop(mask.bit_length() - 1, ()):
             if self.due & mask and buffer.shape == own.shape:
                 # Through .data, so that a graph which has saved the buffer stays valid.
                 buffer.data.copy_(torch.where((buffer == own).all(), sent, buffer))
@@ -179,11 +179,11 @@ class ForwardWatcher:
         if (model := self._model()) is None or not self._is_ordinary_call(model):
             return
         if not torch.is_grad_enabled():
-            self._buffers.take_statistics(self._mask)
+            self._buffers.apply_prefetched_statistics(self._mask)
         elif model.training in self._modes:
             self._on_training(model)
         else:
-            self._buffers.take_statistics(self._mask)
+            self._buffers.apply_prefetched_statistics(self._mask)
             self._buffers.note_seen(self._mask)
 
     def _is_ordinary_call(self, model: nn.Module) -> bool:

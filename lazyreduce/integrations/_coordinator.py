@@ -27,7 +27,7 @@ from .._reducer.events import Event, Meeting, different_events, meet
 from .._reducer.gradients import values_of
 from .._reducer.inventory import Scope, collect, parameters_of, scope_of
 from .._reducer.overlap import Overlap, begin_overlap
-from .._reducer.overlap_end import ending
+from .._reducer.overlap_end import ending_overlap
 from .._reducer.plan import Weights, scaling_of
 from .._reducer.records import intersection, union
 from .._reducer.state import GroupState, call, state_of
@@ -154,7 +154,7 @@ class Coordinator:
         """Syncs the models that have gradients, unless they only accumulate."""
         due = self.models.with_gradients() & ~self.models.deferred()
         if due or not self.models.is_deferring:
-            with call("sync", {}, self._options) as state, ending(overlap):
+            with call("sync", {}, self._options) as state, ending_overlap(overlap):
                 self._arrive(state, Event("backward"), due, overlap)
         elif overlap is not None:  # Its models have got no gradient, so it has sent nothing.
             overlap.abandon()
@@ -176,7 +176,7 @@ class Coordinator:
                 books.note_adapter_step(state, parameters_of(optimizer))
         self.models.forget_marks()
         if action == "step":
-            self.models.follow_backward()
+            self.models.follow_writes()
         if scaler is not None:
             # A scaler makes its scale when it sees a loss, and an idle rank may not have had one.
             if (grad := next(self.models.gradients(), None)) is not None:
@@ -223,7 +223,7 @@ class Coordinator:
         if self._watches_forward:
             self._buffers.expect_forward(optimizer)
 
-    def averaging(
+    def averaging_closure(
         self, closure: Callable[[], Any], optimizer: Any, scaler: Any = None
     ) -> Callable[[], Any]:
         """Returns a closure that also syncs, and whose loss is the same on all ranks."""
@@ -335,7 +335,7 @@ class Coordinator:
         elif agreement and details.has_missed_backward:
             self._copy_edits(state, details, has_missed_backward)
         if action == "step" and self._watches_forward:
-            self._buffers.set_statistics_aside(state, details.weights)
+            self._buffers.prefetch_statistics(state, details.weights)
         if not details.has_loss:
             return loss
         scaling = scaling_of(details.weights, self._options, [torch.float64])

@@ -137,7 +137,7 @@ class Models:
         local = ids_in(self.options_for(list(self._living().values())).exclude)
         return bool(local) and any(id(p) in local and p.requires_grad for p in self.parameters())
 
-    def follow_backward(self) -> None:
+    def follow_writes(self) -> None:
         """Hooks the parameters that have been added or replaced since the last step."""
         for _, tracker in self._models:
             tracker.follow_writes()

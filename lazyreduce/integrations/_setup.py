@@ -55,7 +55,7 @@ class ChosenOptions(NamedTuple):
     overlaps: bool
 
 
-def take_choices(keywords: dict[str, Any]) -> ChosenOptions:
+def pop_chosen_options(keywords: dict[str, Any]) -> ChosenOptions:
     """Removes lazyreduce's keywords from a framework's, and returns them checked."""
     given = {name: keywords.pop(name) for name in SyncOptions.__annotations__ if name in keywords}
     overlaps = check_overlap(keywords.pop("overlap", False))

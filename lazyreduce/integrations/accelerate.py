@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ._coordinator import Coordinator
-from ._setup import ChosenOptions, conflict, needing, take_choices
+from ._setup import ChosenOptions, conflict, needing, pop_chosen_options
 
 with needing("accelerate"):
     from accelerate import Accelerator
@@ -30,7 +30,7 @@ class LazyReduceAccelerator(Accelerator):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        choices = take_choices(kwargs)
+        choices = pop_chosen_options(kwargs)
         _refuse_rivals(kwargs)
         super().__init__(*args, **kwargs)
         self._take_over(choices)
@@ -126,7 +126,7 @@ class _SettlingOptimizer(AcceleratedOptimizer):
             return super().step(closure)
         if closure is None:
             coordinator.before("step", self.scaler, optimizer=self.optimizer)
-        result = super().step(closure and coordinator.averaging(closure, self.optimizer))
+        result = super().step(closure and coordinator.averaging_closure(closure, self.optimizer))
         coordinator.after_step(self.optimizer)
         return result
 

@@ -122,7 +122,7 @@ class LazyReduceStrategy(DDPStrategy):
         if kwargs.get("closure") is None:
             self._wait_to("step", optimizer)
         else:
-            kwargs["closure"] = self._coordinator.averaging(kwargs["closure"], optimizer)
+            kwargs["closure"] = self._coordinator.averaging_closure(kwargs["closure"], optimizer)
         result = super().optimizer_step(optimizer, **kwargs)
         self._coordinator.after_step(optimizer)
         return result

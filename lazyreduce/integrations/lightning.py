@@ -181,8 +181,8 @@ class LazyReduceStrategy(DDPStrategy):
             return loss
 
         # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
-        averaging = self._coordinator.averaging(closure, optimizer, scaler)
-        evaluate = averaging if needs_closure(optimizer) else synced_closure
+        averaging_closure = self._coordinator.averaging_closure(closure, optimizer, scaler)
+        evaluate = averaging_closure if needs_closure(optimizer) else synced_closure
         self._is_stepping = self.lightning_module.automatic_optimization
         try:
             result = super().optimizer_step(optimizer, evaluate, model, **kwargs)

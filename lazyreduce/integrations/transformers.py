@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._setup import conflict, needing, take_choices
+from ._setup import conflict, needing, pop_chosen_options
 
 with needing("transformers", "accelerate"):
     import accelerate  # noqa: F401  Transformers would miss it only when a Trainer is made.
@@ -22,7 +22,7 @@ class LazyReduceTrainer(Trainer):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._choices = take_choices(kwargs)
+        self._choices = pop_chosen_options(kwargs)
         super().__init__(*args, **kwargs)
         if getattr(self, "is_distributed_loading_by_transformers", False):
             raise conflict("a model that is sharded as it loads", "Load it whole on each rank.")
