@@ -18,8 +18,8 @@ from .gradients import as_coo
 from .manifest import digest_of
 from .records import DIFFERENT, same
 
-# How many values show that a tensor was overwritten. Reading this many costs less than picking
-# fewer out of them.
+# How many values a spot check reads to see whether a tensor was overwritten. Fewer would be no
+# faster, since picking them out takes time too.
 SPOT_CHECK = 8192
 
 _CHUNK = 1 << 19
@@ -55,9 +55,9 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def sampled(tensor: Tensor, most: int, turn: int = 0) -> list[Tensor]:
-    """Returns views of about `most` values from all over the tensor. Each turn has other rows.
+    """Returns views of about `most` values from all over the tensor. `turn` picks the rows.
 
-    The last row is always among them, since that is where a table grows.
+    The last row is always among them, since that is where an embedding table grows.
     """
     if tensor.numel() <= most:
         return [tensor]
@@ -122,14 +122,14 @@ def require_equal(
         raise MismatchError(compose(headline, table, cure))
 
 
-_MOST_VALUES = 1 << 16  # Of one tensor. Each sample of a larger one has other rows.
+_MOST_VALUES = 1 << 16  # Sampled from one tensor. A larger one gives other rows in each turn.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Sample:
-    """One checksum of parts of some weights, which is made without waiting for their device.
+    """One checksum of parts of some tensors, which is made without waiting for their device.
 
-    Call `take` for each weight, then `send_to_host`, and then `read` until it gives the checksum.
+    Call `take` for each tensor, then `send_to_host`, and then `read` until it gives the checksum.
     """
 
     def __init__(self, turn: int, most_values: int = _MOST_VALUES) -> None:
@@ -166,7 +166,7 @@ class Sample:
         self._taken, self.is_sent = {}, True
 
     def read(self) -> int | None:
-        """Returns a checksum that depends on no order, or None until all parts have arrived."""
+        """Returns the checksum, whatever the order of `take`s; or None until it is on the host."""
         if not self.is_sent or not all(copy.query() for copy in self._copies):
             return None
         from_devices = [value for sums in self._on_host for value in sums.tolist()]
@@ -174,7 +174,7 @@ class Sample:
 
 
 def _checksum(part: Tensor) -> int | Tensor:
-    if part.is_cpu:  # On a small model, even one of torch's operations would show in the step.
+    if part.is_cpu:  # Avoid torch's operations: on a small model, even one slows the step.
         part = part if part.is_contiguous() else part.detach().contiguous()
         return zlib.adler32(to_bytes(part))
     # Integer sums of the bits wrap around, so they come out the same in any order.

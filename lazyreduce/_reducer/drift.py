@@ -1,4 +1,4 @@
-"""The drift watch: which of a target's weights the ranks compare by sample, and when.
+"""The drift watch: which of a target's parameters the ranks compare by sample, and when.
 
 A round begins at every sixth sync, by choosing some tensors. The next optimizer step samples them,
 since that is when they ought to be equal, even under SAM. What no optimizer steps is sampled at a
@@ -23,10 +23,10 @@ from .records import indices_in, intersection, mask_of
 from .unsynced import unknown_parameters
 
 _SYNCS_PER_ROUND = 6
-# How many syncs a round waits for a step: if no optimizer is known, and if one is.
+# How many syncs a round waits for an optimizer's step: before one has been seen, and afterwards.
 _SHORT_WAIT, _LONG_WAIT = 3, 1000
-_ROUNDS_FOR_ALL = 15
-_MOST_TENSORS, _MOST_OTHERS = 72, 8
+_ROUNDS_FOR_ALL = 15  # Each round takes this fraction of the tensors: one in 15.
+_MOST_TENSORS, _MOST_OTHERS = 72, 8  # In a round: of the target's, and of `other_parameters`.
 
 _CAUSES = (
     "Likely causes: a checkpoint or an edit on some ranks only; optimizer state, a learning rate, "
@@ -59,10 +59,10 @@ class DriftRound:
 
     def __init__(self, positions: list[int], began: int, turn: int, awaits_all: bool) -> None:
         self.positions, self.began = positions, began
-        self.awaits_all = awaits_all  # Not just any step will do, but one of each tensor.
+        self.awaits_all = awaits_all  # Wait until each chosen tensor is stepped, not just any.
         self.after_step, self.at_sync = Sample(turn), Sample(turn)
-        self.optimizers: dict[int, weakref.ref[Optimizer]] = {}  # Those that have stepped, in turn.
-        self.number: int | None = None  # The same on all ranks, in whose messages it is the key.
+        self.optimizers: dict[int, weakref.ref[Optimizer]] = {}  # By id, in the order of steps.
+        self.number: int | None = None  # Identifies the round in `Readings`, on all ranks.
         self.differs: tuple[bool, ...] | None = None  # For each sample, once the ranks have agreed.
 
     def read(self) -> tuple[int, int] | None:
@@ -71,7 +71,7 @@ class DriftRound:
         return None if after_step is None or at_sync is None else (after_step, at_sync)
 
     def other_parameters(self) -> dict[str, Tensor]:
-        """Names the parameters that share an optimizer with watched ones, but had no call."""
+        """Names the parameters that share an optimizer with watched ones, but were never synced."""
         found = {}
         for optimizer in filter(None, [known() for known in self.optimizers.values()]):
             for position, parameter in unknown_parameters(parameters_of(optimizer)):
@@ -81,7 +81,7 @@ class DriftRound:
 
 
 class DriftWatch:
-    """One target's rounds. What decides a collective changes only after an agreement."""
+    """Schedules one target's rounds. What decides a collective changes only after an agreement."""
 
     def __init__(self) -> None:
         self.round: DriftRound | None = None
@@ -89,7 +89,7 @@ class DriftWatch:
         # The last sync at which each parameter was equal, by replica number, in manifest order.
         self._equal_at: dict[int | None, int] = {}
         self._syncs = self._rounds = self._next_round_at = 0
-        self._turn = 0  # Chooses the rows of large tensors. It grows once all have had a round.
+        self._turn = 0  # Picks the rows to sample. It grows once every tensor has had a round.
         self._syncs_to_wait, self._samples_after_steps, self._has_warned = _SHORT_WAIT, True, False
 
     def covers_any(self, numbers: set[int | None]) -> bool:
@@ -112,7 +112,7 @@ class DriftWatch:
         self._has_warned, self._equal_at = False, dict.fromkeys(self._equal_at, self._syncs)
 
     def stepped(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """Samples the weights. An outer optimizer, such as ZeRO, overrules its inner one."""
+        """Samples after a step. If steps nest, as in ZeRO, the outer one's samples are kept."""
         round_, weights = self.round, dict(zip(keys_of(parameters), parameters))
         if round_ is None or weights.keys().isdisjoint(self._keys):
             return
@@ -194,7 +194,7 @@ class DriftWatch:
             return compose(headline + "has seen.", table, _NEVER_SYNCED)
         differing, _ = compare_in_full(group, inventory, round_.positions)
         if not differing:
-            # If they differed after the step, the program makes them equal only later.
+            # Equal now. If they differed after the step, sample at syncs from now on.
             self._samples_after_steps &= not round_.differs[0]
             self._equal_at.update({numbers[i]: self._syncs for i in round_.positions})
             return None

@@ -15,10 +15,10 @@ _results: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
 
 
 class EarlyTransfers:
-    """A group has one of these at a time, for the target that is expected to sync next.
+    """One step's early all-reduces. A group has one, for the target that it expects to sync next.
 
-    Ranks get through it at their own pace. Every agreement says how far each has got, and those
-    that lag send zeros before any other transfer starts.
+    Each rank starts the buckets at its own pace. Every agreement says how many have been started,
+    and ranks that lag send zeros for the rest before any other transfer starts.
     """
 
     started_in_process: ClassVar[int] = 0  # How many buckets have ever started, in all groups.
@@ -70,7 +70,7 @@ class EarlyTransfers:
         return all(work.has_finished() for works in self._works for work in works)
 
     def convert_finished(self, after: float) -> None:
-        """Converts the buckets that have arrived to their gradients' dtype, to free the wire's."""
+        """Converts finished buckets to their gradients' dtype, to free the copy that was sent."""
         for index in range(self._converted, self.started):
             if self._flats[index].dtype is not self.buckets[index].dtype:
                 if not all(work.has_finished() for work in self._works[index]):

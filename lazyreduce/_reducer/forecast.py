@@ -29,15 +29,15 @@ class _Sizes(NamedTuple):
     """The default sizes of early transfers, on one kind of device."""
 
     bucket_bytes: int
-    # The size of the first bucket, since nothing travels before that is full. As much again is
-    # left to the sync at the end: backward is over by then, so the step waits for all of it.
+    # The size of the first bucket, kept small since nothing travels before it is full. Up to this
+    # much of the last gradients is left to the sync: backward is over by then, so it hides nothing.
     edge_bytes: int
-    slice_bytes: int  # Gloo needs several transfers in flight to keep a link busy.
+    slice_bytes: int  # The size of one all-reduce. Gloo needs several in flight to fill a link.
 
 
 _ON_CPU = _Sizes(4 << 20, 192 << 10, 2 << 20)
 _ON_ACCELERATOR = _Sizes(25 << 20, 1 << 20, 100 << 20)
-_IN_PLACE_BUCKETS = 2  # A tensor larger than this many buckets is reduced where it lies.
+_IN_PLACE_BUCKETS = 2  # A tensor larger than this many buckets is reduced in place, with no copy.
 # Sending a gradient early takes the host about 5 µs more than syncing it. If it takes more than
 # this many gradients to fill a bucket, a fast link carries each in less time than that.
 _MOST_PER_BUCKET = 1024
@@ -85,7 +85,7 @@ class EarlyBucket:
 
     @cached_property
     def placeholders(self) -> list[Tensor]:
-        """NaNs without memory, which lie in `.grad` while it travels, and show any edit."""
+        """Views of a single NaN, which stand in `.grad` while it travels, and reveal any edit."""
         nan = torch.full((), torch.nan, dtype=self.dtype, device=self.device)
         return [nan.expand(template.shape).data for template in self.templates]
 
@@ -105,7 +105,7 @@ def _sizes_for(manifest: Manifest, bucket_mb: float | None) -> tuple[_Sizes, flo
 
 
 def is_too_small_to_overlap(manifest: Manifest, bucket_mb: float | None) -> bool:
-    """Whether a target is too small for a plan to send any of it early, or its tensors are."""
+    """Whether the target's gradients are too small, in total or on average, to be sent early."""
     sizes, capacity, edge = _sizes_for(manifest, bucket_mb)
     least_mean = min(capacity, sizes.bucket_bytes) / _MOST_PER_BUCKET
     return manifest.gradient_bytes <= max(edge, least_mean * manifest.parameter_count)
@@ -172,7 +172,7 @@ def cues_for(buckets: list[EarlyBucket], writes: list[int]) -> list[Cue | None]:
     found = []
     for bucket in buckets:
         last = max(last_write.get(i, len(writes)) for i in bucket.positions)
-        # Autograd holds on to a gradient's memory until it has moved on to the next.
+        # An in-place bucket waits for one more write: until then autograd still uses its memory.
         found.append(cues[min(last + bucket.may_stay_in_place, len(writes))])
     return found
 
@@ -186,7 +186,7 @@ class Forecast:
     """
 
     manifest: Manifest
-    number: int = 0  # The same on all ranks, once they have synced it together.
+    number: int = 0  # An id that all ranks share. It is 0 until the target's first sync.
     successor: "Forecast | None" = None  # The target that was synced after it the last time.
     is_observing: bool = True
     is_off: bool = False  # Nothing can be sent early, for a reason that will last.

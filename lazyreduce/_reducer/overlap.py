@@ -41,7 +41,7 @@ from .table import dead_ref
 
 _DO_IT_AFTER_BACKWARD = "Do that after backward, and outside lazyreduce.overlap."
 
-# The overlaps whose hooks are in place, of all groups, since they may share a parameter.
+# The overlaps whose hooks are in place. All groups share this set, as they may share a parameter.
 _running: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
 
 
@@ -62,10 +62,10 @@ class Overlap:
         scaling: Scaling | None = None,
         skips_means: bool = False,
     ) -> None:
-        """Hooks the parameters, if the forecast has buckets for them or has yet to learn.
+        """Hooks the parameters, if the forecast has buckets for them or is still observing.
 
-        Without a `scaling`, the ranks are expected to have the weights of the last sync. A
-        gradient that holds an earlier sum is left to the sync. With `skips_means`, so is one that
+        Without a `scaling`, the ranks are expected to pass the same `weight` as in the last sync. A
+        gradient that holds an earlier sum is not sent early; with `skips_means`, nor is one that
         holds an earlier mean.
         """
         self._skips_means = skips_means
@@ -74,19 +74,19 @@ class Overlap:
         self.scaling = scaling or forecast.scaling
         self.transfers: EarlyTransfers | None = None  # Set if this overlap sends early.
         self.is_observing, self._is_closed = forecast.is_observing, False
-        self.writes: list[int] = []  # The hooked parameters, each time that backward wrote one.
+        self.writes: list[int] = []  # The position of each hooked write of backward's, in order.
         self.taken = 0  # The mask of the gradients that have left `.grad` for a bucket.
         self.left_to_sync: set[int] = set()  # Not to be sent early, in this step or the next.
         self.has_deviated = False  # Backward has not gone as forecast.
         self.has_met_collective = False
         self._edited: set[int] = set()  # The program has changed these after they were taken.
         self._snapshots: dict[int, Snapshot | None] = {}  # Each gradient as backward left it.
-        # The zeros that lie in the place of another rank's shard. Set before the first bucket.
+        # A sharded optimizer's placeholder zeros, which are not sent. Set before the first bucket.
         self._shard_zeros: dict[int, Snapshot | None] | None = None
         self._originals: dict[int, weakref.ref[Tensor]] = {}  # Each `.grad` before backward.
         self._write_counts: Counter[int] = Counter()
         self._streams: set[Any] = set()  # Those on which backward has written gradients.
-        self._collectives: int | None = None  # How many had begun by the first gradient.
+        self._collectives: int | None = None  # `_count_collectives()` at the first gradient.
         self._hooked: dict[int, int] = {}  # The position of each hooked parameter, by its id.
         self._hook_removers: list[Callable[[], None]] = []
         self.is_over, transfers = False, state.group.early
@@ -100,7 +100,7 @@ class Overlap:
     def _watch_backward(self) -> None:
         inventory, forecast = self.inventory, self.forecast
         parameters, accelerator = inventory.parameters, forecast.manifest.accelerator
-        # One device has one thread of autograd's, so buckets never race with each other's writes.
+        # Only one device is watched. Autograd has one thread for it, so our hooks never race.
         self._device = accelerator or torch.device("cpu")
         self._has_streams = current_stream(accelerator) is not None
         self._is_on_nccl = self._state.group.uses_nccl_for(self._device)
@@ -130,12 +130,12 @@ class Overlap:
         self._hook_removers.append(_torch.hook_briefly(leaves, self._write_hook, after=True))
 
     def _note_earlier_gradients(self) -> None:
-        """Finds the gradients that the program may hold, or whose memory it may hold."""
+        """Notes the gradients from before backward, to which the program may hold references."""
         grads = {i: g for i, p in enumerate(self.inventory.parameters) if (g := p.grad) is not None}
         uses = Counter(map(id, grads.values()))
         for i, grad in grads.items():
             if type(grad) is Tensor and grad.layout is torch.strided:
-                # The program zeroes a flat buffer of its own, so its views must stay in `.grad`.
+                # The program may zero a flat buffer of its own, so its views must stay in `.grad`.
                 if uses[id(grad)] > 1 or not (is_early_result(grad) or _torch.has_own_memory(grad)):
                     self.left_to_sync.add(i)
                 self._originals[i] = weakref.ref(grad)
@@ -155,7 +155,7 @@ class Overlap:
             self._streams.add(torch.accelerator.current_stream(self._device))
         if self._collectives is None:
             self._collectives = self._count_collectives()
-        del grad  # Packing frees it.
+        del grad  # Drop our reference, so that packing can free the gradient.
         while self._next_bucket_is_due() and not self._notice_collective():
             self._start_next_bucket()
 
@@ -205,19 +205,19 @@ class Overlap:
     def _before_first_bucket(self) -> None:
         """Asks the table which gradients must stay in `.grad`, and forbids optimizer steps."""
         state, inventory = self._state, self.inventory
-        # A sum tolerates no earlier result, so asking as for a sum finds the means too.
+        # With a divisor, the survey reports every earlier result, and so the means too.
         options = replace(self._options, divisor=1.0) if self._skips_means else self._options
         past, zeros, _ = books.survey_gradients(state, inventory, options, SyncCause.BACKWARD, 0)
         # The sync must find these in `.grad`, to refuse them or to pass over them.
         self.left_to_sync.update(indices_in(past.counted_twice | past.stale_shards | past.synced))
-        if not options.weight:  # Only `.grad` can then tell the sync that these are not None.
+        if not options.weight:  # Once taken, they would not count in `sent`, and would end as None.
             self.left_to_sync.update(indices_in(past.zeroed_shards))
         parameters = inventory.parameters
         self._shard_zeros = {i: snapshot_of(parameters[i].grad) for i in indices_in(zeros)}
         self._hook_removers.append(register_optimizer_step_pre_hook(_refuse_step).remove)
 
     def _take(self, bucket: EarlyBucket) -> tuple[list[int], list[Tensor]]:
-        """Takes the gradients that fit out of `.grad`. Returns their indices in the bucket too."""
+        """Replaces a bucket's sendable gradients by placeholders. Returns (indices, gradients)."""
         leaves = list(map(self.inventory.parameters.__getitem__, bucket.positions))
         grads: list[Any] = _torch.gradients_of(leaves)
         members, placeholders, taken = (
@@ -337,7 +337,7 @@ class Overlap:
         return self.taken if self._options.weight else 0
 
     def observed(self) -> tuple[int, int]:
-        """Returns two masks: of the gradients that could have been sent early, and of all."""
+        """Returns two masks: the gradients that could have been sent early, and all that exist."""
         if not self._options.weight:  # This rank sends zeros, so it rules no gradient out.
             return -1, -1
         parameters, manifest = self.inventory.parameters, self.forecast.manifest
@@ -350,7 +350,7 @@ class Overlap:
         return mask_at(fit), present
 
     def held_originals(self) -> dict[int, Tensor]:
-        """Returns the taken gradients that are older than this backward, and that still exist."""
+        """Returns the taken gradients from before this backward that the program still holds."""
         originals = ((i, known()) for i, known in self._originals.items() if self.taken >> i & 1)
         return {i: grad for i, grad in originals if grad is not None}
 
@@ -418,13 +418,13 @@ def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def begin_overlap(scope: Scope, options: Options, skips_means: bool = False) -> Overlap | None:
-    """Begins an overlap with the weights of the target's last sync. It does not communicate."""
+    """Begins an overlap that expects each rank's last `weight` again. It does not communicate."""
     state = state_of(options.group)
     if options.comm_hook or not state.group.is_usable:
         return None
     try:
         inventory = collect(state.manifests, scope, options)
-    except Exception:  # The sync will meet it again, and tell all ranks.
+    except Exception:  # The sync will hit the same error, and tell all ranks.
         return None
     return Overlap(state, inventory, options, None, skips_means)
 

@@ -40,8 +40,8 @@ class OverlapMessage(NamedTuple):
     """What a rank says of overlap in a sync's agreement. The masks are of the overlap's target."""
 
     # The early transfers of this step.
-    sent: Annotated[int, union] = 0
-    # What they were scaled by: before the sum, for a rank of weight 1; and after it.
+    sent: Annotated[int, union] = 0  # The gradients that went early.
+    # The two factors of their `Scaling`: `before(1.0)` and `after`.
     factors: Annotated[Any, _first_given] = ()
     # Where the overlap's parameters are among the sync's. It is empty if they are the same.
     places: Annotated[Any, _first_given] = ()
@@ -49,7 +49,7 @@ class OverlapMessage(NamedTuple):
     # The transfers belong to another overlap, whose own sync is yet to come.
     awaits_other_sync: Annotated[bool, any] = False
     # What the forecast learns from.
-    lacks_overlap: Annotated[bool, any] = True
+    lacks_overlap: Annotated[bool, any] = True  # A rank came to this sync without an overlap.
     target: Annotated[Any, same_unless_empty] = ()  # Identifies the overlap's forecast.
     order: Annotated[Any, _first_given] = ()  # The gradients, in the order of their last writes.
     written: Annotated[int, intersection] = 0  # This and `present` are as in `Forecast`.
@@ -140,7 +140,7 @@ def add_early_results(
     if not merged.sent:
         return 0
     transfers, (before, after) = state.group.early, merged.factors
-    # The ranks' weights may not be the expected ones, as when a rank has joined.
+    # The ranks' `weight`s may not be the expected ones, as when a rank has run out of data in join.
     correction = scaling.before(1.0) * scaling.after / (before * after)
     _write_results(transfers, inventory, merged.sent, merged.places, after, correction, overlap)
     return sum(bucket.numel * bucket.wire_dtype.itemsize for bucket in transfers.buckets)
@@ -155,7 +155,7 @@ def _write_results(
     correction: float,
     overlap: Overlap | None,
 ) -> None:
-    """Adds the early sums of the mask `sent` to `.grad`. `places` is as `_places` gives it."""
+    """Adds the early sums of the mask `sent` to `.grad`. For `places`, see `_places`."""
     parameters, manifest = inventory.parameters, inventory.manifest
     place_of = {i: places[i] if places else i for i in indices_in(sent)}
     originals = overlap.held_originals() if overlap else {}
@@ -169,7 +169,7 @@ def _write_results(
             parameter, late = parameters[place], parameters[place].grad
             if late is not None:
                 result = result.add_(late) if late.dtype is result.dtype else result + late
-            # The program may hold the tensor that it has in `.grad`, and zero it through that.
+            # Reuse the earlier `.grad` tensor, since the program may hold it and zero it later.
             if (held := originals.get(i, late)) is not None and _can_hold(held, parameter, result):
                 result = held.copy_(result)
             elif has_changed and not is_writable(parameter, result, manifest.grad_dtypes[place]):
@@ -198,7 +198,7 @@ def plan_next_step(
     if merged.target is DIFFERENT and overlap is not None:
         state.forecasts.forget(overlap.forecast)
     if merged.target is DIFFERENT or (merged.target and merged.lacks_overlap):
-        expected = None  # A rank without a backward would send its zeros only at the very end.
+        expected = None  # Nothing is gained while some rank sends its zeros only at the end.
     elif overlap is not None:
         _learn(state, overlap, merged, options, scaling)
         expected = state.forecasts.synced(overlap.forecast)
@@ -211,7 +211,7 @@ def plan_next_step(
 def _learn(
     state: GroupState, overlap: Overlap, merged: OverlapMessage, options: Options, scaling: Scaling
 ) -> None:
-    """Updates the overlap's forecast. Its buckets get what all ranks wrote in two steps running."""
+    """Updates the forecast. It plans buckets for what all ranks wrote in the last two steps."""
     forecast = overlap.forecast
     if merged.has_met_collective and not forecast.is_off:
         logger.warning(_BESIDE_COLLECTIVE)
@@ -250,7 +250,7 @@ def _open_communicator(state: GroupState, forecast: Forecast, options: Options) 
 
 
 def ending_overlap(overlap: Overlap | None) -> contextlib.AbstractContextManager[None]:
-    """Goes around the sync that ends an overlap. If it raises, what was sent comes back reduced."""
+    """Wraps the sync that ends an overlap. If it raises, the early sums are put into `.grad`."""
     return contextlib.nullcontext() if overlap is None else _ending_overlap(overlap)
 
 

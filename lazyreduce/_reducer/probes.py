@@ -1,8 +1,8 @@
 """Two findings of the summary: gradients that are equal on all ranks, and buffers that differ.
 
-A probe samples its tensors at some syncs in a row, and a later agreement carries each sync's
-checksums. As a rule the first ones clear the program, and the probe then rests for longer than the
-run has lasted. No collective depends on a probe, so it cannot make a rank hang.
+In one *attempt*, a probe samples its tensors at some syncs in a row, and a later agreement carries
+each sync's checksums. Usually the first ones show that all is well, and the probe then pauses for
+longer than the run has lasted. No collective depends on a probe, so it cannot make a rank hang.
 """
 
 import math
@@ -52,7 +52,7 @@ class Probe:
         return None if None in checksums else (sync, *checksums)
 
     def end_attempt(self, sync: float) -> None:
-        """Ends this attempt. With an infinite `sync`, there is no other."""
+        """Ends this attempt, and schedules the next. With an infinite `sync`, there is no next."""
         self._due, self.taken, self._results = 2 * sync + _LEAST_PAUSE, 0, []
         self.unread.clear()
 
@@ -83,7 +83,7 @@ class GradientProbe(Probe):
         if sync < self._due:
             return False
         self._receive(merged)
-        # What an overlap has left here may be equal by nature, so it cannot begin an attempt.
+        # Begin no attempt if overlap has sent some gradients: the rest may be rightly equal.
         is_complete = self.taken or reduced == held.anywhere
         if merged and DIFFERENT in merged:
             self.end_attempt(sync)
@@ -108,7 +108,7 @@ _sampling: "weakref.WeakSet[BufferProbe]" = weakref.WeakSet()
 
 
 def note_user_synced(tensors: Iterable[Any]) -> None:
-    """Notes that the program syncs these itself. At the next sync they may differ all the same."""
+    """Notes that the program syncs these tensors itself, so that no probe reports them."""
     if _sampling:
         ids = set(map(id, tensors))
         for probe in _sampling:
@@ -116,7 +116,7 @@ def note_user_synced(tensors: Iterable[Any]) -> None:
 
 
 class BufferProbe(Probe):
-    """Compares the buffers that no sync moves: all as one at first, and then each by itself."""
+    """Compares the buffers that no sync moves: by one checksum at first, and then one for each."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -153,7 +153,7 @@ class BufferProbe(Probe):
             return
         self.ids = {name: id(buffer) for name, buffer in buffers.items()}
         _sampling.add(self)
-        # Only fractions count, so that counters look equal. Adding 0 drops the sign of a zero.
+        # Hash only the fractional parts, to ignore counters. Adding 0 drops the sign of a zero.
         lists = [[v.frac() + 0.0 for v in sampled(b, _SOME_VALUES)] for b in buffers.values()]
         # A single checksum keeps the message short, until it has shown that something differs.
         self._take(sync, lists if self.taken else [list(chain(*lists))], _ALL_VALUES)
@@ -177,7 +177,7 @@ def _unsynced_buffers(inventory: Inventory, options: Options) -> dict[str, Tenso
             is_excluded = not local.isdisjoint(map(id, module.parameters(recurse=False)))
             for name, buffer in module.named_buffers(recurse=False):
                 is_statistic = options.buffers is None and name in ("running_mean", "running_var")
-                # Spectral norm's vectors follow from the weights, however each rank began them.
+                # Spectral norm's vectors converge to the same values from any start.
                 is_harmless = is_statistic or name in ("_u", "_v", "weight_u", "weight_v")
                 is_own = is_excluded or id(module) in norms
                 if is_harmless or is_own or not _torch.is_persistent(module, name):

@@ -117,7 +117,7 @@ def summary(target: Target) -> Summary:
                 shares[name] = usage.used / usage.syncs
     never_trained = tuple(name for name, share in shares.items() if not share)
     findings = tuple(dict.fromkeys(text for history in histories for text in history.findings))
-    # Each pace covers all of this rank's time, so the shares of several do not add up.
+    # Each timing covers all of this rank's time, so the shares of several do not add up.
     timings = [history.timing for history in histories if history.timing.seconds]
     slowest = max(filter(None, [timing.slowest() for timing in timings]), default=(0, None))[1]
     in_calls = max([1 - timing.worked / timing.seconds for timing in timings], default=0.0)
@@ -132,11 +132,11 @@ def summary(target: Target) -> Summary:
 
 @dataclass(slots=True)
 class Usage:
-    """What a parameter's record holds for the summary."""
+    """How often one parameter has had a gradient. Its `ParameterRecord` holds this."""
 
     used: int = 0  # The syncs in which some rank had a gradient for it.
     unused: int = 0  # The other syncs.
-    missed: int = 0  # Those of the others in which it was trainable, and the model had gradients.
+    missed: int = 0  # The unused ones in which it was trainable, and the model had gradients.
     histories: dict[GroupRef, "History"] = field(default_factory=dict)
 
     @property
@@ -145,7 +145,7 @@ class Usage:
 
 
 class SyncUsage(NamedTuple):
-    """What a sync has found of an inventory's parameters. The ints are masks of these."""
+    """Which of an inventory's parameters one sync has found used. The ints are masks of these."""
 
     inventory: Inventory
     pending: int  # Not synced by an earlier call.
@@ -153,7 +153,7 @@ class SyncUsage(NamedTuple):
     unused: int  # Trainable, and without one on any rank.
 
 
-# By module or optimizer, and name. A parameter carries on the counts of the one that it replaces.
+# By module or optimizer, and name. A new parameter inherits the counts of the one that it replaces.
 _predecessors: "weakref.WeakKeyDictionary[Any, dict[str, Usage]]" = weakref.WeakKeyDictionary()
 
 
@@ -181,9 +181,9 @@ def _start_counting(group: Group, inventories: list[Inventory]) -> "History":
 def _count_absent(
     inventory: Inventory, usages: list[Usage], absent: int, missed: int
 ) -> Sequence[str]:
-    """Counts a sync for two masks of parameters. Names those that have never had a gradient.
+    """Counts a sync as `unused` for the mask `absent`, and as `missed` for the mask `missed`.
 
-    Each is named once, when it has been missed for long enough.
+    Returns the names of the parameters that have now been missed long enough, and were never used.
     """
     for i in indices_in(absent):
         usages[i].unused += 1
@@ -231,7 +231,7 @@ class Timing:
     def __init__(self) -> None:
         self._began, self._worked_before = perf_counter(), stopwatch.worked
         self.seconds = self.worked = self.waited = 0.0
-        self.was_very_late = False  # Whether some rank was, in the last step.
+        self.was_very_late = False  # Whether some rank was very late in the last step.
         self.has_long_steps_until = 0  # Up to this sync, each step is timed by itself.
         self._timed_at, self._steps = 1, 0
         self._late, self._very_late = Counter[int](), Counter[int]()
@@ -241,19 +241,23 @@ class Timing:
         return stopwatch.worked - self._worked_before - self.worked
 
     def note(self, sync: int, longest: float) -> int:
-        """Takes the most `recent_work` of any rank, and returns how many steps that covers."""
+        """Takes the longest `recent_work` of any rank, and returns how many steps that covers."""
         own, self.seconds = self.recent_work(), perf_counter() - self._began
         self.worked += own
         self.waited += longest - own
         steps, self._timed_at = sync - self._timed_at, sync
         if longest > steps * _SHORT_STEP_SECONDS:
-            self.has_long_steps_until = sync + 2  # One short step is not yet a change.
+            self.has_long_steps_until = sync + 2  # Allow for a single short step.
         return steps
 
     def compare(self, steps: int, rank: int, longest: float, usual: float, is_sure: bool) -> bool:
-        """Notes that `rank` has worked longest. Returns whether it has held up most of a window."""
+        """Notes that `rank` has worked longest. Returns True once it is to be reported as slow.
+
+        `usual` is the others' mean. Without `is_sure`, this step does not count towards that
+        report.
+        """
         self._steps += steps
-        delay = longest - usual if steps == 1 else 0.0  # A sum may hide one long pause.
+        delay = longest - usual if steps == 1 else 0.0  # Over several steps, it may be one pause.
         self.was_very_late = delay > max(_VERY_LATE_SECONDS, _VERY_LATE_SHARE * longest)
         if delay > max(_LATE_SECONDS, _LATE_SHARE * longest):
             self._late[rank] += 1
@@ -290,9 +294,9 @@ class History:
                 logger.warning(text)
 
 
-# The recent seconds of work, and the rank, of the one that has worked longest. Then the seconds
-# of all ranks, whether no device had work left, and the readings of the gradients and the buffers.
-# It is no record because on a small model, even an empty one would show in the step.
+# The fields: the longest recent work of any rank, in seconds; that rank; the sum over all ranks;
+# whether all devices were idle; and the readings of the gradient probe and of the buffer probe.
+# It is a plain tuple or None, since even an empty record (records.py) would slow a small model.
 SummaryMessage = tuple[float, int, float, bool, Reading, Reading] | None
 
 
@@ -309,7 +313,7 @@ def propose(group: Group, inventory: Inventory) -> tuple[History | None, Summary
 
 def _message(group: Group, history: History, device: torch.device | None) -> SummaryMessage:
     gradients, buffers, timing = history.gradients, history.buffers, history.timing
-    # While a device has work left, its host loses nothing by waiting, as for a rank that logs.
+    # While a device is still busy, its host loses nothing by waiting for a late rank.
     is_idle = device is None
     if device is not None and timing.was_very_late:
         is_idle = torch.accelerator.current_stream(device).query()
@@ -375,7 +379,7 @@ def compare_ranks(
 ) -> None:
     """Compares times, gradients and buffers. The `grads` must still be this rank's own."""
     now, timing = history.syncs, history.timing
-    # Beside an idle rank, any other looks slow, and has buffers that are further on.
+    # Beside a rank with `weight=0`, any other would look slow, and have different buffers.
     are_comparable = active_ranks == group.size > 1
     gradients = buffers = None
     if merged:

@@ -34,11 +34,11 @@ _IN_BACKWARD = (
 
 
 class _BeforeStep(NamedTuple):
-    """What was noted before the step of an optimizer that may not move the weights in each."""
+    """The state before a step that may leave the parameters unchanged, as one that accumulates."""
 
-    versions: list[int]  # The parameters'.
-    unsynced: list[Tensor]
-    spot_checks: list[bytes]
+    versions: list[int]  # Of all the optimizer's parameters.
+    unsynced: list[Tensor]  # The parameters with an unsynced gradient.
+    spot_checks: list[bytes]  # Checksums of the first few of those.
 
 
 @dataclass(slots=True)
@@ -54,7 +54,7 @@ _steps: "weakref.WeakKeyDictionary[Optimizer, _StepHistory]" = weakref.WeakKeyDi
 
 
 def unknown_parameters(parameters: list[Tensor]) -> list[tuple[int, Tensor]]:
-    """Returns the trainable parameters that no call of ours was given, each after its position."""
+    """Returns (position, parameter) for each trainable one that no sync or broadcast was given."""
     return [
         (position, parameter)
         for position, (parameter, record) in enumerate(zip(parameters, records_of(parameters)))
@@ -108,9 +108,9 @@ def after_step(optimizer: Optimizer, parameters: list[Tensor]) -> None:
 
 
 def _steps_of(optimizer: Optimizer, records: list[ParameterRecord]) -> _StepHistory | None:
-    """Returns None for an optimizer none of whose parameters any call of ours was given.
+    """Returns an optimizer's history, or None if lazyreduce was given none of its parameters.
 
-    A new optimizer goes on from the time by which other optimizers had stepped all its parameters.
+    A new history begins at the oldest of the parameters' last steps, by whatever optimizer.
     """
     if (steps := _steps.get(optimizer)) is None and any(record.call for record in records):
         steps = _steps[optimizer] = _StepHistory(min(record.stepped_at for record in records))
@@ -118,7 +118,7 @@ def _steps_of(optimizer: Optimizer, records: list[ParameterRecord]) -> _StepHist
 
 
 def _awaits_sync(record: ParameterRecord, steps: _StepHistory) -> bool:
-    """Whether the parameter is a checked replica that has had no sync since the last step."""
+    """Whether the parameter is a replica under `verify`, with no sync since the last step."""
     if record.synced_at > steps.last_step_at or (call := record.call) is None or not call.verify:
         return False
     return (group := call.group()) is not None and group.is_in_use
@@ -149,13 +149,16 @@ def _spot_checks(parameters: list[Tensor]) -> list[bytes]:
 
 
 def _has_moved(parameters: list[Tensor], before: _BeforeStep) -> bool:
-    """A write through `.data` or by a fused kernel moves no version, so some values count too."""
+    """Whether the step has written to a parameter.
+
+    A write through `.data` or by a fused kernel moves no version, so some values are compared too.
+    """
     is_written = _torch.versions(parameters) != before.versions
     return is_written or _spot_checks(before.unsynced) != before.spot_checks
 
 
 def _report(optimizer: Optimizer, unsynced: list[Tensor], steps: _StepHistory) -> None:
-    # A program may use `broadcast` beside torch's own DDP.
+    # A program may use `broadcast` beside torch's own DDP, which syncs its parameters itself.
     for record in records_of(parameters_in(_torch.torchs_wrappers())):
         record.call = EXCLUDED
     found = zip(keys_of(unsynced), records_of(unsynced))

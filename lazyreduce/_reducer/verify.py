@@ -1,8 +1,8 @@
-"""The comparison of replicas: whether a group's ranks hold the same weights.
+"""The comparison of replicas: whether a group's ranks hold the same parameter values.
 
 A parameter is compared in full when it is new to the group, and by sample afterwards (drift.py says
-when). A sharded step overwrites the weights with their owners', which would hide how they differed.
-So before one, the ranks also compare in full what was written since the last, and one more sample.
+when). A sharded step overwrites each parameter with its owner's copy, which would hide any drift.
+So before one, the ranks compare in full the parameters written since the last, and sample one more.
 """
 
 import itertools
@@ -60,11 +60,11 @@ def same_once_read(checksums: Sequence[int | None]) -> Any:
 
 
 class ReplicaMessage(NamedTuple):
-    """What a rank says of its weights in a sync. The masks are of the manifest's parameters."""
+    """What a rank says of its parameters in a sync. The masks are of the manifest's parameters."""
 
-    new: Annotated[int, union] = 0  # The mask of those that the ranks have yet to compare.
-    edited: Annotated[int, union] = 0  # The mask of the new ones not as a broadcast left them.
-    fingerprint: Annotated[int, same] = 0  # Tells targets of one shape apart, if none is new.
+    new: Annotated[int, union] = 0  # The parameters that the ranks have yet to compare.
+    edited: Annotated[int, union] = 0  # The new ones that were never broadcast, or written since.
+    fingerprint: Annotated[int, same] = 0  # Tells same-shaped targets apart. 0 if any is `new`.
     readings: Annotated[Readings | None, _common_readings] = None
 
 
@@ -73,7 +73,7 @@ _NOTHING_TO_VERIFY = empty(ReplicaMessage)
 
 @dataclass(slots=True)
 class _SpotCheck:
-    """A sample of one weight, taken before a sharded step."""
+    """A sample of one parameter, taken before a sharded step."""
 
     name: str
     sample: Sample
@@ -84,18 +84,18 @@ class _SpotCheck:
 
 
 class ReplicaVerifier:
-    """Compares one group's replicas. What it knows of each parameter is in the table."""
+    """Compares one group's replicas. Each parameter's `ReplicaState` is kept in the table."""
 
     def __init__(self, group: Group) -> None:
         self._group, self._key = group, weakref.ref(group)
-        self._numbers = itertools.count()  # For replicas and samples. All ranks count alike.
+        self._numbers = itertools.count()  # Ids for parameters and samples, alike on all ranks.
         # By the fingerprint of a target's parameters, the least recently synced first. None stands
         # for a target that has changed, and has passed its watch on.
         self._watches: dict[int, DriftWatch | None] = {}
         self._unread: dict[int, DriftRound | _SpotCheck] = {}  # Samples for a later agreement.
         self._spot_check: _SpotCheck | None = None  # For the agreement of this sharded step.
         self._sharded_steps, self._has_warned_of_shards = 0, False
-        self.warnings: list[str] = []  # For the end of the call, since a filter may raise them.
+        self.warnings: list[str] = []  # Issued as the call ends: a filter may make them errors.
 
     # In every sync
 
@@ -154,7 +154,7 @@ class ReplicaVerifier:
                     mine.append(full or checksum(inventory.parameters[i]))
                 else:  # Only a write through `.data` can have changed it since the broadcast.
                     mine.append(spot or checksum(inventory.parameters[i], SPOT_CHECK))
-            # What differed when it was pinned may have been made equal since.
+            # A saved checksum may be out of date, so confirm a difference on the present values.
             if differing := differences(self._group, names, mine)[0]:
                 now = [checksum(inventory.parameters[indices[at]]) for at in differing]
                 require_equal(self._group, [names[at] for at in differing], now, cure)
@@ -164,7 +164,7 @@ class ReplicaVerifier:
 
     @torch.no_grad()
     def save_checksums(self, inventory: Inventory) -> None:
-        """Has new parameters compared as they are now: by the sync they may differ on purpose."""
+        """Hashes new parameters now for their first sync, by when SAM may have moved them apart."""
         for parameter, replica in zip(inventory.parameters, self._find_or_add(inventory)):
             if replica.number is None:
                 then, _, full = replica.saved_checksums or (None, None, None)
@@ -172,7 +172,7 @@ class ReplicaVerifier:
                     full = checksum(parameter)
                 replica.saved_checksums = now, checksum(parameter, SPOT_CHECK), full
 
-    # When weights are overwritten
+    # When a broadcast or a sharded step overwrites parameters
 
     def note_broadcast(self, inventory: Inventory) -> None:
         """Notes that a broadcast has made these parameters equal. Every rank must call this."""
@@ -180,7 +180,7 @@ class ReplicaVerifier:
         for replica, now in zip(replicas, versions(inventory.parameters)):
             replica.equal_version, replica.saved_checksums = now, None
         if watches := list(filter(None, self._watches.values())):
-            # One rank alone may have replaced a parameter, and so not know it for a watched one.
+            # Agree on the watches to restart: a rank that replaced a parameter would miss one.
             numbers = {replica.number for replica in replicas}
             mine = mask_of([watch.covers_any(numbers) for watch in watches])
             for position in indices_in(self._group.merge(mine, union)):
@@ -193,7 +193,7 @@ class ReplicaVerifier:
     def before_sharded_step(
         self, inventory: Inventory, trained: list[int], settings: list[Tensor], verify: Verify
     ) -> tuple[int, int | None]:
-        """Returns the mask of the weights written since they were last equal, and a spot check.
+        """Returns the mask of the parameters written since they were last equal, and a spot check.
 
         A write through `.data` moves no version. So each step also samples one of the `trained`
         positions, which finds a model that was loaded in that way. The sample also covers the
@@ -227,7 +227,7 @@ class ReplicaVerifier:
             self._report_spot_check(self._spot_check)
 
     def note_sharded_step(self, inventory: Inventory, positions: Iterable[int]) -> None:
-        """Notes that the owners have sent the weights at these positions to all ranks."""
+        """Notes that the owners have sent the parameters at these positions to all ranks."""
         replicas, now = self._find(inventory), versions(inventory.parameters)
         for i in positions:
             if replica := replicas[i]:
@@ -249,7 +249,7 @@ class ReplicaVerifier:
         self.warnings.append(message)
 
     def _read_later(self, sample: DriftRound | _SpotCheck) -> int:
-        """Has the first agreement at which all ranks can read the sample compare it."""
+        """Queues a sample until an agreement at which all ranks can read it. Returns its id."""
         self._unread[number := next(self._numbers)] = sample
         if len(self._unread) > _MOST_TARGETS:
             del self._unread[next(iter(self._unread))]
@@ -294,7 +294,7 @@ class ReplicaVerifier:
         return watch
 
     def _take_over(self, numbers: set[int | None]) -> DriftWatch | None:
-        """Takes the watch from the latest target with some of these, as from before a resize."""
+        """Takes the watch of the latest target with any of these parameters, as before a resize."""
         for fingerprint, watch in reversed(self._watches.items()):
             if watch is not None and watch.covers_any(numbers):
                 self._watches[fingerprint] = None
