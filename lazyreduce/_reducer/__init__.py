@@ -1,1 +1,1 @@
-"""What every entry point syncs with. Begin at `steps.py`, which has one sync from start to end."""
+"""The machinery behind every entry point. Begin at `steps.py`: one sync from start to end."""

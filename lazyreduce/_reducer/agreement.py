@@ -20,15 +20,17 @@ Message = TypeVar("Message")
 
 
 class Envelope(NamedTuple):
+    """What travels in an agreement: a proposal's message, and digests of all that must be equal."""
+
     digest: Annotated[bytes | None, same]  # None from a rank that has failed.
     strides_digest: Annotated[bytes, same] = b""
-    matched_globs: Annotated[int, union] = 0
+    matched_globs: Annotated[int, union] = 0  # A bit for each glob in `exclude`.
     message: Any = None
-    early_buckets: Annotated[int, max] = 0  # How many the rank has started in this step.
+    early_buckets: Annotated[int, max] = 0  # How many buckets overlap has started in this step.
     is_tentative: Annotated[bool, any] = False  # From a rank in `try_to_agree`.
 
     def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
-        # Under another digest, the message may be of another kind.
+        # If the digests differ, the messages may be of different classes, and cannot be merged.
         if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
             return tuple(
                 Envelope(
@@ -42,10 +44,10 @@ class Envelope(NamedTuple):
 
 @dataclass(slots=True)
 class Proposal(Generic[Message]):
-    """What one rank is about to do. All but the `message` must be equal on all ranks."""
+    """What one rank is about to do. The ranks may differ only in `message` and `local`."""
 
     operation: str
-    terms: dict[str, Any]  # The call's options, under the names that an error gives them.
+    terms: dict[str, Any]  # The call's options. An error shows these keys if they differ.
     inventory: Inventory | None
     message: Message  # A record, as in records.py, or None.
     local: Any = None  # Stays on this rank, for the caller.
@@ -125,7 +127,7 @@ def agree_on_target(
 def try_to_agree(group: Group, proposal: Proposal[Message]) -> Agreement[Message] | None:
     """Like `agree`, but returns None if the proposals differ.
 
-    A rank that is in `agree` then does not raise, but waits on for this rank's next agreement.
+    A rank that is in `agree` then does not raise, but goes on waiting for this rank's next one.
     """
     with profiled("agree"):
         envelope = proposal.envelope()._replace(is_tentative=True)
@@ -148,7 +150,7 @@ def _compare(
 
 
 class sharing_errors:
-    """Goes around local work just before an agreement, so that all ranks hear if that raises."""
+    """Wraps local work just before an agreement. If it raises on one rank, all ranks raise."""
 
     def __init__(self, group: Group, operation: str) -> None:
         self._group, self._operation = group, operation
@@ -168,7 +170,10 @@ def raise_if_any_failed(
     error: Exception | None,
     make_message: Callable[[dict[int, str]], str] = explain.refusals,
 ) -> None:
-    """Every rank raises: `error` itself if all have the same, and otherwise MismatchError."""
+    """Every rank must call this, with its own error or None. If any has one, all ranks raise.
+
+    They raise `error` itself if all have the same, and otherwise a MismatchError.
+    """
     failures = group.failures(None if error is None else _reason(operation, error))
     if error is not None and list(failures.values()) == [failures[min(failures)]] * group.size:
         raise group.on_all_ranks(error)
@@ -193,6 +198,7 @@ def check_globs(group: Group, globs: list[str], matched_anywhere: int) -> None:
 
 
 def _merge(group: Group, envelope: Envelope) -> Envelope:
+    """Merges the ranks' envelopes, and repeats that while a rank in `try_to_agree` withdraws."""
     if group.size == 1:
         return envelope
     while True:

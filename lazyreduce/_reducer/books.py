@@ -49,29 +49,29 @@ class SyncCause(Enum):
 
     SYNC = auto()  # The program has called `lazyreduce.sync`, which reduces whatever there is.
     OPTIMIZER_SYNC = auto()  # The program has called `optimizer.sync`, which does so too.
-    BACKWARD = auto()  # Backward has ended. A sum passes over what it has not added to.
+    BACKWARD = auto()  # Backward has ended. A sum skips synced gradients that it left unchanged.
     STEP = auto()  # An optimizer is about to step. What is synced is not sent again.
 
 
 class PastSyncsMessage(NamedTuple):
-    """What a rank knows of its gradients' past. The ints are masks of the manifest's parameters."""
+    """What earlier syncs have left in a rank's gradients. The ints are masks of parameters."""
 
-    synced: Annotated[int, intersection] = 0
-    synced_somewhere: Annotated[int, union] = 0
+    synced: Annotated[int, intersection] = 0  # Synced already, so this sync may skip them.
+    synced_somewhere: Annotated[int, union] = 0  # The same mask, but merged by union.
     counted_twice: Annotated[int, union] = 0  # They hold a result that this sync would count again.
     # They hold what a sharded step has left. The program may yet zero them before the next step.
     stale_shards: Annotated[int, union] = 0
-    zeroed_shards: Annotated[int, union] = 0  # Zeroed in place by their owner, so on all ranks.
+    zeroed_shards: Annotated[int, union] = 0  # Zeroed in place by their owner, so zero, not None.
     edited: Annotated[int, union] = 0  # Changed by the program between backward and the step.
-    earlier_weights: Weights = Weights.of(0, 0)  # The ranks' shares in what is synced.
+    earlier_weights: Weights = Weights.of(0, 0)  # Each rank's share in the `synced` gradients.
 
 
 class GradientSurvey(NamedTuple):
     """What this rank knows of its gradients before a sync."""
 
     message: PastSyncsMessage  # For the other ranks.
-    placeholders: int  # The mask of the zeros that lie in the place of another rank's shard.
-    earlier_factor: float  # How many times this rank counted in what is synced already.
+    placeholders: int  # The mask of the gradients in state `GradientState.PLACEHOLDER`.
+    earlier_factor: float  # The `SyncInfo.factor` of the gradients that are synced already.
 
 
 class EarlierResults(NamedTuple):
@@ -124,7 +124,7 @@ def _survey_results(
             continue
         if grad is None or not record.results:
             continue
-        # Any mean leaves a part that is equal on all ranks as it is, but a shard is not that.
+        # A mean may include an earlier result, unless that was sharded and so is on one rank only.
         is_judged = result and result.tracked() and (refuses_results or result.sync.sharded)
         if result and is_judged:
             is_same, is_shard = is_same_tensor(grad, result.grad), result.sync.sharded
@@ -157,8 +157,8 @@ def _is_summed(
 ) -> bool:
     """Whether the gradient holds a sum over this group, or over one with a common peer.
 
-    Groups that have only this rank in common make a sum in stages: within a host, then across.
-    The result `ignored` is passed over.
+    A group that shares only this rank does not count: that is a sum in stages, such as within a
+    host and then across hosts. Nor does the result `ignored`.
     """
     for known, result in record.results.items():
         if result is ignored or (other := known()) is None:
@@ -186,7 +186,7 @@ def _edited_since_backward(inventory: Inventory, records: list[ParameterRecord])
     }
     if not suspects and not inventory.shards:
         return 0
-    # Views of one flat buffer share a version, which the last write of backward's has left.
+    # Views of one flat buffer share a version. It is no edit if backward left that on any of them.
     everything = parameters + inventory.excluded
     left = {
         (_memory_of(parameter.grad), record.after_backward[1])
@@ -196,7 +196,7 @@ def _edited_since_backward(inventory: Inventory, records: list[ParameterRecord])
     suspects = {i: g for i, g in suspects.items() if (_memory_of(g), _torch.version(g)) not in left}
     if inventory.shards:
         suspects |= _edited_dtensor_gradients(parameters, records)
-    # An inf or a NaN reaches all ranks, and ruins or skips the step as in one process.
+    # Allow the edit beside an inf or a NaN, which ruins or skips the step on all ranks anyway.
     are_finite = all(values_of(grad).isfinite().all() for grad in suspects.values())
     return mask_at(suspects) if are_finite and any(map(has_nonzero, suspects.values())) else 0
 
@@ -204,7 +204,10 @@ def _edited_since_backward(inventory: Inventory, records: list[ParameterRecord])
 def _edited_dtensor_gradients(
     dtensors: list[Tensor], records: list[ParameterRecord]
 ) -> dict[int, Tensor]:
-    """Finds the edits of foreach kernels, which move no DTensor's version. Waits for the device."""
+    """Finds the edited gradients of DTensors by comparing values, which waits for the device.
+
+    Their versions cannot tell, since foreach kernels do not move a DTensor's version.
+    """
     return {
         i: grad
         for i, (dtensor, record) in enumerate(zip(dtensors, records))
@@ -221,14 +224,14 @@ def _memory_of(grad: Tensor) -> int:
 
 
 def earlier_results(state: GroupState, parameters: list[Tensor], among: int) -> EarlierResults:
-    """Finds those of the mask `among` that may hold a result. This may wait for the device."""
+    """Finds the gradients in the mask `among` that may hold a result. May wait for the device."""
     results = _results_of(state, parameters)
     found = [i for i in indices_in(among) if holds_result(parameters[i], results[i])]
     return EarlierResults(mask_at(found))
 
 
 def with_unsynced_gradients(state: GroupState, parameters: list[Tensor]) -> list[Tensor]:
-    """Returns those with a gradient that no sync has seen, or that has changed since one did."""
+    """Returns the parameters whose gradient no sync has seen, or that has changed since one did."""
     seen = GradientState.SYNCED, GradientState.STEPPED, GradientState.REPLACED
     return [
         parameter
@@ -249,7 +252,7 @@ def refuse_misuse(
     manifest, twice = inventory.manifest, merged.counted_twice
     pending = manifest.all_parameters & ~merged.synced
     if not twice and merged.synced_somewhere & pending and not options.takes_mean:
-        # Some ranks took these for finished, and so have not looked at the values.
+        # The ranks that took these for synced have not checked them for an earlier result.
         mine = earlier_results(state, inventory.parameters, pending)
         twice = agree_on(state.group, "sync of changed gradients", {}, mine).mask
     if twice:
@@ -272,9 +275,9 @@ def note_sync(
     factor: float,
     record: bool,
 ) -> None:
-    """Notes that the gradients are synced, and that this rank's counted `factor` times.
+    """Notes that the gradients are synced, and that this rank's were multiplied by `factor`.
 
-    Without `record` the results are not noted, as when `note_wrapped_step` is to follow.
+    With `record=False` no `SyncResult` is stored, as when `note_wrapped_step` is to follow.
     """
     is_explicit_sum = cause is SyncCause.SYNC and not options.takes_mean
     if is_explicit_sum:
@@ -282,7 +285,7 @@ def note_sync(
     if record and (is_explicit_sum or Tracker.instances):
         sync = SyncInfo(next(clock), factor, options.takes_mean, is_explicit_sum)
         _note_results(state, inventory.parameters, sync)
-        if merged.stale_shards:  # They stay wrong until they are zeroed.
+        if merged.stale_shards:  # Keep these marked as left from a sharded step, until zeroed.
             stale = [inventory.parameters[i] for i in indices_in(merged.stale_shards)]
             _note_results(
                 state, stale, SyncInfo(sync.at, factor, False, stepped=True, sharded=True)
@@ -307,7 +310,7 @@ def _note_results(state: GroupState, parameters: list[Tensor], sync: SyncInfo) -
 
 
 def note_replicas(state: GroupState, inventory: Inventory, options: Options, is_sync: bool) -> None:
-    """From now on, an optimizer's steps on these parameters are checked as `options` say."""
+    """Notes a sync or a broadcast. From now on, `options.verify` governs the steps' checks."""
     call = SyncOrBroadcast(
         weakref.ref(state.group), options.verify, inventory.keys, inventory.manifest.specs
     )
@@ -363,9 +366,9 @@ def note_wrapped_step(
     sharded: bool,
     keep: bool,
 ) -> None:
-    """Notes that a wrapped optimizer uses these gradients up. `synced` masks those not sent again.
+    """Notes a wrapped optimizer's step. `synced` masks the gradients that an earlier call synced.
 
-    The results matter later only if they cannot be reduced again, or if the caller says `keep`.
+    The `SyncResult`s are dropped, unless one of them is no mean, or the caller says `keep`.
     """
     key, records = weakref.ref(state.group), records_of(inventory.parameters)
     results = {i: record.results[key] for i, record in enumerate(records) if key in record.results}
@@ -385,7 +388,7 @@ def note_zeroed(parameters: list[Tensor], placeholders: list[Tensor]) -> None:
         record.after_backward = None
         if not record.results:
             continue
-        if parameter.grad is None:  # This lets the next survey end at once.
+        if parameter.grad is None:  # With no results, `survey_gradients` takes its fast path.
             record.results.clear()
         for result in record.results.values():
             result.remains = result.cancelled = False

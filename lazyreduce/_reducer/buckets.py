@@ -28,7 +28,7 @@ class Staging:
         self._views = self._most_views = 0
 
     def expect(self, tensors: int) -> None:
-        """Bounds the cache by the size of the largest model, however the plans change."""
+        """Lets the cache of views grow in proportion to the most tensors that one move has had."""
         self._most_views = max(self._most_views, 4 * tensors)
 
     def bucket(
@@ -53,7 +53,7 @@ class Staging:
         return bucket
 
     def _block(self, device: torch.device, slot: int, nbytes: int) -> Tensor:
-        # Another stream might overwrite what the last one is still reading.
+        # A block is not reused on another stream, which might overwrite what is still being read.
         stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         block, owner = self._blocks.get((device, slot), (None, None))
         if block is None or len(block) < nbytes or owner != stream:
@@ -164,7 +164,7 @@ class _Move:
     def _pack(
         self, transfer: Transfer, slot: int, pieces: list[Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
-        """Returns the flat tensor to send, and its view for each piece, unless it is the piece."""
+        """Returns the flat tensor to send, and each piece's view of it; none if sent in place."""
         key, runner = transfer.key, self.runner
         if transfer.start is not None and key.wire_dtype == key.dtype:
             return pieces[0], []

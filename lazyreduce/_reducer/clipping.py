@@ -32,7 +32,7 @@ class _UnsyncedMessage(NamedTuple):
     """The message by which a rank reports unsynced gradients, which would make the norm wrong."""
 
     names: Annotated[list[str], max]  # The replicated parameters whose gradient is not synced.
-    is_all_unknown: Annotated[bool, all]  # No call has said which ranks share any parameter.
+    is_all_unknown: Annotated[bool, all]  # No sync or broadcast was given any of the parameters.
 
 
 @_torch.never_compiled
@@ -147,7 +147,7 @@ def _total_norm(
     if state.group.size == 1 and not gradients.outer_groups:
         return norms[0]
     own = torch.stack([norm.to(device, torch.float64) for norm in norms])
-    # Of two groups, one inside the other, the larger must see what the smaller has added up.
+    # Smaller groups go first, since a group that contains another must see that one's total.
     for line, outer_group in sorted(gradients.outer_groups.items(), key=lambda item: len(item[0])):
         with call("clip", {"group": outer_group}) as outer:
             for i, split_over in enumerate(gradients.counted):
@@ -184,10 +184,10 @@ def clip_by_norm(
     """Clips these parameters' gradients, and returns their norm. Every rank must call this.
 
     The gradients of `synced` have just been synced in this group. So all its ranks have them, or
-    with `on_owners_only` one rank has each.
+    with `on_owners_only` one rank has each. For `others`, the table says which ranks have them.
     """
     gradients = _CountedGradients(state, norm_type)
-    # One rank speaks for the replicas, since the others' norms might round differently.
+    # Only rank 0 measures replicated gradients, since each rank's norm might round differently.
     if on_owners_only or state.group.rank == 0:
         gradients.counted[()] += [grad for p in synced if (grad := p.grad) is not None]
     for parameter in others:

@@ -91,7 +91,7 @@ class CommHook:
 
     @property
     def may_chain_collectives(self) -> bool:
-        """False for torch's hooks that are known to start one collective, and no more later."""
+        """Whether the hook's callbacks may start collectives. False for torch's simple hooks."""
         from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
 
         single = (hooks.allreduce_hook, hooks.fp16_compress_hook, hooks.bf16_compress_hook)
@@ -99,9 +99,9 @@ class CommHook:
 
 
 class HookedReduction:
-    """One sync through a hook. Every rank must create it, with the same mask of `wanted`.
+    """One sync through a hook. Every rank must create it, with the same mask `wanted`.
 
-    The wanted parameters that have no place in a bucket yet are given one.
+    The parameters in `wanted` that have no place in a bucket yet are given one.
     """
 
     def __init__(
@@ -188,9 +188,9 @@ class HookedReduction:
                 "torch.futures.Future of the bucket's reduced buffer."
             )
         # Gloo runs callbacks in its own two threads. If those of several buckets began collectives,
-        # they would pair them in any order, or wait for a free thread. So buckets go in turn,
-        # unless the hook may be holding the future back for a later bucket.
-        # Only a future that the hook has made itself is of this class, not one from `then`.
+        # the ranks could order them differently, or run out of threads. So wait for each bucket,
+        # unless the hook may complete this future only at a later bucket. That takes a future that
+        # the hook has made itself, and only such a one is a `torch.futures.Future`.
         may_be_held_back = isinstance(future, torch.futures.Future)
         if may_chain and not may_be_held_back and collectives_begun(device.type) != begun:
             self._result_of(future)

@@ -17,7 +17,7 @@ from .._errors import MismatchError, compose, name_ranks, ranks_by_value
 from .._torch import profiled
 from .agreement import Agreement, Envelope, Proposal, agree, sharing_errors, try_to_agree
 
-# Each kind, with what an error says of a rank that is there.
+# The kinds of event in order, each with how an error describes a rank that is waiting there.
 KINDS = {
     "forward": "about to run a forward",
     "buffers": "about to broadcast buffers",
@@ -34,7 +34,7 @@ class Event(NamedTuple):
     kind: str
     target: int = 0  # The number of the model or the optimizer, where there are several.
     # True for a backward pass that may be the work of this rank alone. Such an event happens only
-    # if every rank that is not done is at it, and in doubt too.
+    # if every rank that is not `DONE` is at it, and in doubt too. See `_ddp/trigger.py`.
     is_in_doubt: bool = False
 
 
@@ -46,7 +46,7 @@ class Meeting:
     """What every rank knows after `meet`."""
 
     event: Event  # The earliest that any rank is at, and so the one that happens now.
-    first_rank: int  # Of the ranks at that event.
+    first_rank: int  # The lowest group rank that is at that event.
     later: list[Event]  # Where the other ranks are waiting.
     details: Any  # The ranks' details, merged.
     agreement: Agreement[Any] | None  # Set if all ranks have brought the same proposal.
@@ -64,11 +64,11 @@ def meet(
     """Waits until every rank is at some event. `operation` and `terms` must be equal on all.
 
     `prepare` returns a record of details for the others, and the proposal that this rank would
-    make for its event. As a rule all ranks bring the same, which saves an agreement.
+    make for its event. Usually all ranks bring the same one, which saves a second agreement.
 
-    Returns None if this rank withdraws, and the others then wait on for its next call. An optional
-    event is withdrawn if a rank is in another call of lazyreduce; one in doubt also if a rank is at
-    another event. Any other event raises MismatchError in the first case.
+    If another rank is in a different call of lazyreduce, this raises MismatchError. But with
+    `is_optional`, or an event in doubt, this rank withdraws: it returns None, and the others wait
+    for its next call. An event in doubt is also withdrawn if an active rank is at another event.
     """
 
     agree_or_withdraw = try_to_agree if is_optional or event.is_in_doubt else agree
@@ -97,7 +97,7 @@ def different_events(group: Group, mine: Event, headline: str, cure: str) -> Mis
 
 
 def _first_rank_of_each(messages: Sequence[dict[Any, int]]) -> dict[Any, int]:
-    """The messages come in the order of their ranks, so an earlier entry replaces a later one."""
+    """Merges {event: rank} dicts, which come in rank order, and keeps each event's lowest rank."""
     return {event: rank for message in reversed(messages) for event, rank in message.items()}
 
 

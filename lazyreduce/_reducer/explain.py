@@ -1,4 +1,4 @@
-"""Words a disagreement: what differs, on which ranks, and what to do. Pure functions."""
+"""Writes the error messages: what differs, on which ranks, and what to do. Pure functions."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ FORWARD_ALONE = (
 
 
 class ProposalView(NamedTuple):
-    """What some ranks brought to a call."""
+    """One distinct proposal as text, for an error message, and the global ranks that made it."""
 
     ranks: list[int]
     terms: dict[str, str]
@@ -61,7 +61,7 @@ def _different_tensors(views: list[ProposalView]) -> str:
         }
     )
     cure = "Make the same change on every rank, or keep these local with exclude=."
-    if not names:  # The options differ only past what is shown of them.
+    if not names:  # The options differ only in a part that was cut off for display.
         return compose(f"the ranks passed different options; {_UNCHANGED}.", [], "Compare them.")
     if first.keys() <= set(names):
         cure += " If these are different models, sync them in the same order on every rank."

@@ -25,8 +25,8 @@ class GradientFormat(NamedTuple):
 
 class LocalGradients(NamedTuple):
     grads: list[Any]  # Tensor or None; sparse ones are coalesced copies.
-    present: int
-    may_need_copy: Sequence[int] = ()  # The positions of those that may be unfit to write to.
+    present: int  # The mask of those that are not None.
+    may_need_copy: Sequence[int] = ()  # The positions of those that may fail `is_writable`.
     formats: Sequence[GradientFormat] = ()
     unusual: int = 0  # The mask of those in `formats`.
 
@@ -90,7 +90,7 @@ def values_of(grad: Any) -> Tensor:
 
 
 def has_nonzero(grad: Any) -> Tensor:
-    """Whether any value is not zero. Reading the answer waits for the device."""
+    """Returns a 0-d tensor: whether any value is not zero. Reading it waits for the device."""
     return values_of(grad).count_nonzero() > 0
 
 
@@ -113,7 +113,7 @@ def writable_copy(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> Tensor
 
 
 def is_writable(parameter: Tensor, grad: Tensor, dtype: torch.dtype) -> bool:
-    """Whether the result can be written into `grad`, leaving aside who shares its memory."""
+    """Whether a sync can write its result into `grad`. This does not check for shared memory."""
     if grad.layout is not torch.strided or grad.dtype is not dtype or _is_read_only(grad):
         return False
     if parameter.layout is not torch.strided or not is_dense(parameter):
@@ -151,7 +151,7 @@ def ids_with_sparse_gradients(inventory: Inventory) -> set[int]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill a stretch of memory, in whatever order."""
+    """Whether the elements fill one stretch of memory without gaps, in any order of dimensions."""
     if tensor.is_contiguous():
         return True
     order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
@@ -193,7 +193,7 @@ def in_layout_of(tensor: Tensor, sparse: Tensor) -> Tensor:
 
 
 def sharing_memory(tensors: list[Tensor], bystanders: Sequence[Tensor] = ()) -> list[int]:
-    """Returns the positions of the tensors whose memory overlaps another's, or a bystander's."""
+    """Returns the positions of the tensors to copy so that none overlaps another or a bystander."""
     addresses = set(map(storage_address, tensors))
     if len(addresses) == len(tensors) and addresses.isdisjoint(map(storage_address, bystanders)):
         return []

@@ -1,7 +1,7 @@
-"""Every lasting hook: those on parameters, and the two on all optimizers' steps.
+"""The hooks that stay on parameters from step to step, and two global hooks on optimizers' steps.
 
-A `Tracker`, the hook of a sum and the optimizers' hooks feed the table (table.py). `ModelHooks`
-tells the class when backward runs.
+`Tracker`, `SumHook` and the optimizers' hooks write to the table (table.py). `ModelHooks` tells
+`DistributedDataParallel` when backward runs.
 
 A parameter's hooks are on the tensor, not on its node in the graph: a node that is kept alive also
 keeps the parameter's old shape and stream, and hides cycles from the garbage collector.
@@ -40,14 +40,14 @@ from .table import (
 class Tracker:
     """Has the table follow the gradients of some parameters, for as long as this object lives.
 
-    A wrapper or an adapter holds one, since it must know later what is synced already. So a
-    program that only calls `sync` for a mean gets no hook.
+    Wrappers and adapters hold one, since they must know later what is synced already. A program
+    that only averages with `sync` has no tracker, and so no hook on its parameters.
     """
 
     instances: ClassVar["weakref.WeakSet[Tracker]"] = weakref.WeakSet()
 
     def __init__(self, parameters: Callable[[], list[Tensor]], may_sum: bool) -> None:
-        """`may_sum` says that an earlier result would count wrongly in the holder's syncs."""
+        """Pass `may_sum` if the holder sums or shards, and so must not sync a result twice."""
         self.parameters, self.may_sum = parameters, may_sum
         self._tracked: list[_TrackedParameter] = []
         self._write_hooks: dict[ParameterRecord, _WriteHook] = {}
@@ -64,12 +64,12 @@ class Tracker:
 
         weak_module = weakref.ref(module)
         tracker = Tracker(parameters, may_sum)
-        tracked = tracker._tracked  # The callback must not hold the tracker, which holds it.
+        tracked = tracker._tracked  # A callback that held the tracker would make a cycle.
         weak_module = weakref.ref(module, lambda _: tracked.clear())
         return tracker
 
     def refresh(self) -> None:
-        """Takes on the parameters that are new, and lets go of those that are gone."""
+        """Starts to track the parameters that are new, and releases those that are gone."""
         self._tracked[:] = [
             record_of(p).tracked() or _TrackedParameter(p) for p in self.parameters()
         ]
@@ -108,7 +108,7 @@ class _TrackedParameter(_Hook):
     def __init__(self, parameter: Tensor) -> None:
         self._parameter, self._record = parameter, record_of(parameter)
         self._record.tracked = weakref.ref(self)
-        self.checks_zeroing = False  # Looking at the values takes time, and a mean never needs it.
+        self.checks_zeroing = False  # Whether to read the values, which a mean never needs.
 
     def follow_result(self, needs_zeroing_check: bool) -> None:
         """Installs the hook, which is needed only once a sync has left a result."""
@@ -133,7 +133,7 @@ class _TrackedParameter(_Hook):
                 del results[group]
                 continue
             result.has_new_gradient = True
-            if not result.sync.took_mean:  # Compiled autograd has no node that we could ask.
+            if not result.sync.took_mean:  # Compiled autograd cannot be asked, so assume a write.
                 is_compiled = _torch.is_in_compiled_autograd()
                 result.was_added_to |= is_compiled or _torch.leaf_being_written() is not None
             is_in_place = grad.layout is torch.strided and not torch.is_grad_enabled()
@@ -145,7 +145,8 @@ class _TrackedParameter(_Hook):
 class SumHook(_Hook):
     """Tells the table when backward adds to a sum that no tracker follows.
 
-    The parameter's record holds this hook, so the hook must ask autograd for the parameter.
+    The parameter's record holds this hook. To avoid a cycle, the hook does not hold the parameter,
+    but asks autograd for it.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -156,7 +157,7 @@ class SumHook(_Hook):
 
 @torch.utils.hooks.unserializable_hook
 def _note_fsdp_write(parameter: Tensor) -> None:
-    """Notes that `fully_shard` has written `.grad`, with no hook before and no new version."""
+    """Notes a write to `.grad` by `fully_shard`, which runs no pre-hook and moves no version."""
     if is_dynamo_compiling():
         return
     record, grad = record_of(parameter), parameter.grad
@@ -167,7 +168,7 @@ def _note_fsdp_write(parameter: Tensor) -> None:
             del record.results[group]
         else:
             result.has_new_gradient = result.was_added_to = True
-            result.grad = result.grad[0], -1
+            result.grad = result.grad[0], -1  # No version is -1, so it now counts as changed.
 
 
 @torch.utils.hooks.unserializable_hook
@@ -204,7 +205,7 @@ class _WriteHook(_Hook):
 
     def __del__(self) -> None:
         super().__del__()
-        self._record.after_backward = None  # The next backward would pass for an edit.
+        self._record.after_backward = None  # Or the next backward would look like an edit.
 
 
 @torch.utils.hooks.unserializable_hook
@@ -216,7 +217,7 @@ def _note_write(parameter: Tensor) -> None:
 
 @torch.utils.hooks.unserializable_hook
 def _note_write_to_dtensor(parameter: Tensor) -> None:
-    """Also keeps some values, since torch's clipping moves no version of a DTensor."""
+    """Like `_note_write`, but keeps some values too: torch's clipping moves no DTensor version."""
     if not is_dynamo_compiling() and (grad := parameter.grad) is not None:
         record = record_of(parameter)
         record.after_backward, record.values_written = snapshot_of(grad), some_values_of(grad)
@@ -230,7 +231,7 @@ def follow_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    # Only the rare branch pays for keeping the compiler out.
+    # `never_compiled` costs time in each call, so only the rare branch has it.
     if not _torch.is_torchs_own(optimizer):
         _before_other_step(optimizer, args, kwargs)
 
@@ -258,7 +259,7 @@ class ModelHooks:
         # One function for all parameters stays in the processor's cache during backward.
         self._hook = hook_for(method)
         self._handles: dict[int, Any] = {}  # By `keys_of`.
-        self._all_hooked: list[int] | None = None  # The last keys, if none of them lacked a hook.
+        self._all_hooked: list[int] | None = None  # The last `follow`'s keys, if all got a hook.
 
     def __contains__(self, tensor: Tensor) -> bool:
         return keys_of([tensor])[0] in self._handles
@@ -295,7 +296,7 @@ def hook_for(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
     @torch.utils.hooks.unserializable_hook
     @_torch.never_compiled_hook
     def hook(tensor: Tensor) -> None:
-        if is_dynamo_compiling():  # Compiled autograd traces hooks all the same.
+        if is_dynamo_compiling():  # Compiled autograd traces even a `never_compiled_hook`.
             _call_eagerly(function, weak_owner, tensor)
         elif (owner := weak_owner()) is not None:
             function(owner, tensor)

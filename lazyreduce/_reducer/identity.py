@@ -1,9 +1,9 @@
 """Recognises a tensor again, without keeping it alive and without a weak reference to it.
 
 `torch.utils.swap_tensors`, by which modules convert quantized weights, refuses a tensor that has a
-weak reference. The `id` of a freed tensor soon returns, and an attribute would reach copies and
-files. So a parameter's `__dict__` is replaced by one that also has a serial number, its key, and
-room for its record in the table (see table.py).
+weak reference. The `id` of a freed tensor is soon reused, and an attribute would be copied and
+saved with the tensor. So a parameter's `__dict__` is replaced by a subclass of dict with two slots:
+a serial number, called its key, and its `ParameterRecord` (see table.py).
 
 A gradient is new in each step, and only ever compared with one earlier gradient. For that it is
 enough to hold `vars(grad)`: no other tensor can get that object meanwhile.
@@ -23,7 +23,7 @@ _serials = itertools.count()
 
 
 class _Attributes(dict[str, Any]):
-    """A tensor's `__dict__`. Copies and files get a plain one."""
+    """Replaces a tensor's `__dict__`. Its copies and pickles are plain dicts, without the slots."""
 
     __slots__ = ("key", "record")
     record: Any  # Unset until the table is first asked about the tensor.

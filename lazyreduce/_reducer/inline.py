@@ -26,7 +26,7 @@ class InlineMessage(NamedTuple):
     """The gradients in a message. A rank that has none leaves the mask at 0."""
 
     mask: Annotated[int, same_unless_empty]
-    terms: Annotated[Sequence[tuple[float, Any]], joined] = ()  # A rank's weight and its bytes.
+    terms: Annotated[Sequence[tuple[float, Any]], joined] = ()  # Each rank's `weight` and bytes.
 
     def has_all_of(self, mask: int) -> bool:
         """Whether every rank that has gradients has sent exactly those of `mask`."""
@@ -34,7 +34,7 @@ class InlineMessage(NamedTuple):
 
 
 class _Rows:
-    """A row for each rank's gradients. This rank packs its own into the first."""
+    """A matrix with a row for each rank's flat gradients. This rank packs its own into row 0."""
 
     def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
         dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
@@ -42,7 +42,7 @@ class _Rows:
         self._memory = memoryview(bytearray(ranks * self.nbytes))
         self._matrix = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
         self._rows = self._matrix.unbind()
-        # Kept as a tensor, since making one from a number costs more than the product.
+        # The ranks' factors are cached as a tensor too: making it costs more than multiplying.
         self._factors: list[float] = []
         self._factor_column = self._matrix.new_zeros(ranks, 1)
         parts = self._rows[0].split(numels)
@@ -83,7 +83,7 @@ class InlineGradients:
         held: int,
         wanted: bool,
     ) -> InlineMessage:
-        """Returns this rank's part of the message, with the `held` gradients if they may go."""
+        """Returns this rank's part of the message, with the `held` gradients if they qualify."""
         if not (held := held & ~gradients.unusual):
             return InlineMessage(0)
         is_plain = wanted and manifest.is_plain_cpu

@@ -1,4 +1,4 @@
-"""Finds a target's tensors and their names. It looks afresh in each call, and changes nothing."""
+"""Finds a target's tensors and their names, anew in each call. It does not change the model."""
 
 import weakref
 from collections import Counter
@@ -29,9 +29,9 @@ _local_shards: "weakref.WeakKeyDictionary[nn.Module, list[tuple[str, Tensor]]]" 
 class Scope:
     """The modules, optimizers and tensors of a target. Unlike a generator, it can be reread."""
 
-    parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each with its names' prefix.
-    model: nn.Module | None = None  # Lends its names and its buffers to an optimizer.
-    norms: tuple[tuple[str, nn.Module], ...] = ()  # Without one, these lend their buffers.
+    parts: tuple[tuple[str, nn.Module | Optimizer | Tensor], ...]  # Each has a name prefix.
+    model: nn.Module | None = None  # Supplies the names and the buffers for an optimizer.
+    norms: tuple[tuple[str, nn.Module], ...] = ()  # Without a `model`, these supply the buffers.
 
     @property
     def modules(self) -> list[tuple[str, nn.Module]]:
@@ -45,18 +45,18 @@ class Inventory(NamedTuple):
     scope: Scope
     manifest: Manifest
     parameters: list[Tensor]
-    keys: list[int]  # The parameters', as in identity.py.
+    keys: list[int]  # Each parameter's serial number; see identity.py.
     buffers: list[Tensor]
-    excluded: list[Tensor]  # Parameters only.
-    globs: dict[str, bool]  # Whether each matched here.
-    computed: list[str]  # Names under which a computed tensor is registered, as by weight drop.
-    dtensors: Entries | None = None  # Set aside for mesh.py, and so in none of the above.
-    # In the inventory of a `mesh.Part`, the parameters are DTensors. The manifest then describes
-    # these plain parameters, which hold their shards and the shards of their gradients.
+    excluded: list[Tensor]  # The parameters, but not the buffers, that `exclude` keeps local.
+    globs: dict[str, bool]  # For each glob in `exclude`, whether it matched a name on this rank.
+    computed: list[str]  # Names that hold a computed tensor, not a parameter, as under weight drop.
+    dtensors: Entries | None = None  # Left for mesh.py to sync. They are not in the manifest.
+    # In the inventory of a `mesh.Part`, the parameters are DTensors. For each, this has a plain
+    # parameter with this rank's shard of it and of its gradient. The manifest describes these.
     shards: list[Tensor] | None = None
 
     def with_plain_parameters(self) -> "Inventory":
-        """Returns the inventory by which gradients are read and written."""
+        """Returns the inventory with each DTensor parameter replaced by its entry in `shards`."""
         return self if self.shards is None else self._replace(parameters=self.shards)
 
     def dtensor_parameters(self) -> list[Tensor]:
@@ -108,7 +108,8 @@ def collect(
 ) -> Inventory:
     """Finds the tensors that a call with these options covers.
 
-    The `ignored` names are computed on another rank, and left out here unless that loses data.
+    The `ignored` names hold computed tensors on another rank. They are left out here too, unless a
+    gradient would be lost that way.
     """
     exclude, with_buffers, modules = options.exclude, options.syncs_buffers, scope.modules
     for _, module in modules:
@@ -184,7 +185,7 @@ def _is_distributed(tensor: Tensor) -> bool:
 
 
 def remember_local_shards(module: nn.Module) -> None:
-    """Remembers the parameters that torch's `_pre_dp_module_transform` has made of DTensors.
+    """Remembers the plain parameters that torch's `_pre_dp_module_transform` made from DTensors.
 
     From its first forward on, the module no longer lists them, though they still get gradients.
     """
@@ -209,7 +210,7 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def named_parameters(
     scope: Scope, shards: dict[int, Tensor] | None = None
 ) -> tuple[list[str], list[Tensor]]:
-    """`shards` replace the whole tensors that `fully_shard` has put in a module, by their ids."""
+    """Lists names and parameters. `shards` is what `_torch.shards_behind_whole_tensors` returns."""
     names: list[str] = []
     tensors: list[Tensor] = []
     for prefix, part in scope.parts:
@@ -252,7 +253,7 @@ def _optimizer_entries(
 
 
 def _statistics_of(norms: list[Any], excluded: set[int]) -> set[int]:
-    """Returns the ids of the running statistics, but for layers whose weight is excluded."""
+    """Returns the ids of the running statistics, except where a layer's `.weight` is excluded."""
     shared = [norm for norm in norms if not excluded or id(norm.weight) not in excluded]
     return {id(t) for n in shared for t in (n.running_mean, n.running_var, n.num_batches_tracked)}
 
@@ -264,6 +265,7 @@ def _where(
 
 
 def _has_data(name: str, tensor: Tensor) -> bool:
+    """False for a lazy or a meta tensor. Raises for a sharded one, which cannot be synced here."""
     if _is_distributed(tensor):
         raise TypeError(
             f"{name} is a DTensor, as from tensor parallelism or a shard of FSDP's fully_shard. "
@@ -281,6 +283,7 @@ def _has_data(name: str, tensor: Tensor) -> bool:
 def _drop_computed(
     scope: Scope, names: list[str], tensors: list[Tensor], ignored: Collection[str]
 ) -> tuple[list[str], list[Tensor], list[str]]:
+    """Drops lazy, meta, computed and `ignored` tensors. Also returns the computed ones' names."""
     parameter, is_shard = nn.Parameter, _torch.is_shard
     unusual = [
         i
@@ -294,7 +297,7 @@ def _drop_computed(
     for i in unusual:
         name, tensor = names[i], tensors[i]
         keep[i] = _has_data(name, tensor)
-        # Under no_grad, weight drop's copy is a leaf.
+        # Weight drop registers a computed copy of a parameter. Under no_grad, that copy is a leaf.
         is_copy = name in registered and not isinstance(tensor, parameter)
         if not tensor.is_leaf or (is_copy and not tensor.requires_grad and tensor.grad is None):
             keep[i] = False
@@ -310,7 +313,7 @@ def _drop_computed(
 def _entries(
     names: list[str], parameters: list[Tensor], buffer_names: list[str], buffers: list[Tensor]
 ) -> Entries:
-    """Lists each tensor once. A tied one is shown by its first name, and sorted by its least."""
+    """Lists each tensor once. A tied one gets its first name, and its lowest name as sort key."""
     names, tensors = names + buffer_names, parameters + buffers
     ids = list(map(id, tensors))
     if len(set(ids)) == len(ids):
@@ -362,7 +365,7 @@ def ids_in(exclude: tuple[Any, ...]) -> set[int]:
 
 
 def excluding_shards(exclude: tuple[Any, ...], shards: dict[int, Tensor]) -> tuple[Any, ...]:
-    """Adds the shards behind those whole tensors of `fully_shard` that are excluded."""
+    """Adds to `exclude` the DTensor behind each unsharded tensor of `fully_shard` that is in it."""
     return (*exclude, *(shards[key] for key in ids_in(exclude) & shards.keys()))
 
 
@@ -390,6 +393,6 @@ def ignored_by_ddp(module: nn.Module, names: set[str]) -> tuple[Tensor, ...]:
 
 
 def marked_as_ignored(module: nn.Module) -> tuple[Tensor, ...]:
-    """Returns the tensors that a whole model, and not a part of it, has asked DDP to ignore."""
+    """Returns the tensors that the top module lists in `_ddp_params_and_buffers_to_ignore`."""
     model = cast(nn.Module, module.module) if _torch.is_ddp(module) else module
     return ignored_by_ddp(model, _torch.names_ignored_by_ddp(model))

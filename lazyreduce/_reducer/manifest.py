@@ -18,7 +18,7 @@ from .._torch import metadata_guard
 class Spec(NamedTuple):
     """The description of one parameter or buffer."""
 
-    key: str  # The least of a tied tensor's names, so that their order does not matter.
+    key: str  # The name; for a tied tensor, the one that sorts first, whatever their order here.
     name: str
     shape: torch.Size
     dtype: torch.dtype
@@ -39,11 +39,14 @@ class Spec(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Manifest:
-    """Parameters sorted by key, then buffers likewise. Everything else goes by this order."""
+    """The specs of a target's parameters, sorted by key, and then those of its buffers.
+
+    Masks and positions throughout `_reducer/` refer to this order, which is the same on all ranks.
+    """
 
     specs: tuple[Spec, ...]
     parameter_count: int
-    positions: tuple[int, ...]  # Where each stands in the target's own order.
+    positions: tuple[int, ...]  # For each spec, its index in the target's own order.
     strides: tuple[tuple[int, ...] | None, ...]
 
     @cached_property
@@ -91,7 +94,7 @@ class Manifest:
 
     @cached_property
     def is_plain_cpu(self) -> bool:
-        """Whether all gradients are on the CPU, and of one full precision."""
+        """Whether all tensors are on the CPU, and the gradients are all float32 or all float64."""
         dtypes = set(self.grad_dtypes)
         return self.device_types == ["cpu"] and dtypes in ({torch.float32}, {torch.float64})
 
@@ -108,7 +111,7 @@ def digest_of(value: Any) -> bytes:
 
 
 class Entries(NamedTuple):
-    """Parameters, then buffers, in the target's own order."""
+    """A target's parameters, then its buffers, in its own order. `keys` are as in `Spec`."""
 
     names: list[str]
     keys: list[str]
@@ -138,7 +141,7 @@ class _KnownManifest(NamedTuple):
     names: list[str]
     keys: list[str]
     grad_dtypes: list[torch.dtype | None]
-    is_like: Callable[..., bool]
+    is_like: Callable[..., bool]  # From `metadata_guard`.
     manifest: Manifest
 
 
@@ -148,13 +151,13 @@ class Manifests:
     def __init__(self) -> None:
         self._known: deque[_KnownManifest] = deque(maxlen=16)
         self._build = lru_cache(maxsize=16)(_build)
-        # Room for the guard of gradients like the last, with this mask, that needed no copy.
+        # By manifest and mask of gradients: a list in which `find_gradients` caches one guard.
         self.gradient_guard: Callable[[Manifest, int], list[Callable[..., bool]]] = lru_cache(16)(
             lambda manifest, mask: []
         )
 
     def recognise(self, entries: Entries) -> Manifest | None:
-        """Returns the manifest of plain tensors just like some described before, or None."""
+        """Returns a remembered manifest whose names and metadata match these entries, or None."""
         for known in tuple(self._known):
             if (
                 known.names == entries.names
@@ -166,6 +169,7 @@ class Manifests:
         return None
 
     def describe(self, entries: Entries, remember: bool) -> Manifest:
+        """Builds the entries' manifest. With `remember`, `recognise` may find it from then on."""
         names, keys, tensors, count = entries
         grad_dtypes, strided = entries.grad_dtypes(), torch.strided
         manifest = self._build(

@@ -1,9 +1,9 @@
 """DTensors, in a call whose `group` is the `DeviceMesh` of the ranks that see different data.
 
-A DTensor's *replicas* are the ranks of the group that have the same coordinate in the tensor's own
-mesh, and so hold the same shard. Its *sharers* are the ranks of the group that are in that mesh.
-They have reached the shard's gradient already, through the model's own collectives. Sharers
-along a dimension that is `Replicate` hold the same values too, and are compared as well.
+For a DTensor, this rank's *replicas* are the ranks of the group that hold the same shard: they
+have the same coordinate, each in its own mesh. This rank's *sharers* are the ranks of the group
+that are in its mesh. The model's own collectives have already added their gradients into the shard.
+Sharers along a dimension that is `Replicate` hold the same values too, and are compared as well.
 
 The DTensors of one mesh make a `Part`, which is synced among its replicas just as plain tensors are
 in the whole group. No gradient moves until the group and all its parts have agreed.
@@ -53,9 +53,9 @@ class _RankReport(NamedTuple):
     """What one rank tells the others. The masks are of the DTensors, in the order of their keys."""
 
     weight: float
-    present: int  # They have a gradient.
-    misplaced: int  # Their gradient has other placements, as when it is `Partial`.
-    coordinates: list[tuple[int, ...]]  # In each part's mesh.
+    present: int  # Those with a gradient.
+    misplaced: int  # Those whose gradient has other placements than they do, such as `Partial`.
+    coordinates: list[tuple[int, ...]]  # This rank's coordinate in each part's mesh.
     first_sharers: list[int]  # For each part, the lowest global rank among this rank's sharers.
 
 
@@ -72,14 +72,15 @@ class Part:
     options: Options
     mesh: DeviceMesh
     note: str  # Ends an error's message, and says along which dimensions the replicas lie.
-    source_for: list[int]  # For each rank of the whole group: the replica that is nearest to it.
+    # For each rank of the whole group as a broadcast's source: the rank of this part to copy from.
+    source_for: list[int]
 
 
 # Dividing DTensors into parts. Every rank must call these functions, and all raise if one does.
 
 
 def parts_of_values(state: GroupState, inventory: Inventory, options: Options) -> list[Part]:
-    """Returns the parts in which to copy or compare values. These include sharers with a copy."""
+    """Returns the parts in which to copy or compare values: all ranks that hold the same shard."""
     return [layout.part_of_values() for layout in _agree(state, inventory, options, syncs=False)]
 
 
@@ -137,7 +138,7 @@ def _agree(
     terms = {"DTensors by mesh": [(among, key.divisor) for key, among in members.items()]}
     merged = agree_on(state.group, "a call on a mesh", terms, _RankReports([tuple(report)]))
     reports = dict(zip(state.group.ranks, map(_RankReport._make, merged.by_rank)))
-    # After a forward without backward, fully_shard would go on using the whole tensors it has.
+    # After a forward without backward, fully_shard would go on using its stale unsharded copies.
     for fsdp in filter(None, map(fully_sharded.get, map(id, dtensors))):
         fsdp.reshard()
     shared_by_parts = _MeshCall(state, whole.scope, options, entries, reports)
@@ -158,7 +159,7 @@ def _is_misplaced(parameter: Any) -> bool:
 
 
 def placed_gradient(parameter: Any) -> Any:
-    """Returns the gradient with its parameter's placements. The ranks of its mesh must all ask."""
+    """Returns the gradient in its parameter's placements. All ranks of its mesh must call this."""
     grad = parameter.grad
     return grad.redistribute(placements=parameter.placements) if _is_misplaced(parameter) else grad
 
@@ -193,6 +194,7 @@ def _shared_dimensions(name: str, mesh: DeviceMesh, ranks: set[int]) -> list[int
 
 
 def _refuse_outer_average(name: str, averaged_in: DeviceMesh, ranks: set[int]) -> None:
+    """Raises if `fully_shard` averages the gradient over ranks that are outside the group."""
     if not ranks.issuperset(ranks_in(averaged_in)):
         along = name_dimensions(averaged_in)
         reason = f"fully_shard averages it along {along}, so the ranks there see different data too"
@@ -301,8 +303,9 @@ class _PartLayout:
     def _weighted(self, options: Options) -> Options:
         """Returns the options under which the replicas' sum is the gradient of all ranks' data.
 
-        A shard holds the gradients of all its sharers, so an idle rank's own weight must not drop
-        it. It counts with the sharers' mean weight.
+        A shard holds the gradients of all its sharers, so it must count even on a rank with
+        `weight=0`. It counts with the sharers' mean `weight`. The divisor makes up for
+        `fully_shard`'s own.
         """
         sharers, divided_by = self._sharers[self._first_sharer[self._rank]], self.sharding.divisor
         weight = sum(self._reports[rank].weight for rank in sharers) / len(sharers)
@@ -359,7 +362,7 @@ def _as_parameter(dtensor: Tensor) -> Tensor:
 
 @contextmanager
 def calling_in_parts(parts: Sequence[Part]) -> Iterator[None]:
-    """Inside, a rank that drops out releases its replicas in all parts, and not only in one."""
+    """Enters a `call` on each part's group, so that a rank which fails releases all its peers."""
     with ExitStack() as stack:
         for part in parts:
             stack.enter_context(call("mesh", {}, part.options))
@@ -377,7 +380,7 @@ def in_each_part(
         for part in parts:
             try:
                 results.append(work(part))
-            except Exception as error:  # The others of the next part are waiting, so go on.
+            except Exception as error:  # Go on if possible: the next part's ranks are waiting.
                 if part.state.group.size > 1 and not part.state.group.is_raised_by_all(error):
                     raise
                 if failure is None:

@@ -1,6 +1,6 @@
 """Copies and compares optimizers' state, and their settings, such as the learning rate.
 
-The structure travels as plain values, so nothing is unpickled. The tensors travel as weights do.
+The structure travels as plain values, so nothing is unpickled. Tensors go through `copy_values`.
 """
 
 from collections import deque
@@ -35,7 +35,7 @@ class _NotPlain(TypeError):
 
 
 def _describe(value: Any, of_tensor: Callable[[Tensor], Any]) -> Any:
-    """Returns the value in built-in types. A tuple's first item says what it stands for."""
+    """Returns the value in built-in types. A container or a tensor becomes a tuple (kind, ...)."""
     if type(value) in _PLAIN:
         return value
     if isinstance(value, Tensor):
@@ -65,7 +65,7 @@ def _rebuild(described: Any, own: Any, make_tensor: Callable[[Any, Any], Tensor]
 
 
 def plain_settings(group: dict[str, Any], of_tensor: Callable[[Tensor], Any]) -> dict[str, Any]:
-    """A group's settings in built-in types, less objects such as functions, which cannot travel."""
+    """Returns a dict's values in built-in types. It omits `params`, and objects like functions."""
     settings = {}
     for key, value in group.items():
         if type(value) in _PLAIN:
@@ -121,6 +121,7 @@ def _loads_if_sharded(optimizer: Optimizer) -> int | None:
 
 
 def _with_whole_state(optimizer: Optimizer, members: list[_Member]) -> list[_Member]:
+    """Returns the members whose state can be copied or compared: none, if it is sharded."""
     return members if _loads_if_sharded(optimizer) is None else []
 
 
@@ -175,7 +176,7 @@ def _describe_all(
     stateful: list[_Member],
     entries: list[tuple[Spec, Tensor]],
 ) -> tuple[list[Any], list[Any]]:
-    """Appends the tensors that have to travel to `entries`."""
+    """Describes the settings and the state, and appends the tensors to be sent to `entries`."""
 
     def of_tensor(member: _Member, tensor: Tensor) -> tuple[Any, ...]:
         if is_dtensor(tensor) and not _is_sharded_like(tensor, member.parameter):
@@ -220,7 +221,7 @@ def _spec_for(member: _Member, tensor: Tensor) -> Spec:
 def _receiving_tensor(
     member: _Member, entries: list[tuple[Spec, Tensor]], reused: set[int], content: Any, own: Any
 ) -> Tensor:
-    """Room for one of the source's tensors: `own` if it fits, since a CUDA graph may use that."""
+    """Returns a tensor to receive into. It reuses `own` if that fits: a CUDA graph may use it."""
     shape, dtype_name, is_cpu, sparse_dim, value = content
     dtype, parameter = getattr(torch, dtype_name), member.parameter
     device = torch.device("cpu") if is_cpu else parameter.device

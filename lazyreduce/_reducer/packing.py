@@ -21,7 +21,7 @@ class Packing:
     """
 
     def __init__(self, members: Sequence[Tensor], keep_strides: bool) -> None:
-        """Members lie row by row, or with `keep_strides` as in their own memory.
+        """Members are laid out row-major; or, with `keep_strides`, with their own strides.
 
         With equal strides, one kernel copies a whole bucket on an accelerator.
         """
@@ -38,7 +38,7 @@ class Packing:
     def views(self, flat: Tensor) -> list[Tensor]:
         """Returns each member's part of `flat`.
 
-        Autograd does not know these for views, so each has its own version, and can be a `.grad`.
+        Autograd does not track them as views, so each has its own version, and can be a `.grad`.
         """
         views: list[Tensor] = []
         with without_view_tracking():

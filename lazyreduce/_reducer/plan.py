@@ -21,7 +21,7 @@ class Weights(NamedTuple):
     """The ranks' `weight` options, merged. These are their shares of the data, not parameters."""
 
     total: Annotated[float, sum]
-    ranks: Annotated[int, sum]  # How many ranks have a weight above 0.
+    ranks: Annotated[int, sum]  # How many ranks have a `weight` above 0.
     first_rank: Annotated[float, min]  # The lowest of those ranks, or infinity.
 
     @staticmethod
@@ -30,13 +30,13 @@ class Weights(NamedTuple):
 
 
 class Scaling(NamedTuple):
-    """A rank's gradient counts `before(its weight) * after` times.
+    """Each rank multiplies its gradient by `before(its weight)`, and then the sum by `after`.
 
     The factors before the sum add up to 1, so the sum is no larger than its largest term.
     """
 
     weights: Weights
-    by_weight: bool
+    by_weight: bool  # False for loss_reduction="sum", where all ranks with a `weight` count alike.
     after: float
 
     def before(self, weight: float) -> float:
@@ -46,7 +46,7 @@ class Scaling(NamedTuple):
 
 
 def scaling_of(weights: Weights, options: Options, dtypes: list[torch.dtype]) -> Scaling:
-    """Returns the factors that the ranks' weights and the options call for.
+    """Returns the factors that the ranks' `weight`s and the options call for.
 
     Raises ValueError, alike on all ranks, if they are beyond the range of these gradients' dtypes.
     """
@@ -72,19 +72,19 @@ class _Sizes(NamedTuple):
     bucket_bytes: int
     # A tensor below 1/small_share of a bucket is packed: a copy costs less than a call of its own.
     small_share: int
-    # How many buckets make a slice of a tensor that travels where it lies.
-    slice_buckets: float
+    # A large tensor is sent in place, in slices. These give a slice's length, in buckets.
+    slice_buckets: float  # For an all-reduce.
     one_way_slice_buckets: float  # For a tensor that comes from one rank, or goes to one.
     lone_slice_buckets: float  # For a gradient that one rank has and all need.
 
 
-# Gloo needs several slices in flight to keep a link busy. A rank asks for another's gradient behind
-# the data that it is sending itself, so with long slices the two directions would take turns. On
-# one host, short ones slow a sharded step by up to a quarter. NCCL slices a call by itself.
+# Gloo needs several slices in flight to keep a link busy. A rank's request for a lone gradient
+# queues behind the data that it sends, so long slices would make the two directions take turns.
+# But short slices slow a sharded step on one host by up to a quarter. NCCL slices a call by itself.
 _ON_CPU = _Sizes(8 << 20, 8, 2, 1, 1 / 8)
 _ON_ACCELERATOR = _Sizes(64 << 20, 2, 16, 16, 16)
-# While one rank's own tensors fill less than 1/32 of a bucket, the others' sending zeros for them
-# costs less than a broadcast.
+# If the tensors that only one rank has fill less than 1/32 of a bucket, an all-reduce with the
+# other ranks' zeros costs less than a broadcast.
 _BROADCAST_SHARE = 32
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -93,7 +93,7 @@ _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class BucketKey(NamedTuple):
     """Tensors that have all of this in common can share a bucket."""
 
-    place: str
+    place: str  # The device, as in `Spec.place`.
     dtype: torch.dtype
     wire_dtype: torch.dtype
     route: Route
@@ -117,6 +117,7 @@ class Transfer(NamedTuple):
 
 
 def wire_dtype_of(dtype: torch.dtype, comm_dtype: torch.dtype | None) -> torch.dtype:
+    """Returns the dtype in which a gradient travels. float8, for one, is summed as float32."""
     if not dtype.is_floating_point:
         return dtype
     return comm_dtype or (dtype if dtype in _SUMMABLE else torch.float32)
@@ -191,7 +192,7 @@ class Plan:
     """How the dense gradients of one sync travel. They are known by position in the manifest."""
 
     transfers: tuple[Transfer, ...]
-    kept: Mapping[int, list[int]]  # For each rank, the gradients that it alone has and needs.
+    kept: Mapping[int, list[int]]  # By rank, the gradients that it alone has and needs: not sent.
     overwritten: frozenset[int]  # These are broadcast, so other ranks need not zero them first.
     payload_bytes: int
 
@@ -233,9 +234,9 @@ def assign_owners(
 ) -> tuple[int, ...]:
     """Returns the rank that steps each parameter under a sharded optimizer.
 
-    Optimizer state never moves, so a parameter belongs to a rank that holds its state. Any other
-    gets an owner only once it is `wanted`, so frozen ones do not upset the balance; until then it
-    is listed under rank 0. No rank gets more than its share plus one parameter.
+    Optimizer state never moves, so a parameter belongs to a rank that holds its state. One without
+    state gets an owner only once it is in the mask `wanted`, so frozen ones do not upset the
+    balance; until then it is under rank 0. No rank gets more than its share plus one parameter.
     """
     owners = [0] * manifest.parameter_count
     sizes = [numel * spec.dtype.itemsize for numel, spec in zip(manifest.numels, manifest.specs)]
@@ -245,7 +246,7 @@ def assign_owners(
         loads[rank] += sizes[i]
     rank, most = 0, max(loads)
     for i in sorted(indices_in((stateful.anywhere | wanted) & ~bound), key=lambda i: -sizes[i]):
-        # Each owner costs transfers, so one is filled up while that makes no step longer.
+        # Fewer owners mean fewer transfers, so stay with one until it would be the most loaded.
         if loads[rank] + sizes[i] > most:
             rank = loads.index(min(loads))
         owners[i] = rank

@@ -5,7 +5,7 @@ to combine.
 
 A record is a named tuple whose fields say how to merge them, as in `Annotated[int, union]`. So a
 merged message is no larger for more ranks. A field without a rule holds another record, or None on
-all ranks. Records travel as plain tuples.
+all ranks. Records travel as plain tuples. They are not the `ParameterRecord`s of table.py.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +28,7 @@ def mask_at(indices: Iterable[int]) -> int:
 
 
 def indices_in(mask: int) -> list[int]:
-    if mask & (mask + 1) == 0:  # None, or all up to some point: the usual case.
+    if mask & (mask + 1) == 0:  # The usual case: the set bits have no gaps below them.
         return list(range(mask.bit_length()))
     flags = bin(mask)[:1:-1].encode().translate(_TO_FLAGS)
     return list(compress(range(len(flags)), flags))
@@ -49,7 +49,7 @@ def same(values: Sequence[Any]) -> Any:
 
 
 def same_unless_empty(values: Sequence[Any]) -> Any:
-    """Like `same`, but a rank that has sent 0, None or an empty value has no say."""
+    """Like `same`, but ignores the ranks that have sent 0, None or an empty value."""
     return same([value for value in values if value] or values)
 
 
@@ -104,7 +104,7 @@ def merge_fields(example: Any, rows: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def empty(kind: type[Record]) -> Record:
-    """Returns the record with all its defaults. This one object costs nothing to send or merge."""
+    """Returns the one shared record with all defaults, which travels as `()` and needs no merge."""
     return cast(Record, _layout(kind).empty)
 
 
@@ -127,7 +127,7 @@ def _find_layout(kind: Any) -> _Layout:
 
 _layout: Callable[[type], _Layout] = cache(_find_layout)
 
-# Marks a field as no nested record, though it has no rule of its own.
+# For a field that the record's `merged` method handles. With no rule it would pass for a record.
 _ByMethod = Annotated[Record, "merged by the record's own method"]
 
 
@@ -136,8 +136,9 @@ class Holders(NamedTuple):
 
     anywhere: _ByMethod[int]
     everywhere: _ByMethod[int]
-    repeated: _ByMethod[int]  # On two ranks or more.
-    first_rank_bits: _ByMethod[tuple[int, ...]]  # Mask b: the first holder's rank has bit b set.
+    repeated: _ByMethod[int]  # Held by two ranks or more.
+    # Each tensor's first holder, in binary: item b masks the tensors for which that rank has bit b.
+    first_rank_bits: _ByMethod[tuple[int, ...]]
 
     @staticmethod
     def of(rank: int, mask: int) -> "Holders":

@@ -44,7 +44,7 @@ class Reduction:
         self._state, self._inventory, self._local, self._options = state, inventory, local, options
         self._held, self._pending, self._scaling = held, pending, scaling
         self._mine = local.present & held.anywhere if options.weight else 0
-        # A rank without weight sends zeros, which need no scaling.
+        # A rank with `weight=0` sends zeros, which need no scaling.
         self._before = scaling.before(options.weight) if options.weight else 1.0
 
     def run(
@@ -122,7 +122,8 @@ class Reduction:
     ) -> list[Any]:
         """Gives each wanted parameter a dense `.grad` of its own that holds this rank's term.
 
-        `overwritten` says which need no zeros; None stands for all.
+        A rank without a term gets zeros, except at the positions in `overwritten`, which the
+        transfer only writes. None stands for all positions.
         """
         inventory, local, mine = self._inventory, self._local, self._mine
         parameters, grads, present = inventory.parameters, local.grads, local.present
@@ -157,9 +158,10 @@ class Reduction:
     def _resolve(
         self, formats: list[Any], usual: int
     ) -> tuple[dict[int, torch.dtype], dict[int, sparse.SparseSum]]:
-        """Returns the dtypes of the unusual dense sums, and the sparse sums, by position.
+        """Decides the format of each sum that has a term in `formats`.
 
-        As in autograd, a sum is sparse only if all its terms are, and has their widest dtype.
+        Returns, by position, the dtypes of the dense sums, and the sparse sums. As in autograd, a
+        sum is sparse only if all its terms are, and has their widest dtype.
         """
         group, by_parameter = self._state.group, dict[int, list[GradientFormat]]()
         for term in map(GradientFormat._make, formats):

@@ -15,7 +15,7 @@ class Report:
         reduced: The names of the parameters that had a gradient on some rank.
         unused: The names of the trainable parameters that had none on any rank.
         payload_bytes: The gradient bytes put into the reduction, in the dtype of the wire.
-        total_weight: The sum of the ranks' weights.
+        total_weight: The sum of the ranks' `weight` options.
     """
 
     __module__ = "lazyreduce"
@@ -29,7 +29,7 @@ class Report:
 
     @staticmethod
     def _joined(reports: "list[Report]", order: list[str]) -> "Report":
-        """Returns one report of a whole group's sync and its parts', with the names in `order`."""
+        """Combines the reports of a sync and of its `mesh.Part`s, with the names in `order`."""
         joined, position = Report.__new__(Report), {name: i for i, name in enumerate(order)}
         for kind in ("reduced", "unused"):
             names = [name for report in reports for name in getattr(report, kind)]

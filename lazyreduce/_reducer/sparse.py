@@ -1,4 +1,4 @@
-"""Sparse tensors travel as rows of indices and values, which NCCL too can carry."""
+"""Sums sparse tensors by sending their indices and values as dense ones, which NCCL can carry."""
 
 import math
 from collections.abc import Callable
@@ -45,7 +45,7 @@ class SparseSum:
 
     @property
     def goes_dense(self) -> bool:
-        # A rank receives each row once, but a dense sum's bytes twice.
+        # A broadcast delivers each row once, but an all-reduce moves the dense bytes twice.
         return self.bytes_as_rows > 2 * self.bytes_as_dense
 
     @property

@@ -1,4 +1,4 @@
-"""All that lazyreduce keeps for one process group, and the context in which a call uses it."""
+"""`GroupState`, which lazyreduce keeps for each process group, and the `call` context around it."""
 
 import contextlib
 import functools
@@ -32,8 +32,8 @@ from .verify import ReplicaVerifier
 
 _SECONDS_FOR_EARLY_TRANSFERS = 3.0
 
-NO_OTHER_RANK = object()  # The `group` of a shard that has no replica.
-REPLICAS_ALONG = "These ranks are replicas along"
+NO_OTHER_RANK = object()  # Passed as the `group` of a DTensor's shard that no other rank holds.
+REPLICAS_ALONG = "These ranks are replicas along"  # Begins the note that mesh.py adds to errors.
 
 
 class GroupState:
@@ -41,7 +41,7 @@ class GroupState:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        # What `ParameterRecord.equal_on` is for a gradient that was synced in this group alone.
+        # The value of `ParameterRecord.equal_on` for a gradient synced only in this group.
         self.only_this_group = frozenset([tuple(group.ranks)] if group.size > 1 else [])
         self.transports = Transports(group)
         self.replicas = ReplicaVerifier(group)
@@ -54,11 +54,12 @@ class GroupState:
     def runner(
         self, device_types: Iterable[str], options: Options, same_strides: bool = False
     ) -> BucketRunner:
-        """Returns what moves tensors on such devices. Every rank must ask: transports open here."""
+        """Returns a runner for these devices. Every rank must call this: it may open transports."""
         transports = self.transports.choose(device_types, options.transport)
         return BucketRunner(self.group, transports, self.staging, options.bucket_mb, same_strides)
 
     def end_with(self, error: BaseException) -> None:
+        """Ends a call that has raised, and closes the transports if the group is now unusable."""
         if self.group.end_with(error):
             self.transports.close()
 
@@ -78,16 +79,16 @@ class GroupState:
         keep_forever(self)  # Freeing device memory would call a driver that a fork has broken.
 
 
-_ALONE = GroupState(Group())
+_ALONE = GroupState(Group())  # For a process that has no group, or no peer.
 _states: "weakref.WeakKeyDictionary[Any, tuple[GroupState, weakref.finalize[Any, Any]]]" = (
     weakref.WeakKeyDictionary()
 )
 _all_states = [_ALONE]
-_inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_inherited_worlds: "weakref.WeakSet[Any]" = weakref.WeakSet()  # In a forked child: its parent's.
 
 
 class SavedGroup(tuple[int, ...]):
-    """The global ranks of a group that a file has named. The group is looked up when it is used."""
+    """Stands for a group in a loaded optimizer: its global ranks, looked up when it is used."""
 
     def find(self) -> dist.ProcessGroup:
         for group in _torch.all_groups():
@@ -180,7 +181,7 @@ def _disown_all() -> None:
         _inherited_worlds.add(dist.group.WORLD)
 
 
-# At import, since a worker may be forked before the rank's first call. It acts only in the child.
+# Registered at import, since a worker may be forked before the rank's first call to lazyreduce.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
 
@@ -199,7 +200,7 @@ class call:
         base: Options = DEFAULTS,
         if_lost: str | None = None,
     ) -> None:
-        """`if_lost` is added to the message of a PeerError."""
+        """`given` are unchecked options that override `base`. `if_lost` is added to a PeerError."""
         timeout = base.timeout
         if "timeout" in given:
             # A bad value is raised in the agreement, where the other ranks hear of it.

@@ -1,11 +1,11 @@
 """One sync from start to end. Every entry point comes here.
 
-1. `propose_sync` finds this rank's gradients, and words its message to the others.
+1. `propose_sync` finds this rank's gradients, and builds its message to the others.
 2. `agree` merges all ranks' messages.
 3. `check_sync` raises, on all ranks, if that shows a mistake. Up to here no gradient has changed.
 4. `CheckedSync.finish` moves the gradients, writes the results, and notes what is synced.
 
-On a mesh, steps 3 and 4 also take each set of DTensors through all four; see mesh.py.
+DTensors are synced in groups of their own (see mesh.py), inside steps 3 and 4 of the whole group.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,38 +43,38 @@ from .verify import ReplicaMessage
 
 
 class SyncMessage(NamedTuple):
-    """What a rank tells the others. The ints are masks of the manifest's parameters."""
+    """What a rank tells the others in a sync. The ints are masks of parameters (see records.py)."""
 
     weights: Weights
-    held: Holders  # The gradients that count.
-    without_grad: Annotated[int, union]  # Trainable, and without one.
-    usual: Annotated[int, union]  # Held in the format that the manifest gives.
-    formats: Annotated[list[Any], joined]  # A `GradientFormat` for each of the others.
-    real: Annotated[int, union]  # Not just zeros in the place of another rank's shard.
+    held: Holders  # The gradients that count. A rank with `weight=0` reports none.
+    without_grad: Annotated[int, union]  # Trainable, but not in that rank's `held`.
+    usual: Annotated[int, union]  # Gradients that are dense, and of the dtype in the manifest.
+    formats: Annotated[list[Any], joined]  # A `GradientFormat` for each other gradient.
+    real: Annotated[int, union]  # All gradients but a sharded optimizer's placeholder zeros.
     overlap: OverlapMessage
     replicas: ReplicaMessage
     past: PastSyncsMessage
     inline: InlineMessage
-    for_summary: Annotated[summary.SummaryMessage, summary.merge]  # For `lazyreduce.summary`.
-    extra: Any  # The entry point's own record.
+    for_summary: Annotated[summary.SummaryMessage, summary.merge]
+    extra: Any  # A record (see records.py) that the entry point adds for itself, or None.
 
 
 @dataclass(slots=True)
 class PreparedSync:
-    """What this rank has found, and keeps to itself during the agreement."""
+    """What `propose_sync` has found on this rank, and needs again after the agreement."""
 
     inventory: Inventory
     gradients: LocalGradients
     options: Options
     cause: SyncCause
-    earlier_factor: float  # How many times this rank counted in what is synced already.
+    earlier_factor: float  # This rank's `SyncOutcome.factor` in the gradients synced already.
     overlap: Overlap | None
     history: summary.History | None
 
 
 class SyncOutcome(NamedTuple):
     report: Report
-    factor: float  # How many times this rank's gradient counted.
+    factor: float  # What this rank's gradient was multiplied by in the sum.
 
 
 def synchronize(
@@ -84,6 +84,7 @@ def synchronize(
     cause: SyncCause,
     overlap: Overlap | None = None,
 ) -> Report:
+    """Runs all four steps of a sync. Every rank must call this."""
     agreement = agree_on_sync(state, scope, options, cause, overlap)
     return check_sync(state, agreement).finish().report
 
@@ -115,9 +116,9 @@ def propose_sync(
     *,
     extra: Any = None,
 ) -> Proposal[SyncMessage]:
-    """Words this rank's message. It changes nothing, so the proposal may still be dropped."""
+    """Builds this rank's message. It changes no gradient, so the proposal may still be dropped."""
     manifest, parameters, rank = inventory.manifest, inventory.parameters, state.group.rank
-    # `torch.accelerator` cannot tell this in torch 2.6.
+    # In torch 2.6, `torch.accelerator` cannot tell whether a graph is being captured.
     if "cuda" in manifest.device_types and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "sync cannot be captured in a CUDA graph, since it decides anew in each step what to "
@@ -131,7 +132,7 @@ def propose_sync(
     if held != manifest.all_parameters:
         without_grad = mask_of([parameter.requires_grad for parameter in parameters]) & ~held
     past, placeholders, factor = books.survey_gradients(state, inventory, options, cause, held)
-    # The summary counts a sync on a mesh once, in the whole group, and so not in each part.
+    # On a mesh, the summary counts the sync once, for the whole group, and skips each `mesh.Part`.
     history, for_summary = (
         (None, None) if inventory.shards else summary.propose(state.group, inventory)
     )
@@ -154,7 +155,7 @@ def propose_sync(
 
 
 def check_sync(state: GroupState, agreement: Agreement[SyncMessage]) -> "CheckedSync":
-    """Raises on all ranks, or returns on all. It changes no gradient."""
+    """Looks for mistakes in the merged message. All ranks raise, or none; no gradient changes."""
     merged, local = agreement.merged, cast(PreparedSync, agreement.proposal.local)
     inventory, options, manifest = local.inventory, local.options, local.inventory.manifest
     early = sent_early(state, merged.overlap)
@@ -184,7 +185,7 @@ def _check_part(cause: SyncCause, part: mesh.Part) -> "CheckedSync":
 
 @dataclass(slots=True)
 class CheckedSync:
-    """A sync that only the loss of a rank can still make fail. The ints are masks of parameters."""
+    """A sync that passed its checks, so only a lost rank can fail it. The ints are masks."""
 
     state: GroupState
     merged: SyncMessage
@@ -192,16 +193,17 @@ class CheckedSync:
     runner: BucketRunner
     scaling: Scaling
     held: Holders  # Which ranks have the gradients that are still to be sent.
-    pending: int  # Not synced by an earlier call.
-    reduced: int  # With a gradient on some rank.
-    unused: int  # Trainable, and without one on any rank.
+    pending: int  # The parameters that no earlier call has synced.
+    reduced: int  # Those with a gradient on some rank.
+    unused: int  # Those that are trainable, and have a gradient on no rank.
     parts: Sequence[mesh.Part] = ()  # The target's DTensors.
     checked_parts: Sequence["CheckedSync"] = ()
 
     def finish(self, owners: tuple[int, ...] | None = None, record: bool = True) -> SyncOutcome:
         """Moves the gradients, and notes what is synced. Every rank must call this.
 
-        With `owners`, only they get the dense results. For `record`, see `books.note_sync`.
+        `owners` gives, for each parameter, the only rank that is to get its dense result. For
+        `record`, see `books.note_sync`.
         """
         self._note_for_summary()
         if not self.parts:
@@ -229,7 +231,7 @@ class CheckedSync:
         plan_next_step(state, merged.overlap, options, scaling, local.overlap)
 
         report = Report(inventory.manifest, self.reduced, self.unused, nbytes, merged.weights.total)
-        if merged.past.synced and not self.pending:  # This call has found nothing to do.
+        if merged.past.synced and not self.pending:  # Earlier calls have synced everything.
             return SyncOutcome(report, local.earlier_factor)
         factor = scaling.before(options.weight) * scaling.after
         books.note_report(inventory.parameters, report)
@@ -261,7 +263,7 @@ class CheckedSync:
 
     def _reduce(self, owners: tuple[int, ...] | None) -> int:
         merged, local = self.merged, self.local
-        # What a sharded step has left must not be dropped, or the next step could not refuse it.
+        # Keep the gradients left over from a sharded step, so that the next step can raise on them.
         kept = merged.past.stale_shards & ~self.held.anywhere
         reduction = Reduction(
             self.state,
@@ -286,7 +288,7 @@ class CheckedSync:
     def _move_buffers(self) -> None:
         merged, local = self.merged, self.local
         weights, weight = merged.weights, local.options.weight
-        # An earlier sync for this step may have left a rank out, and its buffers with it.
+        # Reuse the `weight`s of this step's earlier sync: a rank it left out must stay out.
         if merged.past.synced:
             weights, weight = merged.past.earlier_weights, local.earlier_factor
         sync_buffers(self.runner, local.inventory, local.options.buffers, weights, weight)
@@ -295,6 +297,7 @@ class CheckedSync:
 def agreed_scaling(
     state: GroupState, weights: Weights, options: Options, manifest: Manifest
 ) -> Scaling:
+    """Like `scaling_of`, but marks its error as raised by all ranks, so the group stays usable."""
     try:
         return scaling_of(weights, options, manifest.grad_dtypes)
     except ValueError as error:

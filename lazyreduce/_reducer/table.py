@@ -27,21 +27,21 @@ from .report import Report
 Value = TypeVar("Value")
 GroupRef = weakref.ref[Group]
 
-# Orders this process's syncs and optimizer steps. Every "at" in the table is a time on it.
+# Orders this process's syncs and optimizer steps. Fields named `at` or `..._at` hold its ticks.
 clock = itertools.count(1)
 
 
 def dead_ref() -> None:
-    """Takes the place of a weak reference to an object that does not exist."""
+    """Returns None, as a weak reference does whose object is gone. It also serves as a no-op."""
 
 
 class SyncOrBroadcast(NamedTuple):
-    """A sync or a broadcast, which says that its parameters are replicas."""
+    """A call that was given some parameters, and so declared them replicas in its group."""
 
     group: Callable[[], Group | None]
     verify: Verify
-    keys: list[int]
-    specs: Sequence[Spec]  # In the order of `keys`. They have the parameters' names.
+    keys: list[int]  # The parameters' serial numbers; see identity.py.
+    specs: Sequence[Spec]  # In the order of `keys`. Errors take the parameters' names from these.
 
 
 # The `call` of a parameter that was passed in `exclude`, and so is each rank's own.
@@ -49,14 +49,14 @@ EXCLUDED = SyncOrBroadcast(dead_ref, False, [], ())
 
 
 class SyncInfo(NamedTuple):
-    """How a result was made. All parameters of one sync share this."""
+    """When and how a sync made its results. All parameters of one sync share this."""
 
     at: int
-    factor: float  # How many times this rank's gradient counted.
+    factor: float  # What this rank's gradient was multiplied by in the sum.
     took_mean: bool  # False for a sum or a divisor, which must not be applied twice.
-    is_explicit_sum: bool = False  # Taken by `lazyreduce.sync`, and followed without a tracker.
+    is_explicit_sum: bool = False  # No mean, and from `lazyreduce.sync`, so a `SumHook` follows it.
     stepped: bool = False  # A wrapped optimizer has stepped on the result.
-    sharded: bool = False  # Only the parameter's owner has kept the result.
+    sharded: bool = False  # With `shard=True`: only the parameter's owner has kept the result.
 
 
 @dataclass(slots=True)
@@ -65,16 +65,16 @@ class SyncResult:
 
     sync: SyncInfo
     tracked: Callable[[], Any]  # The record's `tracked` at the time of the sync.
-    grad: Snapshot | None
+    grad: Snapshot | None  # The gradient as the sync left it.
     parameter_version: int
     # The gradient's version at an adapter's step. Another optimizer may step on the same sync.
     version_at_step: int | None = None
-    placeholder: Snapshot | None = None  # The zeros that a rank holds for another rank's shard.
-    has_new_gradient: bool = False  # Autograd has computed one, if only for `autograd.grad`.
-    was_added_to: bool = False  # Backward has written it too. This is known only for a sum.
+    placeholder: Snapshot | None = None  # See `GradientState.PLACEHOLDER`.
+    has_new_gradient: bool = False  # Autograd has computed one since, if only for `autograd.grad`.
+    was_added_to: bool = False  # Backward has also added that to `.grad`. Known only for a sum.
     may_be_rebuilt: bool = False  # Backward may have moved the values into a new tensor.
-    # These two are tensors on a device, where reading them must wait until a sync has to know.
-    remains: bool | Tensor = True  # The gradient was not zeroed before backward added to it.
+    # These two may be tensors on a device. Reading one waits for it, so that is left to the sync.
+    remains: bool | Tensor = True  # The result was not zeroed before backward added to it.
     cancelled: bool | Tensor = False  # Backward has added exactly the negative of the result.
 
 
@@ -83,7 +83,7 @@ class ReplicaState:
     """What one group knows of a parameter that is meant to be equal on its ranks."""
 
     shape: torch.Size
-    number: int | None = None  # The same on all ranks, and given once they have compared it.
+    number: int | None = None  # An id that all ranks share. None until they have compared it.
     equal_version: int | None = None  # Its version after a broadcast or a sharded step wrote it.
     # From `ReplicaVerifier.save_checksums`: the version, a spot check, and perhaps a full checksum.
     saved_checksums: tuple[int, bytes, bytes | None] | None = None
@@ -93,19 +93,19 @@ class ReplicaState:
 class ParameterRecord:
     """All that lazyreduce knows of one parameter."""
 
-    call: SyncOrBroadcast | None = None  # The latest that was given the parameter.
+    call: SyncOrBroadcast | None = None  # The latest call that was given the parameter.
     synced_at: int = 0
     stepped_at: int = 0
-    # The global ranks of each group that the last step's syncs have given the same gradient.
+    # For clipping: the sets of global ranks that have had the same gradient since its last syncs.
     equal_on: frozenset[tuple[int, ...]] = frozenset()
-    report: tuple[int, Report] | None = None  # The latest, after its time.
+    report: tuple[int, Report] | None = None  # The latest sync's tick on `clock`, and its report.
     results: dict[GroupRef, SyncResult] = field(default_factory=dict)
     replicas: dict[GroupRef, ReplicaState] = field(default_factory=dict)
     after_backward: Snapshot | None = None  # The gradient as backward wrote it since the last sync.
     after_step: Snapshot | None = None  # The gradient as the last step of any optimizer left it.
-    values_written: Tensor | None = None  # For a DTensor, a few of those in `after_backward`.
-    # The hooks that see backward coming: a weak reference to the one that wrappers and adapters
-    # keep, and the one that an explicit sum leaves for good. See hooks.py.
+    values_written: Tensor | None = None  # For a DTensor, a few of the values that backward wrote.
+    # The hooks that run before backward adds to `.grad`; see hooks.py. `tracked` refers weakly to
+    # the `_TrackedParameter` that trackers share. `sum_hook` is a `SumHook`, which stays for good.
     tracked: Callable[[], Any] = dead_ref
     sum_hook: Any = None
     usage: Any = None  # How often it has had a gradient. See summary.py.
@@ -139,12 +139,12 @@ def new_result(parameter: Tensor, record: ParameterRecord, sync: SyncInfo) -> Sy
 class GradientState(Enum):
     """What a `.grad` is, as far as one group's syncs go."""
 
-    LOCAL = auto()  # None, or a gradient in which no result of this group is known to be.
+    LOCAL = auto()  # None, or a gradient that is not known to contain a result of this group.
     SYNCED = auto()  # The tensor, or the None, that the sync left. It may have been clipped since.
     STEPPED = auto()  # That tensor, after a wrapped optimizer has stepped on it.
     REPLACED = auto()  # Assigned between the sync and its step, so perhaps made from the result.
     CHANGED = auto()  # Backward has added to it, or it was zeroed, or written after a step.
-    PLACEHOLDER = auto()  # Zeros that `zero_grad` has made in the place of another rank's shard.
+    PLACEHOLDER = auto()  # Zeros from a sharded `zero_grad`, for a parameter of another owner.
 
 
 def state_of_gradient(parameter: Tensor, result: SyncResult | None) -> GradientState:
@@ -162,8 +162,8 @@ def state_of_gradient(parameter: Tensor, result: SyncResult | None) -> GradientS
     if result.grad is None or (is_used and not is_same and not result.may_be_rebuilt):
         return GradientState.LOCAL
     if result.has_new_gradient:
-        # What `autograd.grad` returns may have been added by hand, even through `.data`. A mean
-        # can safely be taken again. For a sum that would raise, so there the version must tell.
+        # The program may have added what `autograd.grad` returned, unseen, through `.data`. So a
+        # mean is simply taken again. Syncing a sum again raises, so it needs a changed version.
         is_changed = sync.took_mean or not is_unchanged(grad, result.grad)
     else:
         is_changed = result.remains is False
@@ -185,8 +185,8 @@ def holds_result(parameter: Tensor, result: SyncResult | None) -> bool:
 def surely_holds_sum(parameter: Tensor, record: ParameterRecord, result: SyncResult) -> bool:
     """Whether the gradient contains the result of a sum. Finding out may wait for the device.
 
-    Unlike `holds_result`, this gives the program the benefit of the doubt, since a loop around
-    `lazyreduce.sync` has no `zero_grad` of ours by which to say that it has started anew.
+    Unlike `holds_result`, this answers False when in doubt. A loop around `lazyreduce.sync` uses
+    torch's own `zero_grad`, so nothing tells us for certain that it has begun a new step.
     """
     grad, sync = parameter.grad, result.sync
     if sync.took_mean or sync.sharded or not (sync.is_explicit_sum or result.tracked()):
@@ -206,14 +206,17 @@ def _is_left_in(grad: Tensor | None, result: SyncResult) -> bool:
 
 
 def note_whether_zeroed(result: SyncResult, grad: Tensor, gradient: Tensor) -> None:
-    """Looks at `grad` just before backward adds `gradient` to it. This never waits for a device."""
+    """Updates `remains` and `cancelled` just before backward adds `gradient` to `grad`.
+
+    This never waits for a device.
+    """
     if result.remains is False:
         return
     result.remains = (has_nonzero(grad) & result.remains) | result.cancelled
     if grad.is_cpu and not result.remains:
         result.remains = False
         return
-    if is_dtensor(grad):  # With other placements, adding the two would communicate.
+    if is_dtensor(grad):  # If their placements differ, adding the two would communicate.
         return
     total = grad + gradient if grad.layout is torch.strided else gradient + grad
     result.cancelled = (result.remains & ~has_nonzero(total)) | result.cancelled

@@ -1,4 +1,4 @@
-"""Copies and averages values that are not gradients: weights, buffers and single numbers."""
+"""Copies and averages values that are not gradients: parameters, buffers and single numbers."""
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -17,12 +17,12 @@ from .manifest import Spec
 from .plan import BucketKey, Item, Weights, schedule
 from .state import GroupState
 
-# In these, a buffer that is equal on all ranks comes back from the mean exactly.
+# Buffers are averaged in these wider dtypes, so one that is equal on all ranks stays exactly equal.
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def copy_values(runner: BucketRunner, entries: Sequence[tuple[Spec, Tensor, int]]) -> None:
-    """Gives each tensor the value that it has on its source rank, bit for bit."""
+    """Takes (spec, tensor, source rank), and gives each tensor its source's value, bit for bit."""
     dense = [(s, t, Route(source)) for s, t, source in entries if t.layout is torch.strided]
     _move(runner, dense, lambda dtype: dtype, 1.0)
     if len(dense) < len(entries):
@@ -90,6 +90,7 @@ def _copy_sparse(runner: BucketRunner, entries: list[tuple[Spec, Tensor, int]]) 
 def sync_buffers(
     runner: BucketRunner, inventory: Inventory, mode: str | None, weights: Weights, weight: float
 ) -> None:
+    """Averages the buffers as `mode` says, and copies the rest from `weights.first_rank`."""
     if not weights.ranks or runner.group.size == 1:
         return
     specs = inventory.manifest.specs[inventory.manifest.parameter_count :]
