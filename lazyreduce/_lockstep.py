@@ -21,9 +21,9 @@ def lockstep(
 ) -> Iterable[tuple[Item | None, bool]]:
     """Yields `(item, True)`, then `(None, False)` until the other ranks have run out too.
 
-    Call it on all ranks, and pass `weight=active` on to `sync`. With `until="shortest"`, all
-    stop with the first. The result can be iterated again if `iterable` can, and has a length if
-    `iterable` has one on every rank.
+    Call it on all ranks, and pass the flag to `sync` as `weight`. With `until="shortest"`, all stop
+    once one rank has run out. The result can be iterated again if `iterable` can, and has a length
+    if `iterable` has one on every rank.
     """
     with call("lockstep", {"group": group}) as state:
         with sharing_errors(state.group, "lockstep"):
@@ -62,9 +62,9 @@ class _Lockstep(Generic[Item]):
         self._iterable, self._until, self._group = iterable, until, group
 
     def __iter__(self) -> Iterator[tuple[Item | None, bool]]:
-        items = chain(self._iterable)  # Defers iter(), which may fail too.
+        items = chain(self._iterable)  # Defers iter() to the `try` below, since it may fail too.
         while True:
-            # Outside the call: the loader runs in the caller's grad mode, and may be interrupted.
+            # Load outside `call`, so that the loader keeps its grad mode, and may be interrupted.
             item, failure = _END, None
             try:
                 item = next(items, _END)

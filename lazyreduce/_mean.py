@@ -34,7 +34,7 @@ class _Message(NamedTuple):
 
     digest: Annotated[bytes, same]  # A hash of the names and the shapes.
     weight: Annotated[float, sum]
-    sums: Annotated[list[float], _sums]  # Weight times value; used where no rank has a tensor.
+    sums: Annotated[list[float], _sums]  # `weight` times value; used if no rank has a tensor.
     dtypes: Annotated[list[Any], _common_dtypes]  # The results' dtypes; "" for a number.
     accelerator: Annotated[str, max]  # The type of a device that holds a tensor; "" for none.
 
@@ -89,7 +89,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def _dtype_of(value: Any) -> str:
-    """Names the dtype of a tensor's mean. Integers give the one that dividing them does."""
+    """Names the dtype of a tensor's mean: the default dtype for integers, and "" for a number."""
     if not isinstance(value, Tensor):
         return ""
     dtype = value.dtype if value.is_floating_point() else torch.get_default_dtype()
@@ -97,10 +97,7 @@ def _dtype_of(value: Any) -> str:
 
 
 def _average(state: GroupState, values: dict[str, Any], weight: float) -> dict[str, Any]:
-    """Averages the values.
-
-    Numbers travel in the agreement, and tensors in one transfer after it.
-    """
+    """Averages the values. Numbers go in the agreement, and tensors in one transfer after it."""
     shapes = {name: tuple(getattr(value, "shape", ())) for name, value in values.items()}
     devices = [v.device for v in values.values() if isinstance(v, Tensor) and not v.is_cpu]
     if devices:

@@ -58,7 +58,7 @@ class Options:
 
     @property
     def takes_mean(self) -> bool:
-        """Whether averaging the result again would leave it as it is."""
+        """Whether a sync is a true mean. Unlike a sum, a mean is harmless to apply twice."""
         return self.loss_reduction == "mean" and self.divisor is None
 
     @property
@@ -76,17 +76,17 @@ class Options:
     def terms(self) -> dict[str, Any]:
         """Returns the options that must be equal on all ranks, by name.
 
-        `exclude` is not among them, since the ranks compare the tensors that it leaves.
+        `exclude` is not among them, since the ranks compare the tensors that remain after it.
         """
         return dict(zip(_SHARED, _shared_values(self)))
 
 
 DEFAULTS = Options()
 BUFFER_MODES = ("statistics", "broadcast", "mean", None)
-CLASS_BUFFER_MODES = ("forward", *BUFFER_MODES)  # Only a wrapper around forward can do the first.
+CLASS_BUFFER_MODES = ("forward", *BUFFER_MODES)  # For `DistributedDataParallel` and the adapters.
 _LONGEST_WAIT = 1e9  # Thirty years. Much longer overflows torch's clocks.
 _NAMES = tuple(SyncOptions.__annotations__)
-_LOCAL = ("group", "weight", "exclude", "timeout")
+_LOCAL = ("group", "weight", "exclude", "timeout")  # The ranks do not compare these.
 _SHARED = tuple(field.name for field in dataclasses.fields(Options) if field.name not in _LOCAL)
 _shared_values = attrgetter(*_SHARED)
 
@@ -107,7 +107,7 @@ def parse(given: Mapping[str, Any], base: Options = DEFAULTS) -> Options:
 
 
 def parse_for_wrapper(given: Mapping[str, Any], default_buffers: str | None = "forward") -> Options:
-    """Like `parse`, but takes `buffers="forward"` too, as the class and the adapters do."""
+    """Like `parse`, but also takes `buffers="forward"`, as the DDP class and the adapters do."""
     buffers = check_choice("buffers", given.get("buffers", default_buffers), CLASS_BUFFER_MODES)
     return dataclasses.replace(parse({**given, "buffers": None}), buffers=buffers)
 

@@ -75,7 +75,7 @@ def copy_replica(
     with_buffers: bool = True,
     optimizers: Sequence[Optimizer] = (),
 ) -> Inventory:
-    """Copies the weights from the group rank `source`, and the state of the `optimizers`."""
+    """Copies the model and the `optimizers` from group rank `source`. Every rank must call this."""
     refuse_to_train_alone()
     for _, module in scope.modules:
         remember_local_shards(module)

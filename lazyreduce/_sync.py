@@ -35,7 +35,7 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
             `DeviceMesh` of the ranks that see different data.
         weight: How many items this rank's loss covers. 0 leaves this rank out.
         loss_reduction: How the local loss combined those items: "mean" or "sum".
-        divisor: Replaces the sum of the weights as the denominator.
+        divisor: Replaces the sum of the ranks' `weight`s as the denominator.
         unused: For a trainable parameter without a gradient on any rank: "skip", "zeros"
             or "error".
         exclude: Parameters, modules or name globs that stay local.
@@ -60,16 +60,16 @@ def sync(target: Target, **options: "Unpack[SyncOptions]") -> Report:
         return synchronize(state, scope, checked, SyncCause.SYNC)
 
 
-# A rank whose block has raised waits only this long to tell the others. They may never come to hear
-# it, if they are waiting for this rank in a collective of the user's.
+# A rank whose `overlap` block has raised waits only this long to tell the others. They may never
+# arrive, if they are waiting for this rank in one of the program's own collectives.
 _SECONDS_TO_TELL_OF_A_FAILURE = 30.0
 
 
 class overlap:
     """A block around backward that takes the place of `sync`, with the same arguments.
 
-    Gradients that came on all ranks in the last steps are sent while backward goes on. Inside the
-    block, `.grad` is undefined from the first backward on.
+    Gradients that all ranks produced in the last two steps are sent while backward goes on. Inside
+    the block, `.grad` is undefined from the first backward on.
 
     If the block raises on some ranks, the others raise MismatchError. The group stays usable, and
     the gradients must be zeroed.
@@ -104,7 +104,7 @@ class overlap:
     def _begin(self, state: GroupState) -> Overlap | None:
         """Agrees on the ranks' `weight`s, and starts to overlap. Returns None on a single rank.
 
-        Unlike the class, a block may have another `weight` in each step.
+        `DistributedDataParallel` skips this agreement, but a block's `weight` may change each step.
         """
         if state.group.size == 1:
             return None

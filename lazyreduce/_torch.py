@@ -1,6 +1,7 @@
-"""Every private name of torch that we use. tests/project/test_torch_names.py pins each of them.
+"""The private names of torch that we use, apart from DDP's members in `_ddp/torch_members.py`.
 
-None is needed to import this module, and those that serve only speed have a fallback.
+tests/project/test_torch_names.py pins each of them. None is needed to import this module, and those
+that serve only speed have a fallback.
 """
 
 import gc
@@ -193,7 +194,7 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Returns the very tensor in which a DTensor has this rank's shard, and any other as it is."""
+    """Returns a DTensor's local shard itself, not a view of it; and any other tensor as it is."""
     if not is_dtensor(tensor):
         return tensor
     shard = tensor._local_tensor  # type: ignore[attr-defined]
@@ -202,7 +203,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def is_made_local(parameter: Tensor) -> bool:
-    """Returns whether `_pre_dp_module_transform` has made this parameter of a DTensor."""
+    """Whether this is a plain parameter that `_pre_dp_module_transform` made from a DTensor."""
     return "_st_info" in parameter.__dict__
 
 
@@ -259,9 +260,9 @@ def fully_sharded_parameters() -> dict[int, FullySharded]:
 
 
 def shards_behind_whole_tensors() -> dict[int, Tensor]:
-    """Returns the DTensor behind each whole tensor of `fully_shard`, by the whole tensor's id.
+    """Returns the DTensor behind each unsharded parameter of `fully_shard`, by the latter's id.
 
-    From a forward to its backward, `fully_shard` may put whole tensors in its module.
+    From a forward to its backward, `fully_shard` may put such whole tensors in its module.
     """
     return {
         id(getattr(p._module_info.module, p._module_info.param_name)): p.sharded_param
@@ -336,9 +337,9 @@ _CALL_OVERRIDE = "_compiled_call_impl"
 def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], None]:
     """Calls `notify` before each `module(...)`, until the returned function is called.
 
-    A forward hook would reach the module's copies and files, and TorchScript would try to compile
-    it. So this takes the slot of `Module.compile`, which torch leaves out of all those. Compiled
-    code that has inlined the module skips the slot too, so `notify` misses such a call.
+    A forward hook would be copied and saved with the module, and TorchScript would try to compile
+    it. So this uses the attribute that `Module.compile` sets, which torch neither copies nor saves.
+    Compiled code that has inlined the module skips that attribute, so `notify` misses such a call.
     """
     weak_module = weakref.ref(module)
     watcher = _CallWatcher(weak_module, notify, vars(module).get(_CALL_OVERRIDE))
@@ -357,7 +358,7 @@ def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], N
 
 
 def hide_watchers_from_script(module: nn.Module) -> None:
-    """`torch.jit.script` fails on the slot that `watch_calls` takes, unless told to skip it."""
+    """Tells `torch.jit.script` to skip the attribute that `watch_calls` sets, or it would fail."""
     ignored = getattr(module, "__jit_ignored_attributes__", [])
     vars(module)["__jit_ignored_attributes__"] = list(dict.fromkeys([*ignored, _CALL_OVERRIDE]))
 
@@ -380,7 +381,7 @@ class _CallWatcher:
         return self.replaced or caller._call_impl
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as None, since a module with its own `__getstate__` may store the slot."""
+        """Pickles as None, since a module with its own `__getstate__` may save this object."""
         return type(None), ()
 
 
@@ -557,7 +558,7 @@ def hook_leaf(leaf: Tensor, hook: Callable[[Tensor], None], after: bool) -> Any:
         )
     finally:
         leaf.requires_grad = was_trainable
-    # `swap_tensors` leaves a tensor its hooks, but cuts autograd off from them.
+    # After `swap_tensors`, autograd no longer sees a tensor's hooks. Setting them again mends that.
     name = _POST_HOOKS if after else _PRE_HOOKS
     setattr(leaf, name, getattr(leaf, name))
     return handle
@@ -569,7 +570,7 @@ _brief_hook_numbers = itertools.count(-1, -1)  # torch numbers its own hooks fro
 def hook_briefly(
     leaves: Sequence[Tensor], hook: Callable[[Tensor], None], after: bool
 ) -> Callable[[], None]:
-    """Hooks leaves until the returned function is called, behind their other hooks.
+    """Hooks leaves until the returned function is called. The hook runs after their other hooks.
 
     This is several times as fast as registering and removing a hook on each.
     """
@@ -602,7 +603,7 @@ def queue_callback(callback: Callable[[], None]) -> None:
 
 
 def leaf_being_written() -> Tensor | None:
-    """Returns the leaf whose hook is running, or None if `autograd.grad` leaves `.grad` alone."""
+    """In a leaf's hook, returns that leaf; or None in `autograd.grad`, which writes no `.grad`."""
     node: Any = current_node()
     try:
         torch._C._will_engine_execute_node(node)
@@ -812,6 +813,7 @@ def has_optimizer_in_backward(parameter: Tensor) -> bool:
     return "_in_backward_optimizers" in vars(parameter)
 
 
+# If an optimizer has this attribute, a scaler always calls its `step`, even after an overflow.
 SCALER_CALLS_STEP = "_step_supports_amp_scaling"
 
 

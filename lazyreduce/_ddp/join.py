@@ -70,7 +70,7 @@ class Announcer:
 
     @property
     def progress(self) -> tuple[bool, int]:
-        """Whether this rank was active in the last event, and how many forwards it ran since."""
+        """Whether this rank has never followed an event, and its forwards since the last event."""
         return not self._has_followed, self._forwards_since_event
 
     def before_forward(self, follower: int) -> None:
@@ -85,9 +85,10 @@ class Announcer:
         """Does nothing here. `TorchLoopAnnouncer` overrides it."""
 
     def announce(self, kind: str, follower: int, is_in_doubt: bool = False) -> Meeting | None:
-        """Tells the joined ranks of an event of this active rank's, and waits for all ranks.
+        """Tells the joined ranks of this active rank's event, and waits for all ranks.
 
-        Returns None for a backward pass in doubt that the other active ranks do not share.
+        `follower` is an index in `followers`. Returns None for a backward pass that is in doubt
+        (see trigger.py) and that the other active ranks do not share.
         """
         self._forwards_since_event = 0
         return self._meet(Event(kind, follower, is_in_doubt))
@@ -122,7 +123,7 @@ class TorchLoopAnnouncer(Announcer):
     """
 
     def __init__(self, options: Options, depth: int, notify_loop: Callable[[], None]) -> None:
-        super().__init__(options, False, depth)  # If a rank must throw, torch's loop does it.
+        super().__init__(options, False, depth)  # torch's loop handles early termination itself.
         self._notify_loop, self._is_in_round = notify_loop, False
 
     def before_forward(self, follower: int) -> None:
@@ -233,7 +234,7 @@ class ModelJoinHook(JoinHook):
     ) -> None:
         """Syncs once some ranks have joined. Every rank must call this.
 
-        A joined rank's weights and buffers are out of date, so they are neither compared nor used.
+        A joined rank's parameters and buffers are out of date, so they are not compared or used.
         """
         module, has_joined = self.wrapper.module, self.announcer.has_joined
         scope, with_buffers = scope_of(module), given.syncs_buffers
@@ -246,7 +247,7 @@ class ModelJoinHook(JoinHook):
             if check:
                 check(inventory)
             proposal = propose_sync(state, inventory, options, SyncCause.BACKWARD, overlap)
-            if has_joined:  # This rank does not know what the others have frozen since.
+            if has_joined:  # Report nothing as unused: the others may have frozen it since.
                 proposal.message = proposal.message._replace(without_grad=0)
             return proposal
 
@@ -255,10 +256,9 @@ class ModelJoinHook(JoinHook):
             share_buffers(state, module, replace(given, weight=0.0) if has_joined else given)
 
     def _match_accumulated_gradients(self, state: GroupState, options: Options) -> None:
-        """Makes a joined rank keep the last sync's result only where the active ranks have.
+        """Makes a joined rank keep the last sync's result only where the active ranks have kept it.
 
-        When they accumulate onto that result, averaging it again leaves it as it is only if every
-        rank brings it.
+        They may accumulate onto that result. The next mean preserves it only if all ranks bring it.
         """
         scope, has_joined = scope_of(self.wrapper.module), self.announcer.has_joined
 
@@ -291,7 +291,7 @@ def _copy_optimizers(
 ) -> None:
     """Copies each optimizer that has stepped the model on `source`, if every rank has one like it.
 
-    The ranks' parts of a ZeroRedundancyOptimizer are not alike, and have missed no step.
+    A ZeroRedundancyOptimizer's inner optimizer is skipped: it differs by rank, and missed no step.
     """
     group, stepped = state.group, optimizers_by_last_step()
     mine = [(layout, o) for o in stepped if (layout := layout_of(o, inventory))]
@@ -393,6 +393,8 @@ def _adopted_class(kind: type) -> Any:
 
 
 class _AdoptedJoin(Join):
+    """Mixed into a `Join`'s class by `adopt_calling_join`, to set up and end the announcing."""
+
     _is_torchs_own: bool  # False for a subclass, which may have its own way to wait for others.
 
     def __enter__(self) -> Any:
@@ -449,7 +451,7 @@ class _AdoptedJoin(Join):
 
 @contextmanager
 def _restoring_gradients(parameters: list[Tensor]) -> Iterator[None]:
-    """Puts this rank's gradients back, so that its next epoch does not add to the others' last."""
+    """Restores this rank's own gradients, so its next epoch does not add to those it followed."""
     own = [(parameter, parameter.grad) for parameter in parameters if parameter.is_leaf]
     try:
         yield

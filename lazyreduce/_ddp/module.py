@@ -1,4 +1,4 @@
-"""The entry point for code that does not own its loop: a replacement for torch's DDP."""
+"""`DistributedDataParallel`, a replacement for torch's class of that name."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -34,7 +34,7 @@ from .trigger import Trigger
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-# These attributes belong to this process, and so to no copy or file.
+# These attributes are valid only in this process, so a copy or a saved wrapper leaves them out.
 _NOT_STORED = ("_syncer", "_trigger", "_has_buffers", "_is_detached", "device_mesh")
 _ONLY_IN_FORMAT_1 = ("_forwards_to_watch", "_since_forward")
 
@@ -130,7 +130,7 @@ class DistributedDataParallel(TorchMembers):
     def _attach(self, overlaps: bool) -> None:
         """Makes the parts that watch the module and sync it, for a new or a loaded wrapper."""
         remember_local_shards(self.module)
-        # As in torch, a module that was wrapped without buffers never waits for others in forward.
+        # As in torch, a module with no buffers at wrapping never waits for other ranks in forward.
         self._has_buffers = bool(self._shared_buffers())
         self._syncer = Syncer(overlaps)
         self._trigger = Trigger(self, self._syncer)
@@ -173,8 +173,8 @@ class DistributedDataParallel(TorchMembers):
         exclude = options.exclude + ignored_by_ddp(self.module, self.parameters_to_ignore)
         return Options(**{**vars(options), **changes, "exclude": exclude})
 
-    # A forward. `TorchMembers.forward` runs the module between these two methods, by way of the
-    # private steps that subclasses of torch's class call and override.
+    # The forward. `TorchMembers.forward` runs the module between the next two methods. It reaches
+    # them through torch's private methods, which subclasses of torch's class call and override.
 
     def _before_module(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         # A trace must record only the module, and one rank may make it alone, as for TensorBoard.
@@ -254,6 +254,7 @@ class DistributedDataParallel(TorchMembers):
         return self._has_buffer_hook or self._options.buffers in (None, "forward")
 
     def _shared_buffers(self) -> dict[str, Tensor]:
+        """Returns the buffers that are not excluded."""
         local = excluded_ids(self.module, self._current_options().exclude)
         return {name: t for name, t in self.module.named_buffers() if id(t) not in local}
 
@@ -271,7 +272,7 @@ class DistributedDataParallel(TorchMembers):
                 self._syncer.add_buffer_futures(futures)
                 return
             with call("buffers", {}, options, FORWARD_ALONE) as state:
-                # Rank 0 may have joined. torch keeps to the last rank after the join, too.
+                # As in torch, the last active rank is the source during a join, and also after it.
                 share_buffers(state, self.module, options, _torch.has_been_in_join(self))
 
     # Uneven inputs.
@@ -293,7 +294,7 @@ class DistributedDataParallel(TorchMembers):
     # Copies and files.
 
     def __getstate__(self) -> dict[str, Any]:
-        """Returns no object of lazyreduce's, so that a file does not depend on our layout."""
+        """Leaves out lazyreduce's own objects, so that a saved file does not depend on them."""
         if self.process_group is not dist.group.WORLD:
             raise RuntimeError("a wrapper on a subgroup cannot be copied. Copy its .module.")
         state = {name: value for name, value in vars(self).items() if name not in _NOT_STORED}
@@ -315,7 +316,7 @@ class DistributedDataParallel(TorchMembers):
 
 
 def with_comm_hook(options: Options, state: object, hook: Callable[..., Any]) -> Options:
-    """Returns the options with one of DDP's communication hooks, for the class or an adapter."""
+    """Returns the options with one of DDP's communication hooks, for a wrapper or an adapter."""
     if not callable(hook):
         raise TypeError(
             f"a communication hook must be callable, not {type(hook).__name__}. The arguments are "

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _CHOICES_BEYOND_SYNC = {"overlap": (True, False), "buffers": CLASS_BUFFER_MODES}
-# A child gets this in place of an option that holds objects of its parent.
+# A child process gets this in place of an option that JSON cannot carry, such as a group.
 _LEFT_IN_PARENT = {"lost": True}
 
 _active: list["Switch"] = []  # The oldest first.
@@ -43,12 +43,13 @@ def patch(*, overlap: bool | None = None, **options: "Unpack[SyncOptions]") -> "
     that this one starts. Call it on every rank, before the program wraps its model.
 
     Each wrapper is given `overlap` and the options of `sync`. A call under another switch adds its
-    options to those of that one. Raises RuntimeError if it comes too late for some wrapper.
+    options to those of that one. Raises RuntimeError if it is too late: if torch's class has built
+    a wrapper already, for example.
     """
     checked = _check_options({**options} if overlap is None else {**options, "overlap": overlap})
     if not _active:
         _refuse_if_late()
-    # A child that runs its parent's script again may only load data, so it need build nothing.
+    # A child that reruns its parent's script may only load data, so it gets no `UnusedWarning`.
     is_child = any(switch.is_inherited for switch in _active)
     return Switch(checked, None if is_child else UnusedWarning())
 
@@ -192,11 +193,11 @@ def _build_wrapper(wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     for switch in _active:
         if switch.unused_warning:
             switch.unused_warning.cancel()
-    # Warn first, since a child that is a rank with torch's class would make the constructor fail.
+    # Warn before constructing, which fails if another rank was started without the switch.
     _repair_python_path()
     asked_for: Any = type(wrapper)
     if not issubclass(asked_for, module.DistributedDataParallel):
-        # A subclass may have its own __setattr__ or __class__, to pass for the model in it.
+        # Set __class__ directly: a subclass may override it, or __setattr__, to mimic its module.
         vars(object)["__class__"].__set__(wrapper, switched_class(asked_for))
     module.DistributedDataParallel.__init__(wrapper, *args, **{**options, **kwargs})
     _log_first_wrapper(wrapper, options)
@@ -229,7 +230,7 @@ def _log_first_wrapper(wrapper: Any, options: Mapping[str, Any]) -> None:
 
 
 class _Switched(module.DistributedDataParallel):
-    # A script that wraps anew by `type(wrapper)(model)` does not pass torch's constructor.
+    # `type(wrapper)(model)` bypasses torch's constructor, but must get the switch's options too.
     __init__ = _build_wrapper
 
 
@@ -237,7 +238,7 @@ class _EqualToTorchs(ABCMeta):
     """A metaclass that makes our class compare equal to torch's.
 
     Many scripts find a wrapper by `type(model) in (DataParallel, DistributedDataParallel)`. A
-    subclass must not be equal: the compiler finds `super()` by equality, and would never end.
+    subclass must not be equal: the compiler finds `super()` by equality, and would loop forever.
     """
 
     def __eq__(cls, other: object) -> bool:
@@ -248,7 +249,7 @@ class _EqualToTorchs(ABCMeta):
 
 
 class DistributedDataParallel(_Switched, metaclass=_EqualToTorchs):
-    """The class of a wrapper that torch's own class, and no subclass, has built."""
+    """The class that a wrapper gets if the program asked for torch's own, and not a subclass."""
 
 
 class _WithoutSubclassHook:
@@ -280,7 +281,7 @@ def _pickle_switched_class(kind: Any) -> Any:
     return (switched_class, (TorchDDP,)) if kind is DistributedDataParallel else kind.__qualname__
 
 
-switched_class.__module__ = "lazyreduce"  # `torch.save` stores this, which will not move.
+switched_class.__module__ = "lazyreduce"  # `torch.save` stores this public, stable name.
 copyreg.pickle(_EqualToTorchs, _pickle_switched_class)
 
 

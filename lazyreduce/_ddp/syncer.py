@@ -33,7 +33,7 @@ class PendingSync:
     """
 
     is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
-    is_in_doubt: bool = True
+    is_in_doubt: bool = True  # The pass may be this rank's alone; see trigger.py.
     overlap: Overlap | None = None
     written: list[Tensor] = field(default_factory=list)  # The parameters that got a gradient.
 
@@ -47,7 +47,7 @@ class Syncer:
 
     def __init__(self, overlaps: bool) -> None:
         self.overlaps = overlaps  # What the program has asked for.
-        self.may_overlap = overlaps  # And whether that pays, as `note_inventory` has last found.
+        self.may_overlap = overlaps  # False too if `note_inventory` finds the model too small.
         self.join: ModelJoinHook | None = None  # Set while the wrapper is inside a `Join`.
         self.tracker: Tracker | None = None  # Lets the table detect a sum that is synced twice.
         self._module: Callable[[], nn.Module | None] = lambda: None
@@ -61,7 +61,7 @@ class Syncer:
         return self._options.is_on_mesh
 
     def note_forward(self, module: nn.Module, options: Options) -> None:
-        if options.exclude and options.is_on_mesh:  # By the sync, the whole tensors are gone.
+        if options.exclude and options.is_on_mesh:  # fully_shard will reshard before the sync.
             shards = _torch.shards_behind_whole_tensors()
             options = replace(options, exclude=excluding_shards(options.exclude, shards))
         self._module, self._options = weakref.ref(module), _without_modules(options)
@@ -69,7 +69,7 @@ class Syncer:
             self.tracker = Tracker.of_module(module, may_sum=True)
 
     def note_inventory(self, inventory: Inventory, options: Options) -> None:
-        """Takes the model's tensors as all ranks have them, so that all decide alike on overlap."""
+        """Decides whether overlap pays, from an inventory that is the same on all ranks."""
         if self.overlaps:
             self.may_overlap = not is_too_small_to_overlap(inventory.manifest, options.bucket_mb)
 
@@ -81,7 +81,7 @@ class Syncer:
         if self.may_overlap and pending.overlap is None and not pending.is_in_doubt:
             module, is_in_join = self._module(), self.join is not None
             if module is not None:
-                # A joined rank must learn which gradients hold the last mean, and bring those too.
+                # In a join, gradients that hold the last mean must stay in `.grad` for the sync.
                 pending.overlap = begin_overlap(scope_of(module), self._options, is_in_join)
             if pending.overlap is not None:
                 self._overlap = weakref.ref(pending.overlap)
@@ -153,7 +153,7 @@ class Syncer:
 def check_before_first_backward(
     module: nn.Module, options: Options, parameters: list[Tensor]
 ) -> None:
-    """Refuses optimizers that torch's class would step, and notes the weights for comparison."""
+    """Refuses optimizers that step inside backward, and hashes parameters for the first sync."""
     state = state_of(options.group)
     verifies = options.verify and state.group.size > 1
     if not verifies and not any(map(_torch.has_optimizer_in_backward, parameters)):
@@ -165,7 +165,7 @@ def check_before_first_backward(
             "_apply_optimizer_in_backward is not supported, since gradients are synced after "
             f"backward. {_STEP_LATER} {', '.join(abridge(inventory.manifest.names(found), 2))}."
         )
-    if verifies:  # By the first sync the weights may differ on purpose, as under SAM.
+    if verifies:  # By the first sync the parameters may differ on purpose, as under SAM.
         state.replicas.save_checksums(inventory)
 
 

@@ -26,7 +26,7 @@ _STEP_AFTER_BACKWARD = (
 
 
 class _derived:
-    """An attribute that follows the model as it changes. Unlike a property, it can be set."""
+    """An attribute that is computed at each read. Unlike a property, it can be overwritten."""
 
     def __init__(self, compute: Callable[[Any], Any]) -> None:
         self._compute = compute
@@ -113,7 +113,7 @@ class TorchMembers(_torch.TorchDDP):
 
     def __init__(self) -> None:
         """Skips torch's constructor. A subclass that skips ours too arrives here."""
-        super(_torch.TorchDDP, self).__init__()  # A subclass may have a base behind torch's.
+        super(_torch.TorchDDP, self).__init__()  # A subclass may have more bases after torch's.
         Joinable.__init__(self)
 
     # The steps of a forward.
@@ -131,7 +131,7 @@ class TorchMembers(_torch.TorchDDP):
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self._syncer.may_overlap or not torch.is_grad_enabled():
             return self.module(*inputs, **kwargs)
-        # Inside, the compiler cuts the model at buckets. One graph yields all gradients at its end.
+        # In this context the compiler splits its graph at buckets, so gradients can come early.
         with self._inside_ddp_forward():
             return _call(self.module, inputs, kwargs)
 
@@ -240,7 +240,7 @@ class TorchMembers(_torch.TorchDDP):
     def _get_ddp_logging_data(self) -> dict[str, Any]:
         return {}
 
-    # The public switches of torch's features, as they are when those are off.
+    # Public attributes for torch's optional features, with the values that mean "off".
 
     device_mesh: Any = None
     mixed_precision = None

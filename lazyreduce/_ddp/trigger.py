@@ -2,11 +2,11 @@
 
 1. A forward with gradients enabled, outside `no_sync()`, arms the wrapper until its next sync,
    unless no parameter is trainable.
-2. A pass syncs if it accumulates into a parameter of an armed wrapper, or reaches the outputs of
-   such a forward in order to.
+2. A backward pass syncs if it writes the `.grad` of a parameter of an armed wrapper. So does one
+   that reaches the outputs of such a forward, unless it is only an `autograd.grad`.
 3. A pass is in doubt if it misses the outputs, and the program has called `.module` itself, or run
    a forward in `no_sync()`, since the arming. It may then be the work of one rank alone, so the
-   other ranks are asked. A pass that runs in `no_sync()` like its forward waits for nobody.
+   other ranks are asked. If both that forward and the pass run in `no_sync()`, nothing is synced.
 """
 
 import dataclasses
@@ -50,7 +50,7 @@ class Trigger:
         # The hooks on returned leaves, by the leaf's id. Only a leaf holds its hook, so an entry
         # ends with its leaf.
         self._leaf_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._arming_thread: int | None = None  # Calls in other threads raise no doubt.
+        self._arming_thread: int | None = None  # Calls in other threads put no pass in doubt.
         # What the program has done since the wrapper was last armed.
         self._has_called_module = self._has_run_in_no_sync = False
         self._stop_watching_calls: Callable[[], None] = dead_ref
@@ -71,6 +71,7 @@ class Trigger:
         self._parameter_hooks.follow(parameters)
 
     def arm(self, outputs: object) -> None:
+        """Arms the wrapper, and hooks the forward's outputs to see whether a pass reaches them."""
         self._arming_thread = threading.get_ident()
         self._arm_anew()
         for tensor in map(_torch.outside_transforms, tensors_in_outputs(outputs)):
@@ -86,10 +87,10 @@ class Trigger:
         self._has_run_in_no_sync |= threading.get_ident() == self._arming_thread
 
     def note_recomputed_forward(self) -> None:
-        """Enters the running pass, in which a checkpoint has run the forward again.
+        """Registers with the running backward pass, in which a checkpoint reruns the forward.
 
-        The checkpoint's inner pass may end in another device's thread, where the outer pass
-        cannot be seen. This way it finds the outer one entered already.
+        The checkpoint's inner pass may end in another device's thread, which cannot see the outer
+        pass. So the outer pass must be registered beforehand.
         """
         self._pending_sync()
 
@@ -99,7 +100,7 @@ class Trigger:
         self._stop_watching_calls = dead_ref
 
     def detach(self) -> None:
-        """Lets go of the module, so that not even a pass through earlier outputs syncs."""
+        """Releases the module, so that no pass syncs, not even one through earlier outputs."""
         self.disarm()
         self._module = dead_ref
         self._parameter_hooks.follow([])
@@ -111,7 +112,7 @@ class Trigger:
             self._stop_watching_calls = _torch.watch_calls(module, self._module_called)
 
     def _module_called(self) -> None:
-        """Notes a call that makes a graph. The wrapper's own call is forgotten when it arms."""
+        """Notes a call of the module that builds a graph. Arming forgets the wrapper's own call."""
         if torch.is_grad_enabled() and threading.get_ident() == self._arming_thread:
             self._has_called_module |= self._has_trainable_parameter()
 
@@ -149,6 +150,7 @@ class Trigger:
         return None
 
     def _as_output(self, gradient: Tensor) -> Tensor:
+        """Returns the gradient times a hooked 1, so that a backward pass through it syncs."""
         with _torch.without_transforms():
             one = torch.ones((), dtype=gradient.dtype, device=gradient.device, requires_grad=True)
             one.register_hook(_torch.never_compiled(lambda _: self._accept_pass()))
@@ -198,7 +200,7 @@ class Trigger:
 
     def _pending_sync(self) -> PendingSync:
         """Returns this model's record in the running pass, or in a pass around that."""
-        # The traceback of a pass that has raised may hold its record, so ask for the pass too.
+        # A traceback may keep the record of a failed pass alive, so check that the pass is too.
         if (pending := self._pending() if self._pass() else None) is None:
             if _torch.is_in_compiled_autograd():
                 raise RuntimeError(
@@ -236,7 +238,7 @@ class Trigger:
     def defer_to_outer_pass(self, inner: PendingSync, next_nodes: list[Any]) -> None:
         """Leaves the sync of a checkpoint's inner pass to the pass around it.
 
-        Only a hook can enter the outer pass, so one waits on each node that it runs next.
+        Only a hook can run inside the outer pass, so this hooks each node that it may run next.
         """
 
         @_torch.never_compiled_hook
@@ -270,7 +272,7 @@ class _BackwardPass:
     @_torch.never_compiled_hook
     def _end(self, is_last: bool = False) -> None:
         if not is_last and any(trigger.is_on_mesh for trigger, _ in self._syncs):
-            # `fully_shard` finishes its gradients in callbacks too, which may be behind this one.
+            # `fully_shard` finishes its gradients in callbacks too, so queue ours again, last.
             _torch.queue_callback(partial(self._end, is_last=True))
             return
         # Under reentrant checkpointing this pass ran inside a node of another, which is not over.
@@ -296,7 +298,7 @@ def tensors_in_outputs(outputs: object) -> Iterator[Tensor]:
     A container that another object holds is not searched: it may be a whole data set.
     """
     seen: set[int] = set()
-    # Each value comes with the number of other objects that lie around it.
+    # Each value comes with its depth: how many objects, not counting containers, enclose it.
     queue: list[tuple[Any, int]] = [(outputs, 0)]
     for value, depth in queue:
         if isinstance(value, Tensor):

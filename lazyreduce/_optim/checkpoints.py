@@ -20,7 +20,7 @@ from .shards import Shards
 
 
 class _ExcludedState(NamedTuple):
-    is_beyond_first_rank: Annotated[bool, any]
+    is_beyond_first_rank: Annotated[bool, any]  # Another rank has state for excluded parameters.
 
 
 def refuse_to_drop_state(state: GroupState, optimizer: Optimizer, excluded: list[Tensor]) -> None:
@@ -78,7 +78,7 @@ def gather_state(
 def load_share(
     state: GroupState, shards: Shards, scope: Scope, options: Options, state_dict: dict[str, Any]
 ) -> None:
-    """Loads this rank's share. All ranks divide the same state alike, so none has to ask."""
+    """Loads this rank's share. All ranks divide the state alike, so they need not communicate."""
     inventory = collect(state.manifests, scope, options.without_buffers())
     saved_keys = [key for group in state_dict["param_groups"] for key in group["params"]]
     key_of = dict(zip(map(id, parameters_of(shards.optimizer)), saved_keys))

@@ -48,7 +48,7 @@ def guarded(method: Any, scope: Scope, options: Options, sharded: bool) -> Calla
 
         with _torch.before_each_operation(inspect_operation):
             result = method(*args, **kwargs)
-        if differs and _memory_of(parameters) != weights:  # Assigning to .data is no operation.
+        if differs and _memory_of(parameters) != weights:  # `.data = x` dispatches no op.
             raise RuntimeError(f"{_refusal(method, sharded)} The replicas differ now.")
         return result
 

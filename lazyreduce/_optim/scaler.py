@@ -42,7 +42,7 @@ def find_overflow(
     if unscale:
         scaler.unscale_(optimizer)
     elif not _torch.has_unscaled(scaler, optimizer):
-        _torch.check_overflow(scaler, optimizer)  # Its check before the sync no longer holds.
+        _torch.check_overflow(scaler, optimizer)  # The scaler's own check was before the sync.
     flags = _torch.overflow_flags(scaler, optimizer)
     found = torch.zeros_like(_torch.current_scale(scaler))
     for flag in flags.values():

@@ -1,4 +1,4 @@
-"""The sharded step: a parameter's owner alone holds its state, steps it, and sends it back."""
+"""The sharded step: one rank owns each parameter, holds its state, steps it, and broadcasts it."""
 
 import inspect
 import marshal
@@ -70,8 +70,8 @@ class StateMessage(NamedTuple):
     """What a rank tells the others of its optimizer state. A mask has a bit for each parameter."""
 
     stateful: Holders  # Which ranks hold optimizer state for which parameters.
-    expected: Annotated[int, union]  # What had state on some rank of an earlier group.
-    is_cleared: Annotated[bool, any]  # The program has removed all of a rank's state since.
+    expected: Annotated[int, union]  # After a change of group: what had state in the old one.
+    is_cleared: Annotated[bool, any]  # The program has since cleared a rank's `optimizer.state`.
     # Before a step: a digest of the settings, and the two results of `before_sharded_step`.
     settings: Annotated[Any, same]
     written: Annotated[int, union]
@@ -79,6 +79,8 @@ class StateMessage(NamedTuple):
 
 
 class _StepOutcome(NamedTuple):
+    """What a rank reports after stepping its share: a failure, and the mask of what has state."""
+
     has_failed: Annotated[bool, any]
     stateful: Annotated[int, union]
 
@@ -91,14 +93,14 @@ class Shards:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # The optimizer's hooks hold this object.
-        self.state_is_whole = False
+        self.state_is_whole = False  # True while this rank holds all state, as after a plain load.
         self._is_stepping = False
-        self.loads = 0
+        self.loads = 0  # How often `load_state_dict` has run.
         self._last_group: Callable[[], GroupState | None] = lambda: None
         # The parameters, and a mask of those that had state on any rank of that group.
         self._with_state: tuple[list[Tensor], int] = [], 0
         self._had_own_state = False
-        self._to_send_back: dict[int, int] = {}
+        self._to_send_back: dict[int, int] = {}  # The owner of each stepped parameter, by position.
         self._same_strides = False
         # The parameters whose gradients `drop_unowned` has dropped. Each comes with its gradient's
         # dtype or, if the gradient was sparse, with an empty sparse gradient.
@@ -124,7 +126,7 @@ class Shards:
             raise RuntimeError(PARTIAL_STATE)
 
     def terms(self) -> dict[str, Any]:
-        # A rank that loads alone keeps its share, and the rest would be lost silently.
+        # All ranks must load: each keeps only its share, so a lone load would drop the rest.
         return {"shard": True, "calls of load_state_dict": self.loads}
 
     def message(
@@ -243,7 +245,7 @@ class Shards:
     def drop_unowned(
         self, rank: int, inventory: Inventory, owners: tuple[int, ...], same_strides: bool
     ) -> None:
-        """Drops other ranks' gradients, so that the optimizer passes those parameters over."""
+        """Drops the gradients and state of other ranks' parameters, so the optimizer skips them."""
         self._dropped, self._to_send_back, self._same_strides = [], {}, same_strides
         self.state_is_whole, states = False, self.optimizer.state
         for i, (parameter, owner) in enumerate(zip(inventory.parameters, owners)):
@@ -268,10 +270,10 @@ class Shards:
     def step(
         self, state: GroupState, inventory: Inventory, options: Options, step: Callable[[], Any]
     ) -> Callable[[], Any]:
-        """Steps this rank's share, and sends the new weights round.
+        """Steps this rank's share, and broadcasts each stepped parameter from its owner.
 
-        Returns a function that runs the optimizer's post-hooks, which must see all the new weights.
-        If `step` fails on some ranks, all still end with equal weights, and then raise.
+        Returns a function that runs the optimizer's post-hooks, which must see all the new values.
+        If `step` fails on some ranks, all still end with equal parameters, and then raise.
         """
         result, failure, self._is_stepping = None, None, True
         try:
@@ -295,7 +297,7 @@ class Shards:
             raise_if_any_failed(state.group, "step", failure, _partly_stepped)
 
         def finish() -> Any:
-            # Sample the weights for drift again, since only now ought they to be equal.
+            # Sample for drift again, since only now ought the replicas to be equal.
             sample_after_step(self.optimizer, parameters_of(self.optimizer))
             for hook in hooks:
                 hook(self.optimizer, (self.optimizer,), {})

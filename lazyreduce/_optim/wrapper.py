@@ -65,7 +65,7 @@ def wrap_optimizer(
     Args:
         optimizer: Only its own parameters are reduced.
         model: Supplies names and buffers, and is broadcast whole. Without it, the running
-            statistics are those of the norm layers whose weights the optimizer holds now.
+            statistics are those of the norm layers whose `.weight` the optimizer holds now.
         max_grad_norm: Clips the averaged gradients to this norm.
         shard: Each rank steps, and holds state for, only its share of the parameters.
         per_parameter: Vouches that the optimizer updates each parameter from that parameter's
@@ -122,7 +122,7 @@ def _refuse_dtensors(inventory: Inventory, reason: str) -> None:
 
 
 def _norms_of(optimizer: Optimizer) -> tuple[tuple[str, nn.Module], ...]:
-    """Finds the norm layers whose weights the optimizer holds, and names them by its position."""
+    """Finds the norm layers whose `.weight` the optimizer holds, named by its position there."""
     positions = {id(parameter): i for i, parameter in enumerate(parameters_of(optimizer))}
     found: dict[str, Any] = {}
     for norm in all_norm_layers():
@@ -139,7 +139,7 @@ def _norms_of(optimizer: Optimizer) -> tuple[tuple[str, nn.Module], ...]:
 class _StepMessage(NamedTuple):
     """What a rank adds to the agreement of the sync before a step."""
 
-    has_loss: Annotated[bool, any]
+    has_loss: Annotated[bool, any]  # The closure has returned a number.
     unscaled_too_early: Annotated[bool, any]
     shards: StateMessage | None
 
@@ -223,9 +223,10 @@ class WrappedOptimizer(Optimizer):
         return loss if closure else result
 
     def _step_with(self, closure: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
+        """Steps with a closure that syncs and clips each time that the optimizer evaluates it."""
         evaluated, state = False, state_of(self._options.group)
         if self._options.verify and state.group.size > 1 and not self._has_stepped:
-            # The optimizer may move the weights apart, as SAM does, before it calls the closure.
+            # The optimizer may move the replicas apart, as SAM does, before it calls the closure.
             state.replicas.save_checksums(collect(state.manifests, self._scope, self._options))
 
         def synced_closure() -> Any:
@@ -340,6 +341,7 @@ class WrappedOptimizer(Optimizer):
         return bool(self.optimizer.defaults.get("fused") and takes_scale)
 
     def _must_unscale(self, scaler: GradScaler) -> bool:
+        """Whether the gradients are still scaled, and no fused step can be left to unscale them."""
         is_needed = not self._is_fused() or self._max_grad_norm is not None
         return is_needed and not _torch.has_unscaled(scaler, self)
 
@@ -407,7 +409,7 @@ class WrappedOptimizer(Optimizer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _FROM_SCALER:
-            # These values describe the local gradients, so we ask the scaler again after the sync.
+            # A scaler sets these before it calls `step`. Drop them: they are from before the sync.
             vars(self)["_scaler_is_calling"] = True
         elif name in vars(self) or callable(getattr(type(self), name, None)):
             vars(self)[name] = value  # A scheduler patches `step`.

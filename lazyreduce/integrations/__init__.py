@@ -1,1 +1,1 @@
-"""Adapters for training frameworks. Each module imports its framework, and this one none."""
+"""Adapters for training frameworks. Only an adapter's own module imports its framework."""

@@ -30,13 +30,13 @@ _watchers: "weakref.WeakValueDictionary[int, ForwardWatcher]" = weakref.WeakValu
 
 
 class Buffers:
-    """Knows which models' buffers are due, and moves them. The ints are masks of models."""
+    """Broadcasts the models' buffers when they are due. The ints are masks of models."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
         self._shared = 0  # These had buffers when they were set up. DDP leaves the others alone.
         self.due = 0  # The models whose next forward begins with a broadcast.
-        # We have seen no forward with gradients of these: ever, and since their last step.
+        # The models for which we have seen no forward with gradients: ever, and since their step.
         self._never_seen = self._unseen_since_step = 0
         # The running statistics in the broadcasts since the last step, by the model's number.
         self._statistics: dict[int, list[tuple[Spec, Tensor]]] = {}
@@ -64,7 +64,7 @@ class Buffers:
         self._unseen_since_step &= ~mask
 
     def unseen(self) -> int:
-        """Returns the models whose forward has run without our noticing it.
+        """Returns the models whose forward may have run without our noticing it.
 
         Having gradients does not show that, since they may be left from before the last step.
         """
@@ -97,7 +97,7 @@ class Buffers:
         return proposal
 
     def broadcast(self, state: GroupState, meeting: Meeting, mine: Event) -> None:
-        """Gives the ranks at the forward the buffers of the first. Every rank must call this.
+        """Gives the ranks at the forward the buffers of the first of them. All must call this.
 
         A rank at a later event keeps its own, which may hold the counts of a forward that it has
         run already.
@@ -120,7 +120,7 @@ class Buffers:
         sync_buffers(runner, inventory, "broadcast", agreement.merged.weights, 1.0)
 
     def prefetch_statistics(self, state: GroupState, weights: Weights) -> None:
-        """Sends the first rank's running statistics ahead. Every rank must call this, at a step.
+        """Fetches the first rank's running statistics for later. Every rank calls this at a step.
 
         DDP broadcasts before a validation too. We cannot wait there, since one rank may validate
         alone, so the values must be at hand by then.
@@ -137,7 +137,7 @@ class Buffers:
                 self._prefetched[number] = list(zip(buffers, own, sent))
 
     def apply_prefetched_statistics(self, mask: int) -> None:
-        """Gives a model the statistics that were set aside, unless its own have changed since."""
+        """Gives one model the prefetched statistics, unless its own have changed since the step."""
         for buffer, own, sent in self._prefetched.pop(mask.bit_length() - 1, ()):
             if self.due & mask and buffer.shape == own.shape:
                 # Through .data, so that a graph which has saved the buffer stays valid.
@@ -148,8 +148,7 @@ class ForwardWatcher:
     """Tells the calls of a model that train it from those that a rank may make alone.
 
     A call trains if gradients are enabled and the model is in training mode; or in evaluation mode,
-    once it has been synced in that mode. The model holds its watcher, but its copies and files do
-    not.
+    once it has been synced in that mode. The model holds its watcher, but does not copy or save it.
     """
 
     def __init__(
@@ -187,7 +186,7 @@ class ForwardWatcher:
             self._buffers.note_seen(self._mask)
 
     def _is_ordinary_call(self, model: nn.Module) -> bool:
-        """False for a call that torch makes or records, and for one in another thread."""
+        """False for a recomputed, traced, compiled or captured call, or one in another thread."""
         is_recomputed = _torch.current_graph_task() != -1
         is_recorded = _torch.is_tracing() or torch.compiler.is_compiling()
         is_captured = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -62,7 +62,7 @@ _DIFFERENT_EVENTS = (
 class StepDetails(NamedTuple):
     """What each rank tells the others at an event. The ints are masks of models, or of globs.
 
-    A rank that is before a forward leaves the defaults, since no gradient is synced then.
+    A rank that is about to run a forward sends the defaults, since no gradient is synced then.
     """
 
     weights: Weights
@@ -71,10 +71,10 @@ class StepDetails(NamedTuple):
     buffers_due: Annotated[int, union] = 0  # As `Buffers.due`.
     forward_unseen: Annotated[int, intersection] = 0  # As `Buffers.unseen`.
     matched_globs: Annotated[int, union] = 0
-    has_missed_backward: Annotated[bool, any] = False  # The rank has followed the others' sync.
+    has_missed_backward: Annotated[bool, any] = False  # The rank synced without its own backward.
     has_edited: Annotated[bool, any] = False  # The script has changed gradients since backward.
     has_loss: Annotated[bool, any] = False  # A closure has returned a number.
-    has_local_parameters: Annotated[bool, any] = False
+    has_local_parameters: Annotated[bool, any] = False  # A trainable parameter is excluded.
 
 
 class Coordinator:
@@ -191,7 +191,7 @@ class Coordinator:
         scaler.scale(torch.empty(0, device=device_of(parameters)))
         with call("sync", {}, self._options) as state:
             found = find_overflow(state, scaler, optimizer, False, self._options.transport)
-            # A scaler that has yet to unscale looks at the gradients again, and must find it there.
+            # A scaler that has yet to unscale checks the gradients again, so put a NaN in one.
             for grad in islice((p.grad for p in parameters if p.grad is not None), 1):
                 values_of(grad).masked_fill_(found.bool().to(grad.device), math.nan)
 
@@ -201,8 +201,8 @@ class Coordinator:
     ) -> Tensor | None:
         """Clips shared and excluded parameters by one norm, taken over all ranks, and returns it.
 
-        Call it after `before("clip")`. None if the framework's own clipping will do, since it
-        cannot make the shared parameters differ.
+        Call it after `before("clip")`. Returns None, and clips nothing, if the framework's own
+        clipping is safe: if it cannot make the replicas differ.
         """
         if not self.has_local_parameters:
             return None
@@ -239,10 +239,11 @@ class Coordinator:
         overlap: Overlap | None = None,
         has_loss: bool = False,
     ) -> tuple[Meeting | None, bool]:
-        """Carries out the others' earlier events, and then this one unless it is a clip or a step.
+        """Takes part in the others' earlier events, and then carries out this rank's `event`.
 
-        `due` has the models to sync, by default all with gradients. Returns the last meeting, and
-        whether this rank has taken part in the sync of a backward that it did not run.
+        A clip or a step is left to the caller. `due` masks the models to sync, by default all with
+        gradients. Returns the last meeting, and whether this rank has taken part in the sync of a
+        backward that it did not run.
         """
         has_missed_backward = False
         while meeting := self._meet(state, event, due, overlap, has_missed_backward, has_loss):
@@ -327,7 +328,7 @@ class Coordinator:
         assert meeting is not None
         details: StepDetails = meeting.details
         agreement = self._agree_on_sync(state, meeting, event)
-        # `real` also has the gradients of a rank without weight, which only a sync takes away.
+        # Unlike `held`, `real` has the gradients of a rank with `weight=0`, which a sync must drop.
         if agreement and agreement.merged.real & ~agreement.merged.past.synced:
             check_sync(state, agreement).finish()
             self._buffers.note_forward(details.to_sync & ~details.forward_unseen, will_sync=True)
@@ -346,11 +347,11 @@ class Coordinator:
     def _agree_on_sync(
         self, state: GroupState, meeting: Meeting, mine: Event, overlap: Overlap | None = None
     ) -> Agreement[SyncMessage] | None:
-        """Takes in the others' details. Returns None if no rank has a model to sync."""
+        """Adopts the meeting's details, and agrees on a sync; None if no model is to be synced."""
         details: StepDetails = meeting.details
         self.has_local_parameters = details.has_local_parameters and state.group.size > 1
         self._buffers.due = details.buffers_due  # This rank may have skipped the last forward.
-        # Ranks collect a dropped model at different times, so it counts only while all have it.
+        # Ranks free a dropped model at different times, so it counts only while all have it.
         if not (models := self.models.among(details.to_sync & details.alive)):
             return None
         if not self._has_checked_globs:  # Only by the first sync are all the models set up.

@@ -29,7 +29,7 @@ class Models:
         self.options, self.globs = options, globs_in(options.exclude)
         self._models: list[tuple[weakref.ref[nn.Module], Tracker]] = []
         self._deferred: list[nn.Module] = []
-        self._marks: dict[int, Snapshot | None] = {}  # By the parameter's key.
+        self._marks: dict[int, Snapshot | None] = {}  # From `mark_gradients`, by `keys_of`.
 
     def __len__(self) -> int:
         return len(self._models)
@@ -61,7 +61,7 @@ class Models:
         )
 
     def written_by_backward(self, mask: int) -> int:
-        """Returns those among `mask` to which backward has given a gradient since their sync."""
+        """Returns the models in `mask` that backward has given a gradient since their last sync."""
         return mask_at(
             number
             for number, model in self._living().items()
@@ -98,6 +98,7 @@ class Models:
 
     @contextlib.contextmanager
     def deferring(self, model: nn.Module) -> Iterator[None]:
+        """Inside, `model` is *deferred*: its gradients accumulate unsynced, as in `no_sync`."""
         self._deferred.append(model)
         try:
             yield

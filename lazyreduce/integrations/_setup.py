@@ -15,7 +15,7 @@ _UNNEEDED = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph"
 
 
 class StrategyOptions(SyncOptions, total=False):
-    """The options of `sync`, and DDP's. LightningCLI accepts just those that it finds here."""
+    """The options of `sync`, and DDP's. LightningCLI accepts only the keywords listed here."""
 
     find_unused_parameters: bool
     gradient_as_bucket_view: bool
@@ -26,7 +26,7 @@ class StrategyOptions(SyncOptions, total=False):
 
 @contextlib.contextmanager
 def needing(extra: str, *packages: str) -> Iterator[None]:
-    """Says how to install a framework whose import fails inside. Other errors pass as they are."""
+    """Wraps a framework's imports. If it is missing, the error says how to install it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -67,7 +67,7 @@ def check_overlap(overlap: Any) -> bool:
 
 
 def check_strategy_options(given: Mapping[str, Any]) -> Options:
-    """Checks the spare keywords of a Lightning or Fabric strategy, which may include DDP's."""
+    """Checks the extra keywords of a Lightning or Fabric strategy, which may include DDP's."""
     options = {name: value for name, value in given.items() if name not in _UNNEEDED}
     if "bucket_cap_mb" in options:
         options.setdefault("bucket_mb", options.pop("bucket_cap_mb"))
@@ -88,7 +88,7 @@ def check_precision(plugin: object) -> None:
 
 
 class CommHookChoice(NamedTuple):
-    """A strategy's communication hook, not yet wrapped, since spawning ranks pickles it."""
+    """A strategy's communication hook. It is wrapped late, as a closure could not be pickled."""
 
     state: object
     hook: Callable[..., Any] | None

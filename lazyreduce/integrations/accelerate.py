@@ -36,6 +36,7 @@ class LazyReduceAccelerator(Accelerator):
         self._take_over(choices)
 
     def _take_over(self, choices: ChosenOptions, owns_loop: bool = False) -> None:
+        """Sets up the syncing. `owns_loop` says that the caller calls `before_forward` itself."""
         if self.distributed_type is DistributedType.XLA:
             raise conflict("XLA", "Train without lazyreduce.")
         if rival := _RIVALS.get(self.distributed_type.value.lower()):
@@ -62,7 +63,7 @@ class LazyReduceAccelerator(Accelerator):
     ) -> Any:
         if model in self._coordinator.models:
             model._is_accelerate_prepared = True
-        # Evaluation mode differs only in leaving out DDP.
+        # Accelerate's `evaluation_mode` prepares the model as usual, but leaves out DDP.
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
         if not evaluation_mode:
             if self.ddp_handler and not self._coordinator.models.options.comm_hook:
@@ -72,7 +73,7 @@ class LazyReduceAccelerator(Accelerator):
         return model
 
     def _unmark(self, model: Any) -> None:
-        """Clears Accelerate's mark, by which a plain Accelerator would leave the model unsynced."""
+        """Clears the "prepared" mark, or a plain Accelerator would leave the model unsynced."""
         if model in self._coordinator.models:
             model._is_accelerate_prepared = False
 
@@ -131,14 +132,14 @@ class _SettlingOptimizer(AcceleratedOptimizer):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A copy has parameters that the accelerator does not know, so it is Accelerate's own."""
+        """Pickles as Accelerate's own class, since no accelerator knows a copy's parameters."""
         state = {**super().__getstate__()}
         state.pop("_coordinator", None)
         return object.__new__, (AcceleratedOptimizer,), state
 
 
 def _refuse_rivals(keywords: dict[str, Any]) -> None:
-    """Refuses sharding before Accelerate can ask for its packages, or keep its settings."""
+    """Raises for DeepSpeed, FSDP or Megatron-LM, before Accelerate imports or configures them."""
     for key, rival in _RIVALS.items():
         given = keywords.get(f"{key}_plugin") or keywords.get(f"{key}_plugins")
         if given or os.environ.get(f"ACCELERATE_USE_{key.upper()}", "").lower() == "true":

@@ -87,8 +87,8 @@ class LazyReduceStrategy(DDPStrategy):
         self._coordinator.adopt(module)
         return module
 
-    # Fabric forbids every other pass through a model, such as a gradient penalty's
-    # `autograd.grad`, if it sees that `backward` is overridden. It looks through `wraps`.
+    # If Fabric sees that `backward` is overridden, it forbids every other pass through a model,
+    # such as a gradient penalty's `autograd.grad`. `wraps` hides the override from it.
     @functools.wraps(DDPStrategy.backward)
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         with self._coordinator.backward():

@@ -180,7 +180,7 @@ class LazyReduceStrategy(DDPStrategy):
                 return None  # Tells Lightning to skip the scaler, which fails without gradients.
             return loss
 
-        # Averaging the loss waits for the GPU, so only an optimizer that reads it pays.
+        # Averaging the loss waits for the GPU, so do it only for an optimizer that needs the loss.
         averaging_closure = self._coordinator.averaging_closure(closure, optimizer, scaler)
         evaluate = averaging_closure if needs_closure(optimizer) else synced_closure
         self._is_stepping = self.lightning_module.automatic_optimization

@@ -49,7 +49,7 @@ class LazyReduceTrainer(Trainer):
                 raise conflict(rival, f"Take {argument}= out of the TrainingArguments.")
         _refuse_rivals({})
         super().create_accelerator_and_postprocess()
-        # Trainer has no say in the accelerator's class. Changing it here, not `training_step`,
-        # also covers the many subclasses that run backward in a `training_step` of their own.
+        # Trainer offers no way to choose the accelerator's class, so change it afterwards. Unlike
+        # overriding `training_step`, this covers the many subclasses that have their own.
         self.accelerator.__class__ = LazyReduceAccelerator
         self.accelerator._take_over(self._choices, owns_loop=True)
