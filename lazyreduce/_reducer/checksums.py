@@ -139,18 +139,18 @@ class Sample:
         self._on_host: list[Tensor] = []
         self._copies: list[torch.Event] = []
 
-    def has(self, weight: Tensor) -> bool:
-        return id(weight) in self._taken
+    def has(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._taken
 
-    def forget(self, weights: list[Tensor]) -> None:
-        for weight in weights:
-            self._taken.pop(id(weight), None)
+    def forget(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            self._taken.pop(id(tensor), None)
 
-    def take(self, weight: Tensor) -> None:
-        is_plain = type(weight) is nn.Parameter and weight.layout is torch.strided
-        parts = [weight] if is_plain else dense_parts(weight)
+    def take(self, tensor: Tensor) -> None:
+        is_plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
+        parts = [tensor] if is_plain else dense_parts(tensor)
         views = [view for part in parts for view in sampled(part, self._most_values, self._turn)]
-        self._taken[id(weight)] = list(map(_checksum, views))
+        self._taken[id(tensor)] = list(map(_checksum, views))
 
     def send_to_host(self) -> None:
         alike: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}

@@ -113,8 +113,8 @@ class DriftWatch:
 
     def stepped(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         """Samples after a step. If steps nest, as in ZeRO, the outer one's samples are kept."""
-        round_, weights = self.round, dict(zip(keys_of(parameters), parameters))
-        if round_ is None or weights.keys().isdisjoint(self._keys):
+        round_, by_key = self.round, dict(zip(keys_of(parameters), parameters))
+        if round_ is None or by_key.keys().isdisjoint(self._keys):
             return
         round_.optimizers.pop(id(optimizer), None)
         round_.optimizers[id(optimizer)] = weakref.ref(optimizer)
@@ -122,8 +122,8 @@ class DriftWatch:
         if not self._samples_after_steps:
             return
         for key in [self._keys[position] for position in round_.positions]:
-            if key in weights:
-                round_.after_step.take(weights[key])
+            if key in by_key:
+                round_.after_step.take(by_key[key])
         others = [parameter for _, parameter in unknown_parameters(parameters)]
         round_.after_step.forget(others)
         for parameter in _some_of(others, self._rounds):
