@@ -32,13 +32,8 @@ class Envelope(NamedTuple):
     def merged(self, rows: Sequence[Any]) -> tuple[Any, ...]:
         # If the digests differ, the messages may be of different classes, and cannot be merged.
         if same([self.digest, *[row[0] for row in rows]]) is DIFFERENT:
-            return tuple(
-                Envelope(
-                    DIFFERENT,
-                    early_buckets=max(row[4] for row in rows),
-                    is_tentative=any(row[-1] for row in rows),
-                )
-            )
+            rows = [Envelope._make(row)._replace(digest=DIFFERENT, message=None) for row in rows]
+            return merge_fields(rows[0], rows)
         return merge_fields(self, rows)
 
 
