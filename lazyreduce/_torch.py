@@ -575,15 +575,19 @@ def hook_briefly(
     This is several times as fast as registering and removing a hook on each.
     """
     name, number = _POST_HOOKS if after else _PRE_HOOKS, next(_brief_hook_numbers)
-    tables = [getattr(leaf, name) or OrderedDict() for leaf in leaves]
-    for leaf, table in zip(leaves, tables):
+    tables = []
+    for leaf in leaves:  # A leaf may come twice, and must then keep the table it has just got.
+        if (table := getattr(leaf, name)) is None:
+            table = OrderedDict()
         table[number] = hook
         setattr(leaf, name, table)
+        tables.append(table)
 
     def remove() -> None:
         for leaf, table in zip(leaves, tables):
             table.pop(number, None)
-            if not table:  # Autograd would enter Python even for an empty table.
+            # Autograd enters Python even for an empty table. Only this kind can be taken away.
+            if not table and not after:
                 setattr(leaf, name, None)
 
     return remove

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import logging
 import os
 import subprocess
@@ -53,6 +54,24 @@ def test_gradients_that_are_views_of_a_flat_buffer_stay_there(way):
         assert torch.equal(flat, torch.cat([grad.flatten() for grad in grads(run.model)]))
     del run.model.zero_grad
     run.check()
+
+
+@on_ranks(2)
+def test_a_hook_that_is_registered_inside_the_block_lasts():
+    def mask(parameter):
+        if step == 6:
+            parameter.grad.zero_()
+
+    sizes = [256, 1024, 1024, 2304]  # The last layer travels in place, and shares its cue.
+    model = nn.Sequential(*(nn.Linear(a, b, bias=False) for a, b in itertools.pairwise(sizes)))
+    lazyreduce.broadcast(model)
+    for step in range(7):
+        model.zero_grad()
+        with lazyreduce.overlap(model, transport="collective"):
+            for parameter in model.parameters() if step == 4 else ():
+                parameter.register_post_accumulate_grad_hook(mask)
+            model(torch.ones(2, 256)).sum().backward()
+    assert not any(grad.any() for grad in grads(model))
 
 
 @on_ranks(2)

@@ -198,10 +198,10 @@ def test_a_brief_hook_runs_last_and_leaves_nothing_behind():
 def test_a_hook_that_comes_beside_a_brief_one_outlasts_it(after):
     leaf, seen = torch.ones(1, requires_grad=True), []
     register = leaf.register_post_accumulate_grad_hook if after else leaf.register_hook
-    _torch.hook_briefly([leaf], lambda _: seen.append("first"), after)()
-    remove = _torch.hook_briefly([leaf], lambda _: seen.append("second"), after)
+    remove = _torch.hook_briefly([leaf, leaf], lambda _: seen.append("first"), after)
     register(lambda _: seen.append("own"))
     remove()
+    _torch.hook_briefly([leaf], lambda _: seen.append("second"), after)()
     leaf.sum().backward()
     assert seen == ["own"]
 
