@@ -110,10 +110,10 @@ def metadata_guard(strided: Sequence[Tensor]) -> Callable[..., bool] | None:
 _storage_users = _find("_C._storage_Use_Count", lambda _: 0)
 
 
-def has_own_memory(tensor: Tensor) -> bool:
-    """Returns whether no other tensor shares this one's memory; False if torch cannot tell."""
-    storage = tensor.untyped_storage()  # The tensor is one user, and this object another.
-    return bool(_storage_users(storage._cdata) == 2)
+def tensors_on_memory_of(tensor: Tensor) -> int:
+    """Counts the tensors that share this one's storage, itself too; -1 if torch cannot tell."""
+    storage = tensor.untyped_storage()  # This object is one more user.
+    return int(_storage_users(storage._cdata)) - 1
 
 
 def sparse_values(sparse: Tensor) -> Tensor:

@@ -131,14 +131,20 @@ class Overlap:
 
     def _note_earlier_gradients(self) -> None:
         """Notes the gradients from before backward, to which the program may hold references."""
-        grads = {i: g for i, p in enumerate(self.inventory.parameters) if (g := p.grad) is not None}
+        grads = {
+            i: grad
+            for i, grad in enumerate(_torch.gradients_of(self.inventory.parameters))
+            if type(grad) is Tensor and grad.layout is torch.strided
+        }
         uses = Counter(map(id, grads.values()))
+        in_bucket = Counter(map(_torch.storage_address, filter(is_early_result, grads.values())))
         for i, grad in grads.items():
-            if type(grad) is Tensor and grad.layout is torch.strided:
-                # The program may zero a flat buffer of its own, so its views must stay in `.grad`.
-                if uses[id(grad)] > 1 or not (is_early_result(grad) or _torch.has_own_memory(grad)):
-                    self.left_to_sync.add(i)
-                self._originals[i] = weakref.ref(grad)
+            # The program may read or zero a gradient through another tensor on its memory, such as
+            # a flat buffer. Then that memory must stay in `.grad`.
+            known = in_bucket[_torch.storage_address(grad)] or 1
+            if uses[id(grad)] > 1 or _torch.tensors_on_memory_of(grad) != known:
+                self.left_to_sync.add(i)
+            self._originals[i] = weakref.ref(grad)
 
     # During backward.
 
@@ -392,7 +398,10 @@ def _pack(
     """Returns a flat tensor of these members and zeros for the rest, and each member's part."""
     if bucket.may_stay_in_place and grads and bucket.wire_dtype is bucket.dtype:
         grad = grads[0]
-        if is_writable(bucket.templates[0], grad, bucket.dtype) and _torch.has_own_memory(grad):
+        if (
+            is_writable(bucket.templates[0], grad, bucket.dtype)
+            and _torch.tensors_on_memory_of(grad) == 1
+        ):
             with _torch.without_view_tracking():
                 return grad.as_strided((bucket.numel,), (1,)), [grad]
     flat = torch.empty(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)

@@ -74,6 +74,19 @@ def test_a_hook_that_is_registered_inside_the_block_lasts():
     assert not any(grad.any() for grad in grads(model))
 
 
+@WAYS
+@on_ranks(2)
+def test_an_alias_of_an_early_result_stays_the_gradient(way):
+    run = Run(way, bucket_mb=3e-4)
+    aliases = [grad.detach() for grad in grads(run.model)]
+    run.model.zero_grad = lambda: torch._foreach_zero_(grads(run.model))
+    for _ in range(3):
+        run.backward()
+        torch.testing.assert_close(aliases, grads(run.model))
+    del run.model.zero_grad
+    run.check()
+
+
 @on_ranks(2)
 def test_one_tensor_may_be_the_gradient_of_two_parameters():
     pair = nn.ParameterList(torch.ones(8) for _ in range(2))

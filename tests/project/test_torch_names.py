@@ -259,11 +259,11 @@ def test_a_pass_tells_whether_it_writes_a_leaf_which_can_be_hooked_while_frozen(
     assert calls == [False, True, "written"]
 
 
-def test_a_tensor_tells_whether_it_has_its_memory_to_itself():
+def test_the_tensors_on_a_storage_can_be_counted():
     tensor = torch.zeros(2)
-    assert _torch.has_own_memory(tensor)
+    assert _torch.tensors_on_memory_of(tensor) == 1
     view = tensor[:1]
-    assert not _torch.has_own_memory(tensor) and view is not None
+    assert _torch.tensors_on_memory_of(tensor) == _torch.tensors_on_memory_of(view) == 2
 
 
 def test_the_tensor_under_a_transform_can_be_reached():
