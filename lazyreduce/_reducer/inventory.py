@@ -315,9 +315,9 @@ def _entries(
 ) -> Entries:
     """Lists each tensor once. A tied one gets its first name, and its lowest name as sort key."""
     names, tensors = names + buffer_names, parameters + buffers
-    ids = list(map(id, tensors))
-    if len(set(ids)) == len(ids):
+    if len(set(map(id, tensors))) == len(tensors):
         return Entries(names, names, tensors, len(parameters))
+    ids = list(map(id, tensors))
     first: dict[int, str] = {}
     least: dict[int, str] = {}
     for name, identity in zip(names, ids):

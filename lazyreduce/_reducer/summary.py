@@ -175,6 +175,7 @@ def _start_counting(group: Group, inventories: list[Inventory]) -> "History":
     history = next(filter(None, (u.histories.get(key) for u in usages.values())), None) or History()
     for usage in usages.values():
         put_for_group(usage.histories, key, history)
+    history.keys = [inventory.keys for inventory in inventories]
     return history
 
 
@@ -283,6 +284,7 @@ class History:
 
     def __init__(self) -> None:
         self.syncs, self.timing = 0, Timing()
+        self.keys: list[list[int]] = []  # Those of the inventories in its latest sync.
         self.gradients, self.buffers = GradientProbe(), BufferProbe()
         self.next_message = 0  # The first sync at which the ranks have something to compare.
         self.findings: list[str] = []
@@ -348,18 +350,16 @@ def count_sync(
 
     `history` is what `propose` has returned. On a mesh there is a result for each part too.
     """
-    key, forgotten = weakref.ref(group), list[str]()
+    if history is None or history.keys != [result.inventory.keys for result in results]:
+        history = _start_counting(group, [result.inventory for result in results])
+    forgotten: list[str] = []
     for inventory, pending, reduced, unused in results:
-        usages = [record.usage for record in records_of(inventory.parameters)]
-        if history is None or not all(u and u.histories.get(key) is history for u in usages):
-            history = _start_counting(group, [result.inventory for result in results])
-            usages = [record.usage for record in records_of(inventory.parameters)]
+        records = records_of(inventory.parameters)
         for i in indices_in(pending & reduced):
-            usages[i].used += 1
-        if pending & ~reduced:
+            records[i].usage.used += 1
+        if absent := pending & ~reduced:
             missed = unused if verify and any(result.reduced for result in results) else 0
-            forgotten += _count_absent(inventory, usages, pending & ~reduced, missed)
-    assert history is not None
+            forgotten += _count_absent(inventory, [r.usage for r in records], absent, missed)
     history.syncs += 1
     if forgotten:
         history.report(group, _FORGOTTEN.format(_listed(forgotten)))
