@@ -25,6 +25,7 @@ from .workloads import WORKLOADS
 
 _CASES = {
     "reducers": [name for name in WORKLOADS if name not in ("even", "mixed")],
+    "loop": ["rl"],
     "hosts": ["gpt", "even", "mixed", "experts"],
     "host": [],
     "mesh": ["wide", "gpt"],
@@ -38,7 +39,7 @@ _CASES = {
         *(f"{mib}/{name}" for mib in (512, 5120) for name in ("lazyreduce", "collective", "bf16")),
     ],
 }
-_IN_ANY_GROUP = ["reducers", "host", "optimizers", "watch", "growth"]
+_IN_ANY_GROUP = ["reducers", "loop", "host", "optimizers", "watch", "growth"]
 
 
 def parse_arguments() -> argparse.Namespace:

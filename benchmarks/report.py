@@ -5,7 +5,8 @@ from typing import Any
 
 TITLES = {
     "reducers": "Forward + backward + sync, as a share of DDP's best",
-    "hosts": "The same between two hosts on a 1 Gbit/s link",
+    "loop": "The same for twenty steps in a row",
+    "hosts": "Forward + backward + sync between two hosts on a 1 Gbit/s link",
     "host": "The host's own time for a step of 1,000 tensors, as a share of DDP's best",
     "mesh": "Forward + backward + sync with shards over two ranks, as a share of HSDP's best",
     "optimizers": "A whole step with AdamW, as a share of the best of DDP with and without ZeRO",

@@ -57,16 +57,29 @@ def _check_gradients(models: dict[str, Task], steps: dict[str, Any], step: int) 
             raise RuntimeError(f"{name} and lazyreduce differ in their gradients, by {error:.1e}")
 
 
-def reducers(workloads: list[str], device: torch.device, seconds: float, skip: str = "^$") -> Rows:
+def _repeated(step: contenders.Step, times: int, number: int) -> None:
+    for _ in range(times):
+        step(number)
+
+
+def reducers(
+    workloads: list[str], device: torch.device, seconds: float, skip: str = "^$", in_a_row: int = 1
+) -> Rows:
     rows = {}
     for name in workloads:
         task, makers = _build(name, device), contenders.reducers(WORKLOADS[name], device)
         makers = {label: make for label, make in makers.items() if not re.search(skip, label)}
         models = {label: _twin(task) for label in makers}
         steps = {label: make(models[label]) for label, make in makers.items()}
-        rows[name] = time_in_turns(steps, device, seconds)
+        turns = {label: partial(_repeated, step, in_a_row) for label, step in steps.items()}
+        rows[name] = time_in_turns(turns, device, seconds)
         _check_gradients(models, steps, step=0)
     return rows
+
+
+def loop(workloads: list[str], device: torch.device, seconds: float) -> Rows:
+    """Twenty steps in each turn, so that a short step finds the caches as in a training loop."""
+    return reducers(workloads, device, seconds, "per tensor|bf16", in_a_row=20)
 
 
 def hosts(workloads: list[str], device: torch.device, seconds: float) -> Rows:
