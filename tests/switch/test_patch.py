@@ -394,7 +394,7 @@ def test_a_saved_or_copied_wrapper_works_with_and_without_the_switch(kind, scale
 @pytest.mark.parametrize("kind", [DDP, Early])
 @on_two_ranks
 def test_torchs_own_tools_take_the_wrapper_for_ddp(kind):
-    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.checkpoint.state_dict import _get_fqns, get_state_dict
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -405,6 +405,8 @@ def test_torchs_own_tools_take_the_wrapper_for_ddp(kind):
         optimizer = ZeroRedundancyOptimizer(wrapper.parameters(), torch.optim.SGD, lr=0.1)
         take_steps(torch.compile(wrapper, backend="eager"), optimizer)
         assert get_state_dict(wrapper, [])[0].keys() == wrapper.module.state_dict().keys()
+        if hasattr(_get_fqns, "cache_clear"):  # In torch 2.6 this keeps torch's wrapper alive.
+            _get_fqns.cache_clear()
         return wrapper
 
     assert_trains_as_under_ddp(train)
