@@ -264,6 +264,8 @@ class ReplicaVerifier:
             elif DIFFERENT in checksums:
                 failed = failed or sample
         if failed:
+            # Later spot checks would only report the same fault again, after it has been mended.
+            self._unread = {n: s for n, s in self._unread.items() if isinstance(s, DriftRound)}
             self._report_spot_check(failed)
 
     def _find(self, inventory: Inventory) -> list[ReplicaState | None]:

@@ -193,6 +193,8 @@ def change_rate_on_device():
     rate.mul_(1 + dist.get_rank())
     with drift("a setting such as lr"):
         train()
+    rate.fill_(0.1)
+    train()  # The error does not come again from the samples that were still on their way.
 
 
 def load_through_data(device):
