@@ -20,7 +20,6 @@ from .inventory import Inventory
 from .manifest import Manifest
 from .packing import Packing
 from .plan import Scaling, wire_dtype_of
-from .records import mask_at
 
 _MOST_TARGETS = 16  # How many forecasts a group keeps.
 
@@ -52,10 +51,6 @@ class EarlyBucket:
     wire_dtype: torch.dtype
     slice_bytes: int
     may_stay_in_place: bool = False  # True for one large tensor, which a copy would double.
-
-    @cached_property
-    def mask(self) -> int:
-        return mask_at(self.positions)
 
     @cached_property
     def dtype(self) -> torch.dtype:

@@ -14,7 +14,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cached_property
-from itertools import compress
 from typing import Any
 
 import torch
@@ -202,8 +201,8 @@ class Overlap:
             stream.wait_stream(other)
         with _torch.profiled("send early"):
             transfers.convert_finished(scaling.after)
-            members, grads = self._take(bucket)
-            flat, views = _pack(bucket, members, grads if weight else [])
+            grads = self._take(bucket)
+            flat, views = _pack(bucket, grads if weight else {})
             transfers.start(flat, views, scaling.before(weight) or 1.0)
         for other in others:
             other.wait_stream(stream)
@@ -222,40 +221,34 @@ class Overlap:
         self._shard_zeros = {i: snapshot_of(parameters[i].grad) for i in indices_in(zeros)}
         self._hook_removers.append(register_optimizer_step_pre_hook(_refuse_step).remove)
 
-    def _take(self, bucket: EarlyBucket) -> tuple[list[int], list[Tensor]]:
-        """Replaces a bucket's sendable gradients by placeholders. Returns (indices, gradients)."""
-        leaves = list(map(self.inventory.parameters.__getitem__, bucket.positions))
-        grads: list[Any] = _torch.gradients_of(leaves)
-        members, placeholders, taken = (
-            self._sendable(bucket, grads),
-            bucket.placeholders,
-            bucket.mask,
+    def _take(self, bucket: EarlyBucket) -> dict[int, Tensor]:
+        """Replaces a bucket's sendable gradients by placeholders, and returns them by index."""
+        parameters, kept, shapes = (
+            self.inventory.parameters,
+            self.left_to_sync,
+            bucket.manifest.shapes,
         )
-        if len(members) < len(grads):
-            self.has_deviated = True
-            leaves, grads = [leaves[n] for n in members], [grads[n] for n in members]
-            placeholders = [placeholders[n] for n in members]
-            taken = mask_at(bucket.positions[n] for n in members)
-        self.taken |= taken
-        for leaf, placeholder in zip(leaves, placeholders):
-            leaf.grad = placeholder
-        for i in indices_in(taken) if self._snapshots else ():
-            self._snapshots.pop(i, None)
-        self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
-        return members, grads
-
-    def _sendable(self, bucket: EarlyBucket, grads: list[Any]) -> list[int]:
-        """Returns the indices of those of a bucket's gradients that can be sent in it."""
-        kept, shapes = self.left_to_sync, bucket.manifest.shapes
         if self._shard_zeros:
-            kept = kept | {
-                i for i, then in self._shard_zeros.items() if self._matches_snapshot(i, then)
-            }
-        return [
-            n
-            for n, (i, grad) in enumerate(zip(bucket.positions, grads))
-            if _is_plain(grad, bucket.dtype) and grad.shape == shapes[i] and i not in kept
-        ]
+            zeros = self._shard_zeros.items()
+            kept = kept | {i for i, then in zeros if self._matches_snapshot(i, then)}
+        grads: dict[int, Tensor] = {
+            n: grad
+            for n, i in enumerate(bucket.positions)
+            if (grad := parameters[i].grad) is not None
+            and _is_plain(grad, bucket.dtype)
+            and grad.shape == shapes[i]
+            and i not in kept
+        }
+        self.has_deviated |= len(grads) < len(bucket.positions)
+        positions = [bucket.positions[n] for n in grads]
+        leaves = [parameters[i] for i in positions]
+        self.taken |= mask_at(positions)
+        for n, leaf in zip(grads, leaves):
+            leaf.grad = bucket.placeholders[n]
+        for i in self._snapshots.keys() & positions:
+            del self._snapshots[i]
+        self._hook_removers.append(_torch.hook_briefly(leaves, self._late_write_hook, after=False))
+        return grads
 
     def _before_late_write(self, _: Tensor) -> None:
         """Clears the placeholder away before backward writes a gradient that has been taken."""
@@ -268,9 +261,7 @@ class Overlap:
             return
         assert self.transfers is not None
         bucket = next(bucket for bucket in self.transfers.buckets if position in bucket.positions)
-        self._clear_placeholders(
-            [position], [bucket.placeholders[bucket.positions.index(position)]]
-        )
+        self._clear_placeholders(bucket, [bucket.positions.index(position)])
         self._snapshots[position] = snapshot_of(parameter.grad)
         if id(parameter) not in self._hooked:
             self._hook_writes([position])
@@ -298,25 +289,21 @@ class Overlap:
             self._hook_removers.pop()()
         for position in self._snapshots:
             self._check_for_edit(position)
-        untouched = self.taken & ~mask_at(self._snapshots)
+        untouched = set(indices_in(self.taken)) - self._snapshots.keys()
         for bucket in self.transfers.buckets if self.transfers and untouched else ():
-            positions, placeholders = bucket.positions, bucket.placeholders
-            if bucket.mask & ~untouched:
-                flags = [untouched >> i & 1 for i in positions]
-                positions = list(compress(positions, flags))
-                placeholders = list(compress(placeholders, flags))
-            self._clear_placeholders(positions, placeholders)
+            members = [n for n, i in enumerate(bucket.positions) if i in untouched]
+            self._clear_placeholders(bucket, members)
         self._snapshots.clear()
 
-    def _clear_placeholders(self, positions: list[int], placeholders: list[Tensor]) -> None:
-        """Sets these gradients to None, and notes those whose placeholder has been edited."""
-        parameters = self.inventory.parameters
-        self._edited.update(compress(positions, _torch.versions(placeholders)))
-        for i, placeholder in zip(positions, placeholders):
-            if (parameter := parameters[i]).grad is placeholder:
+    def _clear_placeholders(self, bucket: EarlyBucket, members: list[int]) -> None:
+        """Sets these members' gradients to None, and notes those whose placeholder was edited."""
+        parameters, placeholders = self.inventory.parameters, bucket.placeholders
+        for n, version in zip(members, _torch.versions([placeholders[n] for n in members])):
+            parameter = parameters[bucket.positions[n]]
+            if is_there := parameter.grad is placeholders[n]:
                 parameter.grad = None
-            else:
-                self._edited.add(i)
+            if version or not is_there:
+                self._edited.add(bucket.positions[n])
 
     def _matches_snapshot(self, position: int, snapshot: Snapshot | None) -> bool:
         """Whether a gradient is as it was at the snapshot."""
@@ -392,9 +379,7 @@ def _is_plain(grad: Tensor | None, dtype: torch.dtype) -> bool:
     return type(grad) is Tensor and grad.layout is torch.strided and grad.dtype is dtype
 
 
-def _pack(
-    bucket: EarlyBucket, members: list[int], grads: list[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
+def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[Tensor]]:
     """Returns a flat tensor of these members and zeros for the rest, and each member's part."""
     if bucket.may_stay_in_place and grads and bucket.wire_dtype is bucket.dtype:
         grad = grads[0]
@@ -407,11 +392,11 @@ def _pack(
     flat = torch.empty(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
     views = bucket.packing.views(flat)
     if len(grads) == len(views):
-        bucket.packing.pack(flat, views, grads)
+        bucket.packing.pack(flat, views, list(grads.values()))
     else:
         flat.zero_()
         if grads:
-            _torch.copy_each([views[n] for n in members], grads)
+            _torch.copy_each([views[n] for n in grads], list(grads.values()))
     return flat, views
 
 
