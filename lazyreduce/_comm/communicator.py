@@ -41,6 +41,7 @@ class Work:
     def __init__(self, finish: Callable[[], Any] | None, handle: Any = None) -> None:
         """`handle` is the backend's own object for the operation."""
         self._finish, self._handle = finish, handle
+        self.lent: Tensor | None = None  # The backend's tensor, which `wait` leaves without memory.
 
     def has_finished(self) -> bool:
         """Returns whether the operation has ended, well or badly. It does not wait."""
@@ -54,7 +55,9 @@ class Work:
         """
         if self._finish is not None:
             self._finish()
-            self._finish = self._handle = None
+            if self.lent is not None:
+                self.lent.set_()  # type: ignore[call-overload]
+            self._finish = self._handle = self.lent = None
 
 
 FINISHED = Work(None)  # What a transport returns if the result is there already.
@@ -101,16 +104,16 @@ class Communicator:
 
     def all_reduce(self, flat: Tensor) -> Work:
         options = _options(dist.AllreduceOptions, self.is_gloo)
-        return self._launch("allreduce", flat, [flat], options)
+        return self._launch_in_place("allreduce", flat, options)
 
     def reduce(self, flat: Tensor, root: int) -> Work:
         options = _options(dist.ReduceOptions, self.is_gloo, root)
-        return self._launch("reduce", flat, [flat], options)
+        return self._launch_in_place("reduce", flat, options)
 
     def broadcast(self, flat: Tensor, root: int) -> Work:
         flat = flat.view(torch.uint8)  # NCCL lacks some dtypes.
         options = _options(dist.BroadcastOptions, self.is_gloo, root)
-        return self._launch("broadcast", flat, [flat], options)
+        return self._launch_in_place("broadcast", flat, options)
 
     def all_to_all(self, received: Tensor, sent: Tensor) -> Work:
         """Sends each rank its part of `sent`. Both tensors have an equal part for each rank."""
@@ -156,6 +159,17 @@ class Communicator:
         """
         if self._queued is not None:
             self._watchdog.wait(partial(comes_true, self._queued.has_finished))
+
+    def _launch_in_place(self, method: str, flat: Tensor, options: Any) -> Work:
+        """Lends the backend a tensor of its own on the memory of `flat`, until the wait.
+
+        A backend may keep its tensor for a while after the wait, as Gloo's thread does. That would
+        delay freeing the memory, and overlap would take it for an alias that the program holds.
+        """
+        lent = flat.data
+        work = self._launch(method, lent, [lent], options)
+        work.lent = lent
+        return work
 
     def _launch(
         self, method: str, tensor: Tensor, *arguments: Any, blocks_host: bool = False

@@ -1,5 +1,7 @@
 """What only overlap has. The parity suite and the state machine cover its results."""
 
+import contextlib
+import functools
 import gc
 import itertools
 import threading
@@ -32,6 +34,7 @@ from training import (
 )
 
 import lazyreduce
+from lazyreduce._comm import gloo
 from lazyreduce._reducer.state import state_of
 
 
@@ -99,8 +102,16 @@ def test_the_class_takes_one_agreement_and_no_thread_in_a_steady_step():
     assert (merges.call_count, threads.call_count) == (1, 0)
 
 
+@contextlib.contextmanager
+def backend_that_keeps_its_tensors():
+    """Gloo's thread holds on to a collective's tensor until some time after the wait has ended."""
+    with mock.patch.object(gloo, "finishes", wraps=gloo.finishes):  # The mock keeps every handle.
+        yield
+
+
 @WAYS
 @on_ranks(2)
+@backend_that_keeps_its_tensors()
 def test_gradients_that_are_zeroed_in_place_go_on_being_sent_early(way):
     """They lie in the last step's buckets, which are no flat buffer of the program's."""
 
@@ -113,6 +124,15 @@ def test_gradients_that_are_zeroed_in_place_go_on_being_sent_early(way):
     assert early > 1 and [run.backward() for _ in range(3)] == [early] * 3
     del run.model.zero_grad
     run.check()
+
+
+@WAYS
+@on_ranks(2)
+@backend_that_keeps_its_tensors()
+def test_a_gradient_that_was_reduced_in_place_goes_on_being_sent_early(way):
+    run = Run(way, model=mlp(4, 8, 1500, 1500), bucket_mb=0.04)
+    run.model.zero_grad = functools.partial(run.model.zero_grad, set_to_none=False)
+    assert [run.backward() for _ in range(3)] == [4] * 3
 
 
 @WAYS
