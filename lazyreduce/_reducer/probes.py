@@ -40,7 +40,7 @@ class Probe:
     """The samples of one attempt, and when the next attempt begins."""
 
     def __init__(self) -> None:
-        self._due: float = 0  # The first sync to sample.
+        self.due: float = 0  # The first sync to sample.
         self.taken = 0
         self.unread: deque[tuple[int, list[Sample]]] = deque()
         self._results: list[tuple[Any, ...]] = []  # The merged checksums of each sync.
@@ -53,7 +53,7 @@ class Probe:
 
     def end_attempt(self, sync: float) -> None:
         """Ends this attempt, and schedules the next. With an infinite `sync`, there is no next."""
-        self._due, self.taken, self._results = 2 * sync + _LEAST_PAUSE, 0, []
+        self.due, self.taken, self._results = 2 * sync + _LEAST_PAUSE, 0, []
         self.unread.clear()
 
     def _take(self, sync: int, lists: Iterable[list[Tensor]], most_values: int) -> None:
@@ -80,7 +80,7 @@ class GradientProbe(Probe):
         self, sync: int, merged: Reading, grads: list[Any], held: Holders, reduced: int
     ) -> bool:
         """Moves on by one sync. Returns True once the ranks' gradients have proved equal."""
-        if sync < self._due:
+        if sync < self.due:
             return False
         self._receive(merged)
         # Begin no attempt if overlap has sent some gradients: the rest may be rightly equal.
@@ -131,7 +131,7 @@ class BufferProbe(Probe):
         self, sync: int, merged: Reading, inventory: Inventory, options: Options
     ) -> list[str]:
         """Moves on by one sync. Returns the names of buffers once they have proved to differ."""
-        if sync < self._due:
+        if sync < self.due:
             return []
         self._receive(merged)
         if options.buffers not in (None, "statistics") or (merged and DIFFERENT not in merged):

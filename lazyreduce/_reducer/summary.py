@@ -401,4 +401,6 @@ def compare_ranks(
             if probe.taken:
                 probe.end_attempt(now)
     is_busy = now < timing.has_long_steps_until or probes[0].taken or probes[1].taken
-    history.next_message = now + (1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE)
+    pause = 1 if is_busy or not merged else _SHORT_STEPS_AT_ONCE
+    # A probe begins when it is due, so that a finding comes at the same sync in every run.
+    history.next_message = int(min([now + pause, *[p.due for p in probes if p.due > now]]))

@@ -179,6 +179,22 @@ def test_the_same_batches_are_found_later_in_a_run_and_only_once():
         train(model, 200, lambda step: model(data(step, rank() * (step < 50))).square().mean())
 
 
+@pytest.mark.parametrize("long_steps", [0, 30, 95, 200])
+@on_ranks(2)
+def test_the_sync_at_which_a_finding_comes_does_not_depend_on_the_clock(long_steps):
+    def loss(step):
+        pause(step < long_steps)
+        return model(data(step, rank() * (step < 50))).square().mean()
+
+    def note_finding(step):
+        found.append(bool(lazyreduce.summary(model).findings))
+
+    model, found = mlp(4, 4), []
+    with pausing() as pause:
+        train(model, 130, loss, note_finding)
+    assert found.index(True) == 123
+
+
 @pytest.mark.parametrize("case", ["zeros", "constant", "one tensor", "few rows", "warm-up"])
 @on_ranks(2)
 def test_gradients_that_are_equal_by_nature_are_no_finding(case):
