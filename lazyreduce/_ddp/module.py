@@ -99,7 +99,7 @@ class DistributedDataParallel(TorchMembers):
                 self._input_device = _input_device(module, device_ids)
             self.module = module
             self.device_ids = None if self._input_device is None else [self._input_device.index]
-            self.output_device = self.device_ids[0] if self.device_ids else None
+            self.output_device = _output_index(self.device_ids, output_device)
             self.dim = dim
             self.find_unused_parameters = find_unused_parameters
             self.gradient_as_bucket_view = gradient_as_bucket_view
@@ -353,3 +353,12 @@ def _input_device(module: nn.Module, device_ids: Any) -> torch.device | None:
     (wanted,), kind = device_ids, next((device.type for device in devices), "cuda")
     device = torch.device(kind, wanted) if isinstance(wanted, int) else torch.device(wanted)
     return device if device.index is not None else next(iter(devices), device)
+
+
+def _output_index(device_ids: list[int] | None, output_device: Any) -> int | None:
+    """Returns `output_device` as torch's class shows it. There too, it moves no output."""
+    if not device_ids:
+        return None
+    if not isinstance(output_device, int | None):
+        output_device = torch.device(output_device).index
+    return device_ids[0] if output_device is None else output_device
