@@ -67,15 +67,8 @@ def _copy_in_turn(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         target.copy_(source)
 
 
-def _unflatten_in_turn(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [
-        part.view(t.shape) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors)
-    ]
-
-
 _copy_at_once = _find("_foreach_copy_", _copy_in_turn)
 multiply_each = _find("_foreach_mul_", lambda tensors, factor: [t.mul_(factor) for t in tensors])
-unflatten = _find("_C._nn.unflatten_dense_tensors", _unflatten_in_turn)
 storage_address = _find("_C._storage_address", lambda t: t.untyped_storage().data_ptr())
 without_autocast = _find("_C._DisableAutocast")
 without_view_tracking = _find("_C._AutoDispatchBelowADInplaceOrView")

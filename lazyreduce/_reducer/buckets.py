@@ -47,7 +47,8 @@ class Staging:
         if (bucket := self._buckets.get(key)) is None:
             if self._views > self._most_views:
                 self._forget_views()
-            packing, flat = Packing(pieces, keep_strides), block[:nbytes].view(dtype)
+            packing = Packing([piece.shape for piece in pieces], pieces if keep_strides else ())
+            flat = block[:nbytes].view(dtype)
             bucket = self._buckets[key] = packing, flat, packing.views(flat)
             self._views += len(pieces)
         return bucket

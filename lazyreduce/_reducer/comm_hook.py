@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from .._comm.group import Group
-from .._torch import collectives_begun, copy_each, multiply_each, profiled, unflatten
+from .._torch import collectives_begun, copy_each, multiply_each, profiled
 from .gradients import ids_with_sparse_gradients
 from .inventory import Inventory
 from .manifest import Spec
+from .packing import Packing
 from .records import indices_in
 
 DDP_BUCKET_MB = 25
@@ -28,6 +29,7 @@ class GradBucket:
     def __init__(self, index: int, buffer: Tensor, parameters: list[Tensor], is_last: bool) -> None:
         self._index, self._buffer = index, buffer
         self._parameters, self._is_last = parameters, is_last
+        self._packing = Packing([_as_real(p).shape for p in parameters])
 
     def index(self) -> int:
         return self._index
@@ -42,7 +44,8 @@ class GradBucket:
         return list(self._parameters)
 
     def gradients(self) -> list[Tensor]:
-        return list(unflatten(self._buffer, [_as_real(p) for p in self._parameters]))
+        # A hook may pad the buffer, as torch's batched PowerSGD does.
+        return self._packing.views(self._buffer[: self._packing.numel])
 
     def is_last(self) -> bool:
         return self._is_last

@@ -76,7 +76,7 @@ class EarlyBucket:
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.templates, keep_strides=True)
+        return Packing([template.shape for template in self.templates], self.templates)
 
     @cached_property
     def placeholders(self) -> list[Tensor]:

@@ -15,6 +15,7 @@ from .._options import Options
 from .._torch import copy_each, profiled
 from .gradients import LocalGradients
 from .manifest import Manifest
+from .packing import Packing
 from .plan import Scaling
 from .records import indices_in, joined, same_unless_empty
 
@@ -37,16 +38,15 @@ class _Rows:
     """A matrix with a row for each rank's flat gradients. This rank packs its own into row 0."""
 
     def __init__(self, manifest: Manifest, indices: list[int], ranks: int) -> None:
-        dtype, numels = manifest.grad_dtypes[0], [manifest.numels[i] for i in indices]
-        self._indices, self.nbytes = indices, sum(numels) * dtype.itemsize
+        dtype, packing = manifest.grad_dtypes[0], Packing([manifest.shapes[i] for i in indices])
+        self._indices, self.nbytes = indices, packing.numel * dtype.itemsize
         self._memory = memoryview(bytearray(ranks * self.nbytes))
         self._matrix = torch.frombuffer(self._memory, dtype=dtype).view(ranks, -1)
         self._rows = self._matrix.unbind()
         # The ranks' factors are cached as a tensor too: making it costs more than multiplying.
         self._factors: list[float] = []
         self._factor_column = self._matrix.new_zeros(ranks, 1)
-        parts = self._rows[0].split(numels)
-        self._views = [part.view(manifest.shapes[i]) for part, i in zip(parts, indices)]
+        self._views = packing.views(self._rows[0])
 
     def pack(self, grads: list[Tensor]) -> memoryview:
         copy_each(self._views, [grads[i] for i in self._indices])

@@ -20,19 +20,20 @@ class Packing:
     of neighbours that have the same shape, and the plans sort a bucket's members by shape.
     """
 
-    def __init__(self, members: Sequence[Tensor], keep_strides: bool) -> None:
-        """Members are laid out row-major; or, with `keep_strides`, with their own strides.
+    def __init__(self, shapes: Sequence[torch.Size], strided_like: Sequence[Tensor] = ()) -> None:
+        """Members are laid out row-major, or with the strides of the tensors in `strided_like`.
 
         With equal strides, one kernel copies a whole bucket on an accelerator.
         """
-        self._runs = [(len(list(run)), shape) for shape, run in groupby(t.shape for t in members)]
+        self._runs = [(len(list(run)), shape) for shape, run in groupby(shapes)]
         self._run_numels = [count * math.prod(shape) for count, shape in self._runs]
+        self.numel = sum(self._run_numels)
         self._strides = {
             n: member.stride()
-            for n, member in enumerate(members if keep_strides else ())
+            for n, member in enumerate(strided_like)
             if not member.is_contiguous() and is_dense(member)
         }
-        has_long_runs = len(members) >= _LEAST_MEAN_RUN * len(self._runs)
+        has_long_runs = len(shapes) >= _LEAST_MEAN_RUN * len(self._runs)
         self._packs_by_run = has_long_runs and not self._strides
 
     def views(self, flat: Tensor) -> list[Tensor]:

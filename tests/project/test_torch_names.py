@@ -24,10 +24,9 @@ from lazyreduce import _torch
 from lazyreduce._comm.gloo import keep_forever
 
 
-def test_unflattening_goes_by_rows_whatever_the_strides():
+def test_tensors_are_copied_and_scaled_together_whatever_their_strides():
     tensors = [torch.arange(4.0).view(2, 2).T, torch.tensor(9.0)]
-    flat = torch.tensor([0.0, 2, 1, 3, 9])
-    _torch.copy_each(tensors, _torch.unflatten(flat + 1, tensors))
+    _torch.copy_each(tensors, [torch.tensor([[1.0, 3], [2, 4]]), torch.tensor(10.0)])
     _torch.multiply_each(tensors, 2)
     assert tensors[0].tolist() == [[2, 6], [4, 8]]
 
@@ -209,7 +208,7 @@ def test_a_hook_that_comes_beside_a_brief_one_outlasts_it(after):
 def test_untracked_views_share_memory_but_no_version():
     flat = torch.zeros(4)
     with _torch.without_view_tracking():
-        first, second = _torch.unflatten(flat, [torch.empty(2, device="meta")] * 2)
+        first, second = flat.view(2, 2).unbind()
     first.detach_().add_(1)
     assert flat.tolist() == [1, 1, 0, 0] and _torch.versions([first, second]) == [1, 0]
 
@@ -297,7 +296,7 @@ def test_uncoalesced_values_and_versions_can_be_read():
 def test_a_torch_without_the_names_that_serve_speed_still_syncs():
     code = """if True:
         import torch, torch._dynamo
-        del torch._C._dynamo.guards.TensorGuards, torch._C._nn.unflatten_dense_tensors
+        del torch._C._dynamo.guards.TensorGuards
         del torch._C._storage_address, torch._foreach_copy_, torch._foreach_mul_
         del torch._C._current_autograd_node  # Only the class and a sum need this one.
         import lazyreduce
@@ -307,7 +306,7 @@ def test_a_torch_without_the_names_that_serve_speed_still_syncs():
             model(torch.ones(1)).backward()
             lazyreduce.sync(model, divisor=divisor)
         targets = [torch.zeros(2, 1), torch.zeros(())]
-        _torch.copy_each(targets, _torch.unflatten(torch.arange(3.0), targets))
+        _torch.copy_each(targets, [torch.tensor([[0.0], [1.0]]), torch.tensor(2.0)])
         print(model.bias.grad.item(), [target.tolist() for target in targets])
         try:
             _torch.current_node()

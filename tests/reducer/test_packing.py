@@ -26,7 +26,7 @@ def test_the_views_hold_what_was_packed(shapes, permuted, keep_strides, dtype):
     members = numbered(SHAPES[shapes])
     if permuted:
         members = [t.to(memory_format=torch.channels_last) if t.ndim == 4 else t for t in members]
-    packing = Packing(members, keep_strides)
+    packing = Packing([t.shape for t in members], members if keep_strides else ())
     flat = torch.full([sum(t.numel() for t in members)], -1, dtype=dtype)
     views = packing.views(flat)
     packing.pack(flat, views, members)
@@ -36,6 +36,6 @@ def test_the_views_hold_what_was_packed(shapes, permuted, keep_strides, dtype):
 
 
 def test_each_view_has_a_version_of_its_own():
-    views = Packing([torch.ones(2)] * 3, keep_strides=False).views(torch.zeros(6))
+    views = Packing([torch.Size([2])] * 3).views(torch.zeros(6))
     views[1].detach_().add_(1)
     assert [view._version for view in views] == [0, 1, 0]
