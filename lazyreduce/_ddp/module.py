@@ -359,6 +359,7 @@ def _output_index(device_ids: list[int] | None, output_device: Any) -> int | Non
     """Returns `output_device` as torch's class shows it. There too, it moves no output."""
     if not device_ids:
         return None
-    if not isinstance(output_device, int | None):
+    if isinstance(output_device, str | torch.device):
         output_device = torch.device(output_device).index
-    return device_ids[0] if output_device is None else output_device
+    # Many scripts pass a list, which torch takes as it takes None.
+    return output_device if isinstance(output_device, int) else device_ids[0]

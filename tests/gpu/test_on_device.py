@@ -88,7 +88,7 @@ def test_device_ids_moves_the_inputs():
 @on_device
 def test_output_device_shows_as_an_index():
     model, index = mlp(4, 2).to(DEVICE), torch.accelerator.current_device_index()
-    for given, shown in [(None, index), (DEVICE, index), (3, 3), (f"{DEVICE}:3", 3)]:
+    for given, shown in [(None, index), ([3], index), (DEVICE, index), (3, 3), (f"{DEVICE}:3", 3)]:
         assert lazyreduce.DistributedDataParallel(model, [index], given).output_device == shown
     assert lazyreduce.DistributedDataParallel(model, None, 3).output_device is None
 
