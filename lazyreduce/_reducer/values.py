@@ -56,7 +56,8 @@ def _move(
     for spec, tensor, route in entries:
         # Through .data, so that a graph which has saved a buffer stays valid.
         for part in inner_tensors(local(tensor).data):
-            if 0 in part.stride() or part.is_conj() or part.is_neg():
+            # These cannot be written slice by slice where they lie.
+            if 0 in part.stride() or part.is_conj() or part.is_neg() or part.is_inference():
                 copies.append((part, torch.empty_like(part).copy_(part).contiguous()))
                 part = copies[-1][1]
             key = BucketKey(spec.place, part.dtype, wire_dtype(part.dtype), route)
@@ -66,7 +67,7 @@ def _move(
     for part, copy in copies:
         # An expanded tensor stores one element for all along such a dimension.
         stored = tuple(slice(None if stride else 1) for stride in part.stride())
-        part[stored].copy_(copy[stored])
+        part[stored].data.copy_(copy[stored])
 
 
 def _copy_sparse(runner: BucketRunner, entries: list[tuple[Spec, Tensor, int]]) -> None:

@@ -94,3 +94,14 @@ def test_broadcast_copies_from_src_but_not_what_is_excluded():
     assert (model[0].bias[0], model[1].running_var[0]) == (rank, rank)
     assert model[0].weight[0, 0].signbit()
     assert_equal_on_all_ranks(model[0].weight.detach()[:2])
+
+
+@pytest.mark.parametrize("buffers", ["broadcast", "mean"])
+@pytest.mark.parametrize("transport", ["auto", "collective"])
+@on_ranks(2)
+def test_a_large_buffer_that_was_made_in_inference_mode_is_synced(transport, buffers):
+    model = mlp(4, 4)
+    with torch.inference_mode():
+        model.register_buffer("bank", torch.full((5000,), dist.get_rank() + 1.0))
+    lazyreduce.sync(model, buffers=buffers, transport=transport, bucket_mb=0.01)
+    assert model.bank.unique().tolist() == [1.0 if buffers == "broadcast" else 1.5]
