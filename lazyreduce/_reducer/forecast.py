@@ -40,6 +40,9 @@ _IN_PLACE_BUCKETS = 2  # A tensor larger than this many buckets is reduced in pl
 # Sending a gradient early takes the host about 5 µs more than syncing it. If it takes more than
 # this many gradients to fill a bucket, a fast link carries each in less time than that.
 _MOST_PER_BUCKET = 1024
+# Members are aligned as a new tensor is. A `.grad` may lie in a bucket on one rank and in a tensor
+# of its own on another, and kernels such as a norm's round differently at another alignment.
+_ALIGNMENT_BYTES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +64,13 @@ class EarlyBucket:
         return self.manifest.specs[self.positions[0]].device
 
     @cached_property
+    def payload_bytes(self) -> int:
+        return sum(self.manifest.numels[i] for i in self.positions) * self.wire_dtype.itemsize
+
+    @cached_property
     def numel(self) -> int:
-        return sum(self.manifest.numels[i] for i in self.positions)
+        """The length of the flat tensor, with the gaps between its members."""
+        return self.packing.numel
 
     @cached_property
     def templates(self) -> list[Tensor]:
@@ -76,7 +84,8 @@ class EarlyBucket:
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing([template.shape for template in self.templates], self.templates)
+        alignment = _ALIGNMENT_BYTES // self.dtype.itemsize if len(self.positions) > 1 else 1
+        return Packing([template.shape for template in self.templates], self.templates, alignment)
 
     @cached_property
     def placeholders(self) -> list[Tensor]:

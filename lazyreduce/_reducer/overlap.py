@@ -391,12 +391,12 @@ def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[T
                 return grad.as_strided((bucket.numel,), (1,)), [grad]
     flat = torch.empty(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
     views = bucket.packing.views(flat)
+    if len(grads) < len(views) or bucket.packing.has_gaps:  # NCCL may check all of it for NaNs.
+        flat.zero_()
     if len(grads) == len(views):
         bucket.packing.pack(flat, views, list(grads.values()))
-    else:
-        flat.zero_()
-        if grads:
-            _torch.copy_each([views[n] for n in grads], list(grads.values()))
+    elif grads:
+        _torch.copy_each([views[n] for n in grads], list(grads.values()))
     return flat, views
 
 

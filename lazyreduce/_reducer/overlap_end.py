@@ -143,7 +143,7 @@ def add_early_results(
     # The ranks' `weight`s may not be the expected ones, as when a rank has run out of data in join.
     correction = scaling.before(1.0) * scaling.after / (before * after)
     _write_results(transfers, inventory, merged.sent, merged.places, after, correction, overlap)
-    return sum(bucket.numel * bucket.wire_dtype.itemsize for bucket in transfers.buckets)
+    return sum(bucket.payload_bytes for bucket in transfers.buckets)
 
 
 def _write_results(

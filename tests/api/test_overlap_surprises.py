@@ -87,6 +87,20 @@ def test_an_alias_of_an_early_result_stays_the_gradient(way):
     run.check()
 
 
+@WAYS
+@pytest.mark.parametrize("comm_dtype", [None, torch.bfloat16])
+@on_ranks(2)
+def test_early_results_are_aligned_as_a_gradient_that_another_rank_holds(way, comm_dtype):
+    """Kernels round by the alignment, so clipping would otherwise make the replicas drift."""
+    run = Run(way, model=mlp(4, 7, 33, 9, 33, 3), bucket_mb=1e-3, comm_dtype=comm_dtype)
+    held = grads(run.model) if dist.get_rank() else []
+    if held:
+        run.model.zero_grad = lambda: torch._foreach_zero_(held)
+    assert run.backward() >= 4
+    assert {grad.data_ptr() % 64 for grad in grads(run.model)} == {0}
+    assert_equal_on_all_ranks([grad.view(-1) @ grad.view(-1) for grad in grads(run.model)])
+
+
 @on_ranks(2)
 def test_one_tensor_may_be_the_gradient_of_two_parameters():
     pair = nn.ParameterList(torch.ones(8) for _ in range(2))
