@@ -2,7 +2,6 @@
 
 import math
 import os
-import signal
 import tempfile
 import time
 
@@ -22,6 +21,7 @@ from faulty import (
     sockets,
     step,
     strike,
+    strike_self,
     timeout_for,
 )
 from together import together
@@ -163,7 +163,7 @@ def test_the_ranks_share_a_roll_call_and_the_absent_rank_hears_of_it():
 def stop_in_the_roll_call(folder):
     def stop(_):
         os.mkdir(os.path.join(folder, "stopping"))
-        os.kill(os.getpid(), signal.SIGSTOP)
+        strike_self("stopped")
 
     Heartbeat.statuses = stop
     step(timeout=0.1)

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import os
-import signal
 import socket
 import sys
 import threading
@@ -30,6 +29,7 @@ from faulty import (
     sockets,
     step,
     strike,
+    strike_self,
 )
 from ranks import DEADLINE
 from strict_backend import HazardousGroup
@@ -103,7 +103,7 @@ def fail_when_connecting(operation, fault):
 
     def connect_or_fail(group, launched):
         if launched == operation:
-            os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+            strike_self(fault)
         connect(group, launched)
 
     HazardousGroup.connect = connect_or_fail

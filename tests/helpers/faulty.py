@@ -1,6 +1,7 @@
 """What the fault tests do on their ranks, and the faults themselves."""
 
 import contextlib
+import fcntl
 import functools
 import logging
 import os
@@ -10,6 +11,7 @@ import socket
 import stat
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -22,6 +24,7 @@ from lazyreduce._comm.communicator import Communicator
 from lazyreduce._comm.shm import SharedMemoryTransport
 from lazyreduce._comm.transports import TreeTransport
 from lazyreduce._launch import devices
+from lazyreduce._reducer.state import all_states
 
 # With a GPU in sight, `init` would pick NCCL.
 LOOPBACK = {
@@ -97,10 +100,36 @@ def show(uuids, device_type="cuda", name="H100", patch=setattr):
 
 
 def strike(ranks, victim, fault):
+    """Kills or stops a rank, and returns once that has taken effect."""
     process = ranks.processes[victim]
-    os.kill(process.pid, signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
     if fault == "killed":
+        process.kill()
         process.join()
+        return
+    # A rank that stopped with the lock on the store's file would silence the store for all.
+    with open(os.path.join(ranks._folder.name, "store"), "a") as store:
+        fcntl.flock(store, fcntl.LOCK_EX)
+        os.kill(process.pid, signal.SIGSTOP)
+        eventually(lambda: _has_stopped(process.pid))
+
+
+def _has_stopped(pid):
+    """Whether all threads of a process have stopped. Without Linux's /proc it is always true."""
+    try:
+        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+    except OSError:  # A thread has ended meanwhile.
+        return False
+    return all(text.rpartition(") ")[2].startswith("T") for text in stats)
+
+
+def strike_self(fault):
+    """Kills or stops this rank. Unlike with `os.kill`, the calling thread gets no further."""
+    if fault == "stopped":
+        # A heartbeat that stopped in the middle of a post would keep the store's file locked.
+        for state in all_states():
+            if state.group.link:
+                state.group.link.watchdog.heartbeat.stop()
+    signal.raise_signal(signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
 
 
 def timeout_for(fault):
@@ -196,7 +225,7 @@ def fail_in_transfer(fault, after=2):
             if started == after + 1:
                 if isinstance(fault, BaseException):
                     raise fault
-                os.kill(os.getpid(), signal.SIGKILL if fault == "killed" else signal.SIGSTOP)
+                strike_self(fault)
             return start(*args)
 
         transport.start = start_or_fail
