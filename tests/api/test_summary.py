@@ -330,7 +330,10 @@ def pausing():
     def pause(seconds):
         now[0] += seconds
 
-    with mock.patch.object(module, "perf_counter", lambda: now[0]):
+    with (
+        mock.patch.object(module, "perf_counter", lambda: now[0]),
+        mock.patch.object(module.stopwatch, "worked", 0.0),  # Earlier tests' sum would round ours.
+    ):
         module.stopwatch.start()
         yield pause
     module.stopwatch.start()

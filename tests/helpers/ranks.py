@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -126,6 +127,16 @@ def gpu_environment(rank, size, gpus):
     return env
 
 
+def _make_summary_ignore_real_time():
+    """Gives the summary a clock that moves by a microsecond at each reading, and not otherwise.
+
+    On a busy machine one rank may really be slow. The summary would log that as a finding, and
+    would add its times to the messages of other syncs than in the last run.
+    """
+    clock = itertools.count(0, 2**-20).__next__
+    importlib.import_module("lazyreduce._reducer.summary").perf_counter = clock
+
+
 def _serve(rank, size, backend, env, folder, pipe):
     gc.freeze()  # Collections, and lazyreduce's searches for objects, then skip what was imported.
     os.environ.update(env)
@@ -137,6 +148,8 @@ def _serve(rank, size, backend, env, folder, pipe):
     warnings.simplefilter("error", importlib.import_module("lazyreduce").DriftWarning)
     warnings.filterwarnings("default", module=r"torch\.(jit|_dynamo|_inductor|fx|utils)\b")
     warnings.filterwarnings("default", "`torch.jit.script` is deprecated")  # torch calls it itself.
+    if backend != "nccl":
+        _make_summary_ignore_real_time()
     if backend == "strict":
         strict_backend.register()
     if backend == "simulated":
