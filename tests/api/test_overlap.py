@@ -35,6 +35,7 @@ from training import (
 
 import lazyreduce
 from lazyreduce._comm import gloo
+from lazyreduce._comm.failure import Watchdog
 from lazyreduce._reducer.state import state_of
 
 
@@ -95,6 +96,8 @@ def test_small_tensors_are_sent_early_only_in_small_buckets(way, bucket_mb, send
 def test_the_class_takes_one_agreement_and_no_thread_in_a_steady_step():
     run, group = Run("class"), state_of(None).group
     with (
+        # After a second's wait for a stalled rank, the watchdog would ask the store in a thread.
+        mock.patch.object(Watchdog, "_watch", lambda _, poll: eventually(poll)),
         mock.patch.object(group, "merge", wraps=group.merge) as merges,
         mock.patch.object(threading.Thread, "start") as threads,
     ):
