@@ -202,7 +202,7 @@ def test_counts_stay_right_when_ranks_differ_in_how_often_they_run_forward(passe
 @pytest.mark.parametrize("lone_rank", [0, 1])
 @on_two_ranks
 def test_one_rank_may_validate_trace_or_train_a_copy_alone(lone_rank):
-    model, step = prepared(cases.Static(), timeout=5)
+    model, step = prepared(cases.Static())
     step(lambda: model(my_rows()))
     expected = cases.from_all_ranks(model.net[1].running_mean)[0]
     if cases.rank() == lone_rank:

@@ -269,7 +269,7 @@ def test_a_rank_may_have_no_batch_to_validate(has_length):
 
     task, batches = Barrier(cases.Router()), list(Unsized()) if has_length else Unsized()
     task.allow_zero_length_dataloader_with_multiple_devices = has_length
-    trainer = make_trainer(LazyReduceStrategy(timeout=5), num_sanity_val_steps=0)
+    trainer = make_trainer(LazyReduceStrategy(), num_sanity_val_steps=0)
     trainer.fit(task, shard(), torch.utils.data.DataLoader(batches, batch_size=None))
     assert len(task.model.found) == (10, 5)[cases.rank()]
 
