@@ -1,7 +1,6 @@
 """`lazyreduce.init`, and joining again in the same process."""
 
 import atexit
-import contextlib
 import gc
 import os
 import sys
@@ -20,6 +19,7 @@ from faulty import (
     fail_in_transfer,
     join,
     launched_ranks,
+    launchers_store,
     logged,
     on,
     peer_error,
@@ -67,7 +67,8 @@ def test_a_second_init_needs_no_other_rank(how, size):
 
 @together
 def test_the_timeout_of_init_becomes_the_groups():
-    with launched_ranks(2) as ranks:
+    # If rank 0 hosted the store, torch's pauses between attempts to connect could use up the 4 s.
+    with launchers_store(2) as ranks:
         ranks.run(lazyreduce.init, timeout=4)
         assert "timed out after 4 s" in on(ranks, [1], peer_error)[0]
 
@@ -176,16 +177,6 @@ def join_again(late):
         time.sleep(0.5)
     lazyreduce.init()
     step()
-
-
-@contextlib.contextmanager
-def launchers_store(size):
-    """As under torchrun, the store and its keys outlive the group."""
-    with launched_ranks(size, TORCHELASTIC_USE_AGENT_STORE="True") as ranks:
-        port = int(on(ranks, [0], os.getenv, "MASTER_PORT")[0])
-        store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
-        yield ranks
-        del store
 
 
 @pytest.mark.parametrize("launch", [launched_ranks, launchers_store])

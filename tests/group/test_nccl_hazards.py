@@ -18,6 +18,7 @@ from faulty import (
     eventually,
     fill_gradients,
     launched_ranks,
+    launchers_store,
     logged,
     lost_ranks,
     model,
@@ -246,7 +247,8 @@ def init_and_fail_in_the_first_launch(visible):
 @pytest.mark.parametrize("visible", [("a", "b"), ("ab", "ab")], ids=["hidden", "visible"])
 @together
 def test_a_failure_to_connect_names_the_cure_if_ranks_cannot_see_each_others_gpus(visible, when):
-    with launched_ranks(2) as ranks:
+    # A store on rank 0 could end with that rank's error, before rank 1 has read its placement.
+    with launchers_store(2) as ranks:
         tasks = [("x", local, seen) for local, seen in enumerate(visible)]
         if when == "in the first launch":
             start_under_srun(ranks, tasks, raised, init_and_fail_in_the_first_launch)

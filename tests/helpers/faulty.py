@@ -61,6 +61,16 @@ def launched_ranks(size, **env):
         yield ranks
 
 
+@contextlib.contextmanager
+def launchers_store(size):
+    """As under torchrun, the store and its keys outlive the group."""
+    with launched_ranks(size, TORCHELASTIC_USE_AGENT_STORE="True") as ranks:
+        port = int(on(ranks, [0], os.getenv, "MASTER_PORT")[0])
+        store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False)
+        yield ranks
+        del store
+
+
 def on(ranks, only, function, *args, **kwargs):
     ranks.start(function, *args, only=only, **kwargs)
     return ranks.results(only)
