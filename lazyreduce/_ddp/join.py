@@ -5,6 +5,7 @@ the same collectives after each forward. Ours depend on the step, so the active 
 of its events (see `_reducer/events.py`), and the joined ranks wait at "done" and follow them.
 """
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -293,6 +294,7 @@ def _copy_optimizers(
 
     A ZeroRedundancyOptimizer's inner optimizer is skipped: it differs by rank, and missed no step.
     """
+    gc.collect()  # An optimizer that the program has dropped must not be taken for its successor.
     group, stepped = state.group, optimizers_by_last_step()
     mine = [(layout, o) for o in stepped if (layout := layout_of(o, inventory))]
     layouts = [layout for layout, _ in mine]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import warnings
 from functools import partial
@@ -484,6 +485,25 @@ def test_a_wrapped_optimizer_is_refused_once_it_matters():
         Join([net, optimizer])
     with pytest.raises(RuntimeError, match=r"plain optimizer.*lockstep"), Join([net, Counter()]):
         pass
+
+
+@on_ranks(2)
+def test_a_rank_without_batches_gets_the_state_of_its_optimizer_and_not_of_a_dropped_one():
+    net = DDP(mlp(4, 4))
+    gc.disable()
+    try:
+        dropped, optimizer = (adamw(net.parameters()) for _ in range(2))
+        dropped.cycle = dropped
+        del dropped
+        with net.join():
+            for step in range(own((0, 2))):
+                optimizer.zero_grad()
+                squared(net, 1, step).backward()
+                optimizer.step()
+    finally:
+        gc.enable()
+    assert len(optimizer.state) == 2
+    assert_equal_on_all_ranks(optimizer.state_dict()["state"])
 
 
 @on_ranks(2)
