@@ -214,8 +214,8 @@ class DistributedDataParallel(TorchMembers):
         module, trigger = self.module, self._trigger
         if _torch.current_graph_task() != -1:
             trigger.note_recomputed_forward()
-        elif not trigger.is_in_backward:
-            self._syncer.abandon_overlap()
+        else:
+            self._syncer.abandon_overlap(lambda: not trigger.is_in_backward)
         parameters = list(parameters_without_names(module))
         if not any(parameter.requires_grad for parameter in parameters):
             return  # A frozen model does not sync, though gradients may pass through it.

@@ -1,5 +1,6 @@
 """Runs the sync of the DDP class at the end of a backward pass, with or without overlap."""
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _torch
+from .._comm.background import comes_true
 from .._errors import abridge
 from .._options import Options
 from .._reducer.books import SyncCause
@@ -15,7 +17,7 @@ from .._reducer.events import DONE, Event, meet
 from .._reducer.forecast import Forecast, is_too_small_to_overlap
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, excluding_shards, scope_of, tensors_in
-from .._reducer.overlap import Overlap, begin_overlap
+from .._reducer.overlap import SECONDS_FOR_A_FAILED_PASS_TO_END, Overlap, begin_overlap
 from .._reducer.overlap_end import ending_overlap
 from .._reducer.state import call, state_of
 from .._reducer.steps import agree_on_sync, check_sync
@@ -32,6 +34,7 @@ class PendingSync:
     Only the pass holds it, so it ends with a pass that raises, and its overlap ends with it.
     """
 
+    forward_thread: int | None  # The thread that last armed the wrapper before the pass.
     is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
     is_in_doubt: bool = True  # The pass may be this rank's alone; see trigger.py.
     overlap: Overlap | None = None
@@ -84,6 +87,7 @@ class Syncer:
                 # In a join, gradients that hold the last mean must stay in `.grad` for the sync.
                 pending.overlap = begin_overlap(scope_of(module), self._options, is_in_join)
             if pending.overlap is not None:
+                pending.overlap.forward_thread = pending.forward_thread
                 self._overlap = weakref.ref(pending.overlap)
 
     def may_be_sending(self) -> bool:
@@ -127,9 +131,12 @@ class Syncer:
             self._forecast = overlap.forecast
         self.await_buffer_futures()
 
-    def abandon_overlap(self) -> None:
+    def abandon_overlap(self, has_pass_ended: Callable[[], bool]) -> None:
         """Ends the overlap of a pass that has raised, which a graph or a traceback may hold."""
-        if (overlap := self._overlap()) is not None:
+        if (overlap := self._overlap()) is None:
+            return
+        is_own = overlap.forward_thread == threading.get_ident()
+        if comes_true(has_pass_ended, SECONDS_FOR_A_FAILED_PASS_TO_END if is_own else 0):
             overlap.abandon()
             self._overlap = lambda: None
 

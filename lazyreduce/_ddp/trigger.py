@@ -208,7 +208,7 @@ class Trigger:
                     "backward ends. Leave the model unwrapped, and call lazyreduce.sync(model) "
                     "after backward."
                 )
-            pending = PendingSync()
+            pending = PendingSync(self._arming_thread)
             self._pass = weakref.ref(_BackwardPass.enter(self, pending))
             self._pending = weakref.ref(pending)
         return pending

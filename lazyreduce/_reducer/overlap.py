@@ -9,11 +9,12 @@ forecast.py plans the buckets, early.py transfers them, and overlap_end.py is th
 All of this runs in autograd's own thread, and nothing in it waits for another rank.
 """
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import _torch
+from .._comm.background import comes_true
 from .._comm.nccl import current_stream
 from .._errors import abridge
 from .._options import Options
@@ -40,8 +42,17 @@ from .table import dead_ref
 
 _DO_IT_AFTER_BACKWARD = "Do that after backward, and outside lazyreduce.overlap."
 
+# When a backward pass raises, autograd's device thread holds on to it for a moment longer than the
+# caller. So if the forward's thread finds its pass still there, it waits this long for it to go.
+SECONDS_FOR_A_FAILED_PASS_TO_END = 2.0
+
 # The overlaps whose hooks are in place. All groups share this set, as they may share a parameter.
-_running: "weakref.WeakSet[Overlap]" = weakref.WeakSet()
+# Unlike a WeakSet, it can be copied while another thread changes it.
+_running: "set[weakref.ref[Overlap]]" = set()
+
+
+def _running_overlaps() -> "list[Overlap]":
+    return [overlap for known in _running.copy() if (overlap := known()) is not None]
 
 
 class Overlap:
@@ -52,6 +63,8 @@ class Overlap:
     """
 
     is_over = True  # `__del__` runs even if the constructor has failed.
+    # If the overlap ends when autograd drops its pass: the thread that ran the pass's forward.
+    forward_thread: int | None = None
 
     def __init__(
         self,
@@ -106,10 +119,10 @@ class Overlap:
         self._write_hook = hook_for(self._after_write)
         self._late_write_hook = hook_for(self._before_late_write)
         self._note_earlier_gradients()
-        for other in _running:
+        for other in _running_overlaps():
             if other.transfers:
                 self.left_to_sync |= self._positions_of(other.inventory.parameters)
-        _running.add(self)
+        _running.add(weakref.ref(self, _running.discard))
         if self.is_observing:
             specs = forecast.manifest.specs
             watched = [
@@ -219,7 +232,7 @@ class Overlap:
             self.left_to_sync.update(indices_in(past.zeroed_shards))
         parameters = inventory.parameters
         self._shard_zeros = {i: snapshot_of(parameters[i].grad) for i in indices_in(zeros)}
-        self._hook_removers.append(register_optimizer_step_pre_hook(_refuse_step).remove)
+        _guard_optimizers()
 
     def _take(self, bucket: EarlyBucket) -> dict[int, Tensor]:
         """Replaces a bucket's sendable gradients by placeholders, and returns them by index."""
@@ -271,7 +284,7 @@ class Overlap:
     def close(self) -> None:
         """Starts the buckets that are left. `.grad` then holds only what has yet to be sent."""
         try:
-            if self in _running:
+            if weakref.ref(self) in _running:
                 self._notice_collective()
             while (transfers := self.transfers) and transfers.started < len(transfers.buckets):
                 self.has_deviated |= self._cues[transfers.started] is not None
@@ -284,7 +297,6 @@ class Overlap:
         if self._is_closed:
             return
         self._is_closed = True
-        _running.discard(self)
         while self._hook_removers:
             self._hook_removers.pop()()
         for position in self._snapshots:
@@ -294,6 +306,8 @@ class Overlap:
             members = [n for n, i in enumerate(bucket.positions) if i in untouched]
             self._clear_placeholders(bucket, members)
         self._snapshots.clear()
+        # This comes last, since an optimizer in another thread may be waiting to step.
+        _running.discard(weakref.ref(self))
 
     def _clear_placeholders(self, bucket: EarlyBucket, members: list[int]) -> None:
         """Sets these members' gradients to None, and notes those whose placeholder was edited."""
@@ -400,11 +414,28 @@ def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[T
     return flat, views
 
 
+@cache
+def _guard_optimizers() -> None:
+    """Installs the hook for good: removing it in one thread could break a step in another."""
+    register_optimizer_step_pre_hook(_refuse_step)
+
+
 @_torch.never_compiled
 def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
     """Keeps an optimizer from stepping on the NaNs that lie in the place of a taken gradient."""
+    if not _running:
+        return
     parameters = parameters_of(optimizer)
-    if any(overlap.taken & mask_at(overlap._positions_of(parameters)) for overlap in _running):
+
+    def senders() -> list[Overlap]:
+        return [o for o in _running_overlaps() if o.taken & mask_at(o._positions_of(parameters))]
+
+    if _torch.current_graph_task() == -1:
+        comes_true(
+            lambda: threading.get_ident() not in [overlap.forward_thread for overlap in senders()],
+            SECONDS_FOR_A_FAILED_PASS_TO_END,
+        )
+    if senders():
         raise RuntimeError(
             "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
             "undefined. Step after backward, and outside lazyreduce.overlap."
@@ -425,7 +456,7 @@ def begin_overlap(scope: Scope, options: Options, skips_means: bool = False) -> 
 
 def leave_to_sync(parameters: list[Tensor]) -> None:
     """Keeps running overlaps from sending these gradients, which a sync is about to work on."""
-    for overlap in list(_running) if _running else ():
+    for overlap in _running_overlaps() if _running else ():
         shared = overlap._positions_of(parameters)
         overlap.left_to_sync |= shared
         if gone := indices_in(mask_at(shared) & overlap.taken):

@@ -24,7 +24,6 @@ from overlapping import OPTIONS, WAYS, Run, plain
 from ranks import on_ranks
 from together import together
 from torch import nn
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
 from training import (
     assert_equal_on_all_ranks,
@@ -274,14 +273,14 @@ def test_an_exception_leaves_nobody_waiting_and_no_hook_behind(failing):
         hidden.register_hook(lambda grad: 1 / 0 if rank in failing else grad)
         return net[2:](hidden).sum()
 
-    run, hooks = Run(), len(_global_optimizer_pre_hooks)
+    run = Run()
     kind = ZeroDivisionError if dist.get_rank() in failing else lazyreduce.MismatchError
     with pytest.raises(kind, match="division by zero"):
         run.backward(loss)
     run.model.zero_grad()
     plain(run.model, 0).backward()
     assert all(parameter.grad is not None for parameter in run.model.parameters())
-    assert len(_global_optimizer_pre_hooks) == hooks
+    assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in run.net.parameters())
     for _ in range(3):
         run.backward()
         run.check()
