@@ -337,6 +337,9 @@ def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], N
     weak_module = weakref.ref(module)
     watcher = _CallWatcher(weak_module, notify, vars(module).get(_CALL_OVERRIDE))
     vars(module)[_CALL_OVERRIDE] = watcher
+    # `torch.jit.script` would fail on that attribute.
+    if _CALL_OVERRIDE not in (ignored := getattr(module, "__jit_ignored_attributes__", [])):
+        vars(module)["__jit_ignored_attributes__"] = [*ignored, _CALL_OVERRIDE]
 
     def stop() -> None:
         watcher.notify = None
@@ -348,12 +351,6 @@ def watch_calls(module: nn.Module, notify: Callable[[], None]) -> Callable[[], N
             attributes.pop(_CALL_OVERRIDE, None)
 
     return stop
-
-
-def hide_watchers_from_script(module: nn.Module) -> None:
-    """Tells `torch.jit.script` to skip the attribute that `watch_calls` sets, or it would fail."""
-    ignored = getattr(module, "__jit_ignored_attributes__", [])
-    vars(module)["__jit_ignored_attributes__"] = list(dict.fromkeys([*ignored, _CALL_OVERRIDE]))
 
 
 class _CallWatcher:

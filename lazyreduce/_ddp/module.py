@@ -82,7 +82,7 @@ class DistributedDataParallel(TorchMembers):
     ) -> None:
         super().__init__()  # This skips torch's constructor, which would build its reducer.
         group = _choose_group(process_group, options.get("group"), device_mesh)
-        given = {"bucket_mb": bucket_cap_mb, **options, "group": group}
+        given = {"bucket_mb": bucket_cap_mb or None, **options, "group": group}
         with call("DistributedDataParallel", given) as state:
             with sharing_errors(state.group, "DistributedDataParallel"):
                 if not isinstance(module, nn.Module):
@@ -110,17 +110,16 @@ class DistributedDataParallel(TorchMembers):
             self.parameters_to_ignore = _torch.names_ignored_by_ddp(module)
             self.require_backward_grad_sync = True
             self.require_forward_param_sync = True
+            broadcasts_buffers = broadcast_buffers is None or bool(broadcast_buffers)
             self.forward_sync_buffers = (
-                broadcast_buffers is None or bool(broadcast_buffers)
-                if forward_sync_buffers is None
-                else forward_sync_buffers
+                broadcasts_buffers if forward_sync_buffers is None else forward_sync_buffers
             )
             if "buffers" in options and self._options.buffers != "forward":
                 self.forward_sync_buffers = options["buffers"] is not None
             self._attach(overlaps)
             scope, checked = scope_of(module), self._current_options()
             if init_sync:
-                with_buffers = forward_sync_buffers is not None or broadcast_buffers is not False
+                with_buffers = forward_sync_buffers is not None or broadcasts_buffers
                 inventory = copy_replica(state, scope, checked, 0, with_buffers)
             else:
                 inventory = collect(state.manifests, scope, checked)
@@ -137,7 +136,7 @@ class DistributedDataParallel(TorchMembers):
         self._trigger.follow(self.module, list(parameters_without_names(self.module)))
 
     def __del__(self) -> None:
-        if trigger := vars(self).get("_trigger"):
+        if (trigger := vars(self).get("_trigger")) and trigger.wrapper() in (self, None):
             trigger.disarm()
 
     # Options.
@@ -211,7 +210,10 @@ class DistributedDataParallel(TorchMembers):
         """Tells the trigger of a forward with gradients enabled."""
         if self._is_detached:
             return
-        module, trigger = self.module, self._trigger
+        # A clone for meta-learning shares the trigger, and its gradients reach the original's
+        # parameters. So the trigger goes on following those.
+        trigger = self._trigger
+        module: Any = (self if (original := trigger.wrapper()) is None else original).module
         if _torch.current_graph_task() != -1:
             trigger.note_recomputed_forward()
         else:

@@ -44,7 +44,7 @@ class Trigger:
     def __init__(self, wrapper: nn.Module, syncer: Syncer) -> None:
         self._number = next(_trigger_numbers)
         self.is_armed = self.has_seen_backward = False
-        self._wrapper, self._syncer = weakref.ref(wrapper), syncer
+        self.wrapper, self._syncer = weakref.ref(wrapper), syncer
         self._module: Callable[[], nn.Module | None] = dead_ref
         self._parameter_hooks = ModelHooks(self._parameter_written)
         # The hooks on returned leaves, by the leaf's id. Only a leaf holds its hook, so an entry
@@ -179,7 +179,7 @@ class Trigger:
 
         Such a pass must not wait, since the arming may have been one rank's validation.
         """
-        is_in_no_sync = not getattr(self._wrapper(), "require_backward_grad_sync", True)
+        is_in_no_sync = not getattr(self.wrapper(), "require_backward_grad_sync", True)
         return is_in_no_sync and self._has_run_in_no_sync
 
     def _trainable_parameters(self) -> Iterator[Tensor]:

@@ -169,8 +169,8 @@ def _report(optimizer: Optimizer, unsynced: list[Tensor], steps: _StepHistory) -
     names = [call.specs[call.keys.index(key)].name for key, call in shown]
     cure = _CURE if _torch.current_node() is None else _IN_BACKWARD
     message = (
-        f"{type(optimizer).__name__} has stepped on gradients that no sync has seen, so the "
-        f"replicas have drifted apart: {', '.join(abridge(names, total=len(calls)))}.\n{cure}"
+        f"{type(optimizer).__name__} has stepped on gradients that no sync has seen, which lets "
+        f"the replicas drift apart: {', '.join(abridge(names, total=len(calls)))}.\n{cure}"
     )
     if all(call.verify == "warn" for call in calls.values()):
         steps.has_warned = True

@@ -166,7 +166,6 @@ class ForwardWatcher:
         # The values of `model.training` that count. Frameworks leave a frozen model out of DDP.
         self._modes = {True} if any(p.requires_grad for p in model.parameters()) else set()
         self._stop: Callable[[], None] = _torch.watch_calls(model, self._called)
-        _torch.hide_watchers_from_script(model)
 
     @staticmethod
     def note_sync(model: nn.Module) -> None:

@@ -214,6 +214,50 @@ def test_the_module_of_an_armed_wrapper_can_be_copied_saved_and_compiled(kind):
     assert "_compiled_call_impl" not in vars(module)
 
 
+class Potential(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+
+    def forward(self, inputs):
+        return self.layer(inputs).tanh()
+
+
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no torch.jit.script")
+@on_ranks(2)
+def test_a_module_can_be_scripted_after_a_forward_that_had_no_backward():
+    net = DDP(Potential())
+    expected = net(data(0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated.
+        torch.testing.assert_close(torch.jit.script(net.module)(data(0)), expected)
+
+
+@on_ranks(2)
+def test_a_clone_of_the_wrapper_for_meta_learning_syncs_the_originals_gradients():
+    def clone(module):
+        parameters = {name: p.clone() for name, p in module._parameters.items()}
+        children = {name: clone(child) for name, child in module._modules.items()}
+        result = type(module).__new__(type(module))
+        vars(result).update(vars(module), _parameters=parameters, _modules=children)
+        return result
+
+    twin = mlp(4, 4, 2)
+    net = DDP(copy.deepcopy(twin))
+    for _ in range(2):
+        squared(clone(net), data(dist.get_rank())).backward()
+        mean_over_ranks(lambda rank: squared(twin, data(rank))).backward()
+        grads = [[p.grad for p in each.parameters()] for each in (net, twin)]
+        torch.testing.assert_close(*grads)
+
+
+@on_ranks(2)
+def test_a_bucket_cap_of_zero_is_accepted_as_in_torch():
+    net = DDP(mlp(4, 4), bucket_cap_mb=0)
+    squared(net, data(dist.get_rank())).backward()
+    assert_equal_on_all_ranks([parameter.grad for parameter in net.parameters()])
+
+
 @pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no torch.jit.trace")
 @on_ranks(2)
 def test_one_rank_may_trace_the_wrapper():

@@ -94,6 +94,15 @@ def test_torchs_arguments_switch_it_off(flag):
     assert not differs(net.module.norm.running_mean)
 
 
+@pytest.mark.parametrize("off", [False, 0])
+@on_ranks(2)
+def test_without_broadcast_buffers_each_rank_keeps_its_own_at_wrapping(off):
+    model = Model()
+    model.norm.running_mean += dist.get_rank()
+    DDP(model, broadcast_buffers=off)
+    assert differs(model.norm.running_mean)
+
+
 @on_ranks(2)
 def test_it_honours_exclude_and_weight_and_survives_a_copy():
     rank = dist.get_rank()

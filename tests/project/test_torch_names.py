@@ -167,7 +167,6 @@ class Doubling(nn.Module):
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_watched_module_can_be_scripted():
     _torch.watch_calls(module := Doubling(), lambda: None)
-    _torch.hide_watchers_from_script(module)
     assert torch.jit.script(module)(torch.ones(())) == 2
 
 
