@@ -91,7 +91,9 @@ def values_of(grad: Any) -> Tensor:
 
 def has_nonzero(grad: Any) -> Tensor:
     """Returns a 0-d tensor: whether any value is not zero. Reading it waits for the device."""
-    return values_of(grad).count_nonzero() > 0
+    values = values_of(grad)
+    # On the CPU `any` copies the tensor, and on CUDA `count_nonzero` does, at 9 bytes a value.
+    return values.count_nonzero() > 0 if values.is_cpu else values.any()
 
 
 def some_values_of(grad: Any) -> Tensor:
