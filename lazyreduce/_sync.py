@@ -122,7 +122,7 @@ class overlap:
                 self._report = synchronize(state, self._scope, options, SyncCause.SYNC, running)
             return
         if running is not None:
-            running.abandon()
+            running.abandon(fails_everywhere=True)
         seconds = min(options.timeout or float("inf"), _SECONDS_TO_TELL_OF_A_FAILURE)
         with (
             contextlib.suppress(PeerError),

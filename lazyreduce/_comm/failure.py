@@ -155,6 +155,7 @@ class Watchdog:
         self.exit_barrier: nccl.ExitBarrier | None = None  # A connected group on NCCL has one.
         self.failure: Failure | None = None  # Once it is set, the group is unusable.
         self.has_ended = threading.Event()  # Set when the group fails or is closed.
+        self.in_long_wait: Callable[[], None] | None = None  # Called about once a second.
         self._giving_up = threading.Lock()
 
     def wait(self, poll: Poll, result: Callable[[], Any] | None = None) -> Any:
@@ -209,6 +210,10 @@ class Watchdog:
                 first_loss = first_loss or (waited if dead else None)
                 if announced or (first_loss and waited >= first_loss + _EXIT_GRACE_SECONDS):
                     return announced or self._death_of(dead)
+                if in_long_wait := self.in_long_wait:
+                    self.in_long_wait = None  # It may wait too.
+                    in_long_wait()
+                    self.in_long_wait = in_long_wait
             if waited < min(last_roll_call, next_log):
                 continue
             absent = RollCall(self.heartbeat, self._rank, self._ranks, poll).run()

@@ -10,6 +10,7 @@ import torch
 from .._errors import MismatchError, PeerError
 from . import gloo, nccl
 from .channel import Channel, to_bytes
+from .heartbeat import EarlyStarts
 from .link import Link
 
 Error = TypeVar("Error", bound=BaseException)
@@ -33,6 +34,7 @@ class Group:
         # The `EarlyTransfers` that overlap starts during backward. In each agreement, a rank that
         # has started fewer of them than another catches up.
         self.early: Any = None
+        self._merges_beside_early = 0  # The same number on all ranks.
 
     # Messages
 
@@ -44,6 +46,35 @@ class Group:
         This is the exchange for every step: later frames are sized to fit its messages.
         """
         return self._merge(message, combine, recurring=True)
+
+    def merge_beside_early_transfers(
+        self, message: Any, combine: Callable[[list[Any]], Any]
+    ) -> Any:
+        """Like `merge`, but a long wait catches up with a rank that is stuck on its way here.
+
+        Freeing CUDA memory waits for all kernels, and so for the early transfers that this rank has
+        yet to start. That rank's heartbeat says how many it has started.
+        """
+        assert self.link is not None
+        watchdog, number = self.link.watchdog, self._merges_beside_early
+
+        def catch_up() -> None:
+            if self.early.started < len(self.early.buckets):
+                posted = watchdog.heartbeat.early_starts_of_stuck_rank()
+                if posted and posted.merges == number:
+                    self.early.catch_up(posted.started)
+
+        watchdog.in_long_wait = catch_up
+        try:
+            return self.merge(message, combine)
+        finally:
+            watchdog.in_long_wait, watchdog.heartbeat.early_starts = None, None
+            self._merges_beside_early += 1
+
+    def note_early_starts(self, started: int) -> None:
+        """Has the heartbeat post this count if the rank gets stuck before its next agreement."""
+        assert self.link is not None
+        self.link.watchdog.heartbeat.early_starts = EarlyStarts(self._merges_beside_early, started)
 
     def exchange(self, message: Any) -> list[Any]:
         """Returns every rank's message, in the order of the group's ranks."""

@@ -35,6 +35,7 @@ SILENT_STORE = "the store does not answer: its host, often rank 0, may be gone, 
 _WAITING = "waiting"
 _NO_SIGN = "no sign: busy, stopped, cut off, or in a barrier or collective of your own"
 _ROLL_CALL_KEY = "roll-call"
+_EARLY_STARTS_KEY = "early-starts"
 _UNDER_WAY = "calling"
 _STORE_SECONDS = 2.0
 _DISTRIBUTED = os.path.dirname(dist.__file__)
@@ -55,6 +56,13 @@ class Failure(NamedTuple):
     def decode(cls, text: str) -> "Failure":
         reason, lost = json.loads(text)
         return cls(reason, tuple(lost))
+
+
+class EarlyStarts(NamedTuple):
+    """How far a rank's overlap has got. See `Group.merge_beside_early_transfers`."""
+
+    merges: int  # How many such merges the group had finished by then.
+    started: int  # How many early buckets the rank has started.
 
 
 class GuardedStore:
@@ -109,6 +117,7 @@ class Heartbeat:
         self.store = GuardedStore(store, _STORE_SECONDS + self._period)
         self._stale_failure: str | None = None  # A failure from an earlier run, or "".
         self._failure_to_repeat: str | None = None
+        self.early_starts: EarlyStarts | None = None  # Posted if it lasts, and the rank is busy.
         self._starting = threading.Lock()
         self._stopped = threading.Event()
         self._thread: threading.Thread | None = None
@@ -124,6 +133,7 @@ class Heartbeat:
             if self._stale_failure is None:
                 self._stale_failure = peek(self._raw_store, "failure")
                 self._post("")
+                self._raw_store.set(_EARLY_STARTS_KEY, "")
                 thread = threading.Thread(target=self._beat, name="lazyreduce-watch", daemon=True)
                 thread.start()
                 self._thread = thread
@@ -152,6 +162,11 @@ class Heartbeat:
             return [peek(store, key) for key in keys]
 
         return self.store.ask(read)
+
+    def early_starts_of_stuck_rank(self) -> EarlyStarts | None:
+        """Returns what a rank has posted last, which may be out of date."""
+        posted = self.store.read(_EARLY_STARTS_KEY)
+        return EarlyStarts(*json.loads(posted)) if posted else None
 
     def announced_failure(self) -> Failure | None:
         """Returns why another rank gave up, if one has."""
@@ -183,7 +198,7 @@ class Heartbeat:
         self._raw_store.set(f"status/{self._rank}", _with_token(status))
 
     def _beat(self) -> None:
-        previous = None
+        previous = previous_starts = None
         with contextlib.suppress(RuntimeError, OSError):  # The store has gone.
             while not self._stopped.wait(self._period) and self._group_exists():
                 if self._failure_to_repeat:
@@ -192,7 +207,10 @@ class Heartbeat:
                 # Post any other call only if it has lasted two beats. A shorter one is not stuck.
                 if status is not None and status in (previous, _WAITING):
                     self._post(status)
-                previous = status
+                starts = self.early_starts
+                if starts and starts == previous_starts and status != _WAITING:
+                    self._raw_store.set(_EARLY_STARTS_KEY, json.dumps(starts))
+                previous, previous_starts = status, starts
 
     def _status(self) -> str | None:
         if self in Heartbeat._waiting:

@@ -178,6 +178,8 @@ class DistributedDataParallel(TorchMembers):
     def _before_module(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         # A trace must record only the module, and one rank may make it alone, as for TensorBoard.
         if not _torch.is_tracing():
+            if self._syncer.overlaps and torch.is_grad_enabled():
+                self._syncer.clear_away_failed_pass()
             if self._syncer.join is not None:
                 self._syncer.join.before_forward()
             self._sync_buffers_if_due(after_module=False)
@@ -216,8 +218,6 @@ class DistributedDataParallel(TorchMembers):
         module: Any = (self if (original := trigger.wrapper()) is None else original).module
         if _torch.current_graph_task() != -1:
             trigger.note_recomputed_forward()
-        else:
-            self._syncer.abandon_overlap(lambda: not trigger.is_in_backward)
         parameters = list(parameters_without_names(module))
         if not any(parameter.requires_grad for parameter in parameters):
             return  # A frozen model does not sync, though gradients may pass through it.

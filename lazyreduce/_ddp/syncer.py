@@ -1,6 +1,5 @@
 """Runs the sync of the DDP class at the end of a backward pass, with or without overlap."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -9,7 +8,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _torch
-from .._comm.background import comes_true
 from .._errors import abridge
 from .._options import Options
 from .._reducer.books import SyncCause
@@ -17,7 +15,7 @@ from .._reducer.events import DONE, Event, meet
 from .._reducer.forecast import Forecast, is_too_small_to_overlap
 from .._reducer.hooks import Tracker
 from .._reducer.inventory import Inventory, collect, excluding_shards, scope_of, tensors_in
-from .._reducer.overlap import SECONDS_FOR_A_FAILED_PASS_TO_END, Overlap, begin_overlap
+from .._reducer.overlap import Overlap, PassMonitor, begin_overlap
 from .._reducer.overlap_end import ending_overlap
 from .._reducer.state import call, state_of
 from .._reducer.steps import agree_on_sync, check_sync
@@ -34,7 +32,7 @@ class PendingSync:
     Only the pass holds it, so it ends with a pass that raises, and its overlap ends with it.
     """
 
-    forward_thread: int | None  # The thread that last armed the wrapper before the pass.
+    pass_monitor: PassMonitor
     is_due: bool = False  # False while the pass has only recomputed a checkpointed forward.
     is_in_doubt: bool = True  # The pass may be this rank's alone; see trigger.py.
     overlap: Overlap | None = None
@@ -87,7 +85,7 @@ class Syncer:
                 # In a join, gradients that hold the last mean must stay in `.grad` for the sync.
                 pending.overlap = begin_overlap(scope_of(module), self._options, is_in_join)
             if pending.overlap is not None:
-                pending.overlap.forward_thread = pending.forward_thread
+                pending.overlap.pass_monitor = pending.pass_monitor
                 self._overlap = weakref.ref(pending.overlap)
 
     def may_be_sending(self) -> bool:
@@ -131,14 +129,15 @@ class Syncer:
             self._forecast = overlap.forecast
         self.await_buffer_futures()
 
-    def abandon_overlap(self, has_pass_ended: Callable[[], bool]) -> None:
-        """Ends the overlap of a pass that has raised, which a graph or a traceback may hold."""
-        if (overlap := self._overlap()) is None:
+    @_torch.never_compiled
+    def clear_away_failed_pass(self) -> None:
+        """Ends the overlap of a pass that has raised, and frees its buckets for this forward."""
+        if _torch.current_graph_task() != -1:  # A checkpoint is running the forward again.
             return
-        is_own = overlap.forward_thread == threading.get_ident()
-        if comes_true(has_pass_ended, SECONDS_FOR_A_FAILED_PASS_TO_END if is_own else 0):
-            overlap.abandon()
+        if (overlap := self._overlap()) is not None and overlap.abandon_if_pass_has_raised():
             self._overlap = lambda: None
+        if self._forecast is not None and (early := state_of(self._options.group).group.early):
+            early.free_if_abandoned()
 
     def add_buffer_futures(self, futures: Iterable[Any] | None) -> None:
         """Keeps the futures of a buffer hook, for the next sync to wait for.

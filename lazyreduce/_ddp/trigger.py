@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from .. import _torch
 from .._reducer.hooks import ModelHooks, is_trainable
 from .._reducer.inventory import parameters_without_names
+from .._reducer.overlap import PassMonitor
 from .._reducer.table import dead_ref
 from .syncer import PendingSync, Syncer
 
@@ -58,10 +59,9 @@ class Trigger:
         self._pass: Callable[[], _BackwardPass | None] = dead_ref
         self._pending: Callable[[], PendingSync | None] = dead_ref
 
-    @property
-    def is_in_backward(self) -> bool:
-        """Whether a pass that has met this model is still running, in any thread."""
-        return self._pass() is not None
+    def _is_outside_backward(self) -> bool:
+        """Whether no pass that has met this model is still running, in any thread."""
+        return self._pass() is None
 
     # The forward.
 
@@ -208,7 +208,7 @@ class Trigger:
                     "backward ends. Leave the model unwrapped, and call lazyreduce.sync(model) "
                     "after backward."
                 )
-            pending = PendingSync(self._arming_thread)
+            pending = PendingSync(PassMonitor(self._is_outside_backward, self._arming_thread))
             self._pass = weakref.ref(_BackwardPass.enter(self, pending))
             self._pending = weakref.ref(pending)
         return pending

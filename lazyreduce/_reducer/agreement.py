@@ -199,7 +199,8 @@ def _merge(group: Group, envelope: Envelope) -> Envelope:
     while True:
         if (early := group.early) and early.started:
             envelope = envelope._replace(early_buckets=early.started)
-        merged = from_the_wire(envelope, group.merge(on_the_wire(envelope), envelope.merged))
+        merge = group.merge_beside_early_transfers if early else group.merge
+        merged = from_the_wire(envelope, merge(on_the_wire(envelope), envelope.merged))
         # Whatever comes of the agreement, the ranks must start all transfers in one order.
         if merged.early_buckets:
             early.catch_up(merged.early_buckets)

@@ -30,7 +30,8 @@ class EarlyTransfers:
         # A weak reference to the overlap that fills the buckets on this rank. Once it is set, no
         # other overlap may fill them, even if that one fails.
         self.sender: Callable[[], Any] | None = None
-        self.was_abandoned = False  # That overlap has sent gradients, and then missed its sync.
+        # That overlap has sent gradients, and then missed its sync. So no sync reads these sums.
+        self.was_abandoned = False
         # For each bucket that has started: its tensor, its members' parts, and its all-reduces.
         self._flats: list[Any] = []
         self._views: list[list[Tensor] | None] = []
@@ -60,11 +61,21 @@ class EarlyTransfers:
 
     def catch_up(self, count: int) -> None:
         """Sends zeros until `count` buckets have started, and waits for those."""
-        for bucket in self.buckets[self.started : count]:
-            zeros = torch.zeros(bucket.numel, dtype=bucket.wire_dtype, device=bucket.device)
-            self.start(zeros, None, 1.0)
+        for index in range(count):
+            if index == self.started:
+                numel, dtype = self.buckets[index].numel, self.buckets[index].wire_dtype
+                device = self.buckets[index].device
+                self.start(torch.zeros(numel, dtype=dtype, device=device), None, 1.0)
+            if self.was_abandoned:  # This rank may be out of memory, so it keeps no bucket.
+                self._free(index)
         for index in range(count):
             self._wait_for(index)
+
+    def free_if_abandoned(self) -> None:
+        """Frees the finished buckets of a backward that has raised. It waits for no rank."""
+        for index in range(self.started) if self.was_abandoned else ():
+            if all(work.has_finished() for work in self._works[index]):
+                self._free(index)
 
     def has_finished(self) -> bool:
         return all(work.has_finished() for works in self._works for work in works)
@@ -91,6 +102,10 @@ class EarlyTransfers:
         if factor != 1:
             flat.mul_(factor)
         return views or bucket.packing.views(flat)
+
+    def _free(self, index: int) -> None:
+        self._wait_for(index)
+        self._flats[index] = self._views[index] = None
 
     def _wait_for(self, index: int) -> None:
         works = self._works[index]

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ _DO_IT_AFTER_BACKWARD = "Do that after backward, and outside lazyreduce.overlap.
 
 # When a backward pass raises, autograd's device thread holds on to it for a moment longer than the
 # caller. So if the forward's thread finds its pass still there, it waits this long for it to go.
-SECONDS_FOR_A_FAILED_PASS_TO_END = 2.0
+_SECONDS_FOR_A_FAILED_PASS_TO_END = 2.0
 
 # The overlaps whose hooks are in place. All groups share this set, as they may share a parameter.
 # Unlike a WeakSet, it can be copied while another thread changes it.
@@ -55,6 +55,13 @@ def _running_overlaps() -> "list[Overlap]":
     return [overlap for known in _running.copy() if (overlap := known()) is not None]
 
 
+class PassMonitor(NamedTuple):
+    """Tells an overlap whether its pass has raised, of which autograd gives no notice."""
+
+    has_ended: Callable[[], bool]  # Whether autograd has dropped the pass.
+    forward_thread: int | None
+
+
 class Overlap:
     """One target's backward, from before its first gradient until the sync that ends it.
 
@@ -63,8 +70,7 @@ class Overlap:
     """
 
     is_over = True  # `__del__` runs even if the constructor has failed.
-    # If the overlap ends when autograd drops its pass: the thread that ran the pass's forward.
-    forward_thread: int | None = None
+    pass_monitor: PassMonitor | None = None  # Set if the overlap ends with one pass.
 
     def __init__(
         self,
@@ -102,6 +108,8 @@ class Overlap:
         self._hooked: dict[int, int] = {}  # The position of each hooked parameter, by its id.
         self._hook_removers: list[Callable[[], None]] = []
         self.is_over, transfers = False, state.group.early
+        if transfers is not None:
+            transfers.free_if_abandoned()
         is_expected = transfers is not None and transfers.forecast is forecast
         if is_expected and transfers.buckets and transfers.sender is None:
             self.transfers, transfers.sender = transfers, weakref.ref(self)
@@ -217,6 +225,8 @@ class Overlap:
             grads = self._take(bucket)
             flat, views = _pack(bucket, grads if weight else {})
             transfers.start(flat, views, scaling.before(weight) or 1.0)
+        if self._is_on_nccl:
+            self._state.group.note_early_starts(transfers.started)
         for other in others:
             other.wait_stream(stream)
 
@@ -367,15 +377,31 @@ class Overlap:
         if self.transfers:
             self.transfers.sender = dead_ref
 
-    def abandon(self) -> None:
-        """Ends the overlap without its sync. What it has sent cannot be taken back."""
+    def abandon(self, fails_everywhere: bool = False) -> None:
+        """Ends the overlap without its sync. What it has sent cannot be taken back.
+
+        `fails_everywhere` says that the other ranks will raise too, so their sums are of no use.
+        """
         if not self.is_over:
             self.finish()
-            self._unhook()
             if self.transfers:
-                self.transfers.was_abandoned = bool(self.taken)
+                self.transfers.was_abandoned = fails_everywhere or bool(self.taken)
+            self._unhook()
 
     __del__ = abandon
+
+    def abandon_if_pass_has_raised(self) -> bool:
+        """Call it outside backward. A graph or a traceback may keep a failed pass's overlap."""
+        if self.pass_monitor is None:
+            return False
+        has_ended, thread = self.pass_monitor
+        seconds = _SECONDS_FOR_A_FAILED_PASS_TO_END if thread == threading.get_ident() else 0
+        if not comes_true(has_ended, seconds):
+            return False
+        self.abandon()
+        # The device thread may have begun to abandon it first.
+        comes_true(lambda: weakref.ref(self) not in _running, seconds)
+        return True
 
     @cached_property
     def _positions(self) -> dict[int, int]:
@@ -414,6 +440,11 @@ def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[T
     return flat, views
 
 
+def _abandon_failed_overlaps() -> None:
+    for overlap in _running_overlaps() if _torch.current_graph_task() == -1 else ():
+        overlap.abandon_if_pass_has_raised()
+
+
 @cache
 def _guard_optimizers() -> None:
     """Installs the hook for good: removing it in one thread could break a step in another."""
@@ -425,17 +456,9 @@ def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
     """Keeps an optimizer from stepping on the NaNs that lie in the place of a taken gradient."""
     if not _running:
         return
+    _abandon_failed_overlaps()
     parameters = parameters_of(optimizer)
-
-    def senders() -> list[Overlap]:
-        return [o for o in _running_overlaps() if o.taken & mask_at(o._positions_of(parameters))]
-
-    if _torch.current_graph_task() == -1:
-        comes_true(
-            lambda: threading.get_ident() not in [overlap.forward_thread for overlap in senders()],
-            SECONDS_FOR_A_FAILED_PASS_TO_END,
-        )
-    if senders():
+    if any(o.taken & mask_at(o._positions_of(parameters)) for o in _running_overlaps()):
         raise RuntimeError(
             "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
             "undefined. Step after backward, and outside lazyreduce.overlap."
@@ -456,7 +479,10 @@ def begin_overlap(scope: Scope, options: Options, skips_means: bool = False) -> 
 
 def leave_to_sync(parameters: list[Tensor]) -> None:
     """Keeps running overlaps from sending these gradients, which a sync is about to work on."""
-    for overlap in _running_overlaps() if _running else ():
+    if not _running:
+        return
+    _abandon_failed_overlaps()
+    for overlap in _running_overlaps():
         shared = overlap._positions_of(parameters)
         overlap.left_to_sync |= shared
         if gone := indices_in(mask_at(shared) & overlap.taken):

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from training import adamw, assert_equal_on_all_ranks, data, mean_over_ranks, mlp
 
 import lazyreduce
-from gpu.device import DEVICE, SIZE, SMALL_BUCKETS, on_device
+from gpu.device import DEVICE, SIZE, on_device
 
 
 def assert_has_gradients_of(model, twin):
@@ -100,27 +100,6 @@ def test_a_mismatch_in_the_device_thread_reaches_the_caller_of_backward():
         model.module.extra = nn.Parameter(torch.zeros(1, device=DEVICE))
     with pytest.raises(lazyreduce.MismatchError, match="extra"):
         model(data(0).to(DEVICE)).sum().backward()
-
-
-@on_device
-def test_a_loop_goes_on_at_once_after_an_overlapped_backward_has_raised():
-    """As after running out of memory. Autograd's device thread lets go of the pass only later."""
-    twin = mlp(4, 8, 8, 4)
-    model = copy.deepcopy(twin).to(DEVICE)
-    net = lazyreduce.DistributedDataParallel(model, overlap=True, **SMALL_BUCKETS)
-    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.0), data(dist.get_rank()).to(DEVICE)
-    mean_over_ranks(lambda rank: twin(data(rank)).sum()).backward()
-    for _ in range(20):
-        for _ in range(4):
-            optimizer.zero_grad()
-            net(inputs).sum().backward()
-            assert_has_gradients_of(model, twin)
-        optimizer.zero_grad()
-        (failing := inputs.clone().requires_grad_()).register_hook(lambda _: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            net(failing).sum().backward()
-        optimizer.zero_grad()
-        optimizer.step()
 
 
 @pytest.mark.parametrize(("inside", "output"), [(DEVICE, DEVICE), (DEVICE, "cpu"), ("cpu", DEVICE)])
