@@ -786,6 +786,10 @@ def post_hooks_held_back(optimizer: Optimizer) -> Iterator[list[Callable[..., An
         optimizer._optimizer_step_post_hooks = hooks
 
 
+def pre_hooks_of(optimizer: Optimizer) -> Iterable[Callable[..., Any]]:
+    return optimizer._optimizer_step_pre_hooks.values()
+
+
 def all_optimizers() -> list[Optimizer]:
     """Returns all optimizers of this process, except those that merely wrap another."""
     return _instances_of(Optimizer, "param_groups")

@@ -25,7 +25,7 @@ from .._reducer.records import DIFFERENT, Holders, indices_in, mask_of, same, un
 from .._reducer.state import GroupState
 from .._reducer.values import copy_values
 from .._reducer.verify import same_once_read
-from .._torch import is_torchs_own, post_hooks_held_back
+from .._torch import is_torchs_own, post_hooks_held_back, pre_hooks_of
 
 LOST_WITH_A_RANK = (
     "With shard=True, a lost rank takes its share of the optimizer's state along, so "
@@ -94,6 +94,7 @@ class Shards:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = weakref.ref(optimizer)  # The optimizer's hooks hold this object.
         self.state_is_whole = False  # True while this rank holds all state, as after a plain load.
+        self.is_vouched_for = False  # The `per_parameter` of the latest wrapper.
         self._is_stepping = False
         self.loads = 0  # How often `load_state_dict` has run.
         self._last_group: Callable[[], GroupState | None] = lambda: None
@@ -124,6 +125,16 @@ class Shards:
     def _refuse_partial_state(self, _: Optimizer) -> None:
         if not self.state_is_whole:
             raise RuntimeError(PARTIAL_STATE)
+
+    def refuse_pre_hooks(self) -> None:
+        """Raises if a hook of the program's would take this rank's gradients for all of them."""
+        own = self._refuse_unsharded_step
+        if not self.is_vouched_for and any(hook != own for hook in pre_hooks_of(self.optimizer)):
+            raise ValueError(
+                "with shard=True, a step pre-hook sees only this rank's share of the gradients. To "
+                "clip, pass max_grad_norm=. If the hook reads no gradient, or treats each alone, "
+                "pass per_parameter=True."
+            )
 
     def terms(self) -> dict[str, Any]:
         # All ranks must load: each keeps only its share, so a lone load would drop the rest.

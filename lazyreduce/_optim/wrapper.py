@@ -107,6 +107,7 @@ def wrap_optimizer(
         copy_replica(state, whole, checked)
         shards = (earlier or Shards(optimizer)) if shard else None
         if shards:
+            shards.is_vouched_for = bool(per_parameter)
             inventory, owners = shards.agree_on_owners(
                 state, "wrap_optimizer", scope, checked, may_load_next=True
             )
@@ -261,6 +262,7 @@ class WrappedOptimizer(Optimizer):
         def propose(inventory: Inventory) -> Proposal[SyncMessage]:
             if shards:
                 _refuse_dtensors(inventory, _ALREADY_SHARDED)
+                shards.refuse_pre_hooks()
             extra = _StepMessage(
                 loss is not None and is_number(loss),
                 unscaled and bool(books.with_unsynced_gradients(state, inventory.parameters)),

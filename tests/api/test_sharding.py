@@ -165,3 +165,20 @@ def test_a_survivor_goes_on_only_with_the_state_that_was_saved():
         saved, _ = ranks.run(train_sharded)
         strike(ranks, 1, "killed")
         assert on(ranks, [0], go_on_alone, saved) == [[2, 2]]
+
+
+@pytest.mark.parametrize("per_parameter", [False, True])
+@on_ranks(2)
+def test_a_step_pre_hook_must_be_vouched_for(per_parameter):
+    """One that clips would go by the norm of this rank's share."""
+    model, calls = mlp(4, 4), []
+    plain = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = lazyreduce.wrap_optimizer(plain, shard=True, per_parameter=per_parameter)
+    optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+    model(data(dist.get_rank())).sum().backward()
+    if per_parameter:
+        optimizer.step()
+    else:
+        with pytest.raises(ValueError, match=r"pre-hook.*max_grad_norm=.*per_parameter=True"):
+            optimizer.step()
+    assert len(calls) == per_parameter
