@@ -9,6 +9,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
@@ -73,6 +74,10 @@ class StepDetails(NamedTuple):
     matched_globs: Annotated[int, union] = 0
     has_missed_backward: Annotated[bool, any] = False  # The rank synced without its own backward.
     has_edited: Annotated[bool, any] = False  # The script has changed gradients since backward.
+    # Of the models that an earlier backward of this step has synced, those whose result the rank
+    # has since zeroed or edited, and those whose result it still holds.
+    changed_results: Annotated[int, union] = 0
+    kept_results: Annotated[int, union] = 0
     has_loss: Annotated[bool, any] = False  # A closure has returned a number.
     has_local_parameters: Annotated[bool, any] = False  # A trainable parameter is excluded.
 
@@ -88,6 +93,8 @@ class Coordinator:
         self._buffers = Buffers(self.models)
         self._overlaps, self._watches_forward = overlaps, watches_forward
         self._has_checked_globs = False
+        self._unhashed = 0  # The models that have been set up since the last backward.
+        self._synced = self._changed = 0  # The masks behind `StepDetails.changed_results`.
         self.has_local_parameters = False  # Some rank has an excluded, trainable parameter.
 
     @never_compiled
@@ -101,6 +108,7 @@ class Coordinator:
             has_local = state.group.merge(self.models.has_local_parameters(), any)
         if state.group.size > 1:
             self.has_local_parameters = has_local
+            self._unhashed |= self.models.mask_of(model)
             if self._buffers.add(model) and self._watches_forward:
                 ForwardWatcher(
                     model, self.before_forward, self._buffers, self.models.mask_of(model)
@@ -134,6 +142,8 @@ class Coordinator:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Put this around the framework's backward, to sync as that ends."""
+        if self._unhashed or self._synced:
+            self._before_backward()
         overlap = self._begin_overlap() if self._overlaps else None
         try:
             yield
@@ -142,6 +152,19 @@ class Coordinator:
                 overlap.abandon()
             raise
         self.after_backward(overlap)
+
+    @never_compiled
+    def _before_backward(self) -> None:
+        self._note_changes()
+        models, self._unhashed = self.models.among(self._unhashed), 0
+        # By their first sync the parameters may differ on purpose, as under SAM.
+        if models and self._options.verify:
+            state, options = state_of(self._options.group), self.models.options_for(models)
+            state.replicas.save_checksums(collect(state.manifests, _scope_of(models), options))
+
+    def _note_changes(self) -> None:
+        if kept := self._synced & ~self._changed:
+            self._changed |= self.models.changed_since_marks(kept)
 
     @never_compiled
     def _begin_overlap(self) -> Overlap | None:
@@ -155,7 +178,7 @@ class Coordinator:
         due = self.models.with_gradients() & ~self.models.deferred()
         if due or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, ending_overlap(overlap):
-                self._arrive(state, Event("backward"), due, overlap)
+                self._arrive(state, Event("backward"), lambda: due, overlap)
         elif overlap is not None:  # Its models have got no gradient, so it has sent nothing.
             overlap.abandon()
         self.models.mark_gradients()
@@ -168,12 +191,13 @@ class Coordinator:
 
         `loss` comes back averaged as the gradients were.
         """
+        stepping = [] if optimizer is None else parameters_of(optimizer)
         with call("sync", {}, self._options) as state:
-            if optimizer is not None:
-                books.forget_used_means(state, parameters_of(optimizer))
-            loss = self._settle_gradients(state, action, loss)
-            if optimizer is not None:
-                books.note_adapter_step(state, parameters_of(optimizer))
+            self._note_changes()
+            books.forget_used_means(state, stepping)
+            loss = self._settle_gradients(state, action, loss, stepping)
+            books.note_adapter_step(state, stepping)
+        self._synced = self._changed = 0
         self.models.forget_marks()
         if action == "step":
             self.models.follow_writes()
@@ -235,15 +259,15 @@ class Coordinator:
         self,
         state: GroupState,
         event: Event,
-        due: int | None = None,
+        due: Callable[[], int] = lambda: 0,
         overlap: Overlap | None = None,
         has_loss: bool = False,
     ) -> tuple[Meeting | None, bool]:
         """Takes part in the others' earlier events, and then carries out this rank's `event`.
 
-        A clip or a step is left to the caller. `due` masks the models to sync, by default all with
-        gradients. Returns the last meeting, and whether this rank has taken part in the sync of a
-        backward that it did not run.
+        A clip or a step is left to the caller. `due` gives the mask of the models to sync. Returns
+        the last meeting, and whether this rank has taken part in the sync of a backward that it did
+        not run.
         """
         has_missed_backward = False
         while meeting := self._meet(state, event, due, overlap, has_missed_backward, has_loss):
@@ -265,7 +289,7 @@ class Coordinator:
         self,
         state: GroupState,
         event: Event,
-        due: int | None,
+        due: Callable[[], int],
         overlap: Overlap | None,
         has_missed_backward: bool,
         has_loss: bool,
@@ -278,7 +302,7 @@ class Coordinator:
             if is_at_forward:
                 proposal = self._buffers.propose(state, event.target)
                 return StepDetails(weights, models.alive()), proposal
-            to_sync = models.with_gradients() if due is None else due
+            to_sync = due()
             details = StepDetails(
                 weights,
                 models.alive(),
@@ -288,6 +312,8 @@ class Coordinator:
                 matched_globs=0 if self._has_checked_globs else models.matched_globs(),
                 has_missed_backward=has_missed_backward,
                 has_edited=self._has_edited(event),
+                changed_results=self._changed,
+                kept_results=self._synced & ~self._changed,
                 has_loss=has_loss,
                 has_local_parameters=models.has_local_parameters(),
             )
@@ -313,6 +339,11 @@ class Coordinator:
         details: StepDetails = meeting.details
         if details.has_edited:
             raise _edited_too_early(state, self._has_edited(mine), meeting.event == mine)
+        if mixed := details.changed_results & details.kept_results & details.alive:
+            has_changed, self._synced, self._changed = bool(self._changed & mixed), 0, 0
+            raise _changed_on_some_ranks(state, has_changed)
+        self._synced |= details.to_sync
+        self._changed &= ~details.to_sync
         if agreement := self._agree_on_sync(state, meeting, mine, overlap):
             check_sync(state, agreement).finish()
             self._after_sync(state, details)
@@ -321,10 +352,12 @@ class Coordinator:
             options = replace(self.models.options_for(models), unused="skip", buffers=None)
             synchronize(state, _scope_of(models), options, SyncCause.BACKWARD)
 
-    def _settle_gradients(self, state: GroupState, action: str, loss: Any) -> Any:
+    def _settle_gradients(
+        self, state: GroupState, action: str, loss: Any, stepping: list[Tensor]
+    ) -> Any:
         """Waits for all ranks, and syncs what is left to sync. Returns the averaged `loss`."""
-        event = Event(action)
-        meeting, has_missed_backward = self._arrive(state, event, has_loss=is_number(loss))
+        event, due = Event(action), partial(self.models.with_gradients, stepping)
+        meeting, has_missed_backward = self._arrive(state, event, due, has_loss=is_number(loss))
         assert meeting is not None
         details: StepDetails = meeting.details
         agreement = self._agree_on_sync(state, meeting, event)
@@ -393,6 +426,17 @@ def _scope_of(models: list[nn.Module]) -> Scope:
 
 def _cause_of(event: Event) -> SyncCause:
     return SyncCause.BACKWARD if event.kind == "backward" else SyncCause.STEP
+
+
+def _changed_on_some_ranks(state: GroupState, has_changed: bool) -> MismatchError:
+    """Returns an error that says which ranks have dropped a result. Every rank must call this."""
+    everyone = zip(state.group.ranks, state.group.exchange(has_changed))
+    return MismatchError(
+        f"only {name_ranks([rank for rank, has in everyone if has])} zeroed or changed gradients "
+        "between two backward passes, so the others would add the first pass's to the second's. "
+        "Run backward equally often on all ranks, or take a gradient that you do not step on with "
+        "torch.autograd.grad."
+    )
 
 
 def _edited_too_early(state: GroupState, has_edited: bool, is_in_backward: bool) -> MismatchError:

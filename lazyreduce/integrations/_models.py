@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from .._reducer.inventory import (
     parameters_in,
 )
 from .._reducer.records import mask_at, mask_of
-from .._reducer.table import records_of
+from .._reducer.table import record_of, records_of
 
 
 class Models:
@@ -53,12 +53,22 @@ class Models:
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
 
-    def with_gradients(self) -> int:
-        return mask_at(
-            number
-            for number, model in self._living().items()
-            if any(p.grad is not None for p in parameters_in([model]))
-        )
+    def with_gradients(self, stepping: Sequence[Tensor] = ()) -> int:
+        """Leaves out a model whose gradients are all as a step has left them, as a finished one's.
+
+        Those of `stepping` count even so, since a write through `.data` leaves no trace.
+        """
+
+        def counts(model: nn.Module) -> bool:
+            used = set()
+            for parameter in parameters_in([model]):
+                if (grad := parameter.grad) is not None:
+                    if not is_unchanged(grad, record_of(parameter).after_step):
+                        return True
+                    used.add(id(parameter))
+            return bool(used) and not used.isdisjoint(map(id, stepping))
+
+        return mask_at(number for number, model in self._living().items() if counts(model))
 
     def written_by_backward(self, mask: int) -> int:
         """Returns the models in `mask` that backward has given a gradient since their last sync."""
@@ -87,6 +97,22 @@ class Models:
 
     def forget_marks(self) -> None:
         self._marks = {}
+
+    def changed_since_marks(self, mask: int) -> int:
+        """Returns the models in `mask` in which the program has zeroed or edited a gradient."""
+
+        def has_changed(model: nn.Module) -> bool:
+            local = ids_in(self.options_for([model]).exclude)
+            shared = [p for p in parameters_in([model]) if id(p) not in local]
+            return any(
+                p.grad is None
+                or not (is_unchanged(p.grad, mark) or is_unchanged(p.grad, record.after_backward))
+                for p, key, record in zip(shared, keys_of(shared), records_of(shared))
+                if (mark := self._marks.get(key))
+            )
+
+        living = self._living().items()
+        return mask_at(n for n, model in living if mask >> n & 1 and has_changed(model))
 
     def were_edited(self) -> bool:
         """Whether a gradient was written to or assigned since it was marked. None is no edit."""

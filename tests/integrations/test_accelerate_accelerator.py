@@ -4,8 +4,10 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed as dist
 import training_cases as cases
 from torch.utils.checkpoint import checkpoint
+from training import assert_equal_on_all_ranks, data, mean_over_ranks, mlp
 from training_cases import on_two_ranks
 
 import lazyreduce
@@ -351,3 +353,60 @@ def test_excluded_parameters_alone_are_clipped_on_each_rank_even_if_one_has_froz
     model.own.requires_grad_(cases.rank() == 0)
     accelerator.backward(accelerator.prepare(model)(cases.rows()))
     assert accelerator.clip_grad_norm_([model.own], 1) == (3, 0)[cases.rank()]
+
+
+@pytest.mark.parametrize("passes", [(2, 2), (2, 1), (1, 0)], ids=str)
+@on_two_ranks
+def test_a_gradient_that_some_ranks_discard_does_not_reach_the_step(passes):
+    """Adversarial training runs backward to find an input, zeroes, and then trains on that."""
+    accelerator, twin, rank = fresh(), mlp(4, 4), dist.get_rank()
+    model = copy.deepcopy(twin)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    def step():
+        for attempt in range(passes[rank]):
+            accelerator.backward(model(data(rank, attempt)).sum())
+        if passes[rank]:
+            optimizer.zero_grad()
+            accelerator.backward(model(data(rank)).sum())
+        optimizer.step()
+
+    if passes[0] != passes[1]:
+        with pytest.raises(lazyreduce.MismatchError, match=r"only rank \d zeroed.*autograd.grad"):
+            step()
+        return
+    step()
+    mean_over_ranks(lambda rank: twin(data(rank)).sum()).backward()
+    torch.testing.assert_close(model[0].weight.grad, twin[0].weight.grad)
+
+
+@on_two_ranks
+def test_a_finished_model_that_keeps_its_last_gradients_is_left_alone():
+    accelerator, models = fresh(), [mlp(4, 4), mlp(4, 4)]
+    for model in models:
+        _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        for step in range(3):
+            optimizer.zero_grad()
+            accelerator.backward(model(data(dist.get_rank(), step)).sum())
+            optimizer.step()
+        assert lazyreduce.last_report(model).reduced == ("0.weight", "0.bias")
+        assert_equal_on_all_ranks(model.state_dict())
+        if accelerator.is_main_process:
+            model.half()  # As for export.
+
+
+@on_two_ranks
+def test_weights_may_differ_within_the_first_step_as_under_sam():
+    accelerator, model = fresh(), mlp(4, 4)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+    before, inputs = copy.deepcopy(model.state_dict()), data(dist.get_rank())
+    with accelerator.no_sync(model):
+        accelerator.backward(model(inputs).square().mean())
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.05 * parameter.grad
+    optimizer.zero_grad()
+    accelerator.backward(model(inputs).square().mean())
+    model.load_state_dict(before)
+    optimizer.step()
+    assert_equal_on_all_ranks(model.state_dict())
