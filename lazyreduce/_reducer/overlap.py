@@ -440,9 +440,10 @@ def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[T
     return flat, views
 
 
-def _abandon_failed_overlaps() -> None:
+def _abandon_failed_overlaps(parameters: list[Tensor]) -> None:
     for overlap in _running_overlaps() if _torch.current_graph_task() == -1 else ():
-        overlap.abandon_if_pass_has_raised()
+        if overlap._positions_of(parameters):
+            overlap.abandon_if_pass_has_raised()
 
 
 @cache
@@ -456,8 +457,8 @@ def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
     """Keeps an optimizer from stepping on the NaNs that lie in the place of a taken gradient."""
     if not _running:
         return
-    _abandon_failed_overlaps()
     parameters = parameters_of(optimizer)
+    _abandon_failed_overlaps(parameters)
     if any(o.taken & mask_at(o._positions_of(parameters)) for o in _running_overlaps()):
         raise RuntimeError(
             "an optimizer stepped while lazyreduce was overlapping backward, when .grad is "
@@ -481,7 +482,7 @@ def leave_to_sync(parameters: list[Tensor]) -> None:
     """Keeps running overlaps from sending these gradients, which a sync is about to work on."""
     if not _running:
         return
-    _abandon_failed_overlaps()
+    _abandon_failed_overlaps(parameters)
     for overlap in _running_overlaps():
         shared = overlap._positions_of(parameters)
         overlap.left_to_sync |= shared
