@@ -74,8 +74,8 @@ class StepDetails(NamedTuple):
     matched_globs: Annotated[int, union] = 0
     has_missed_backward: Annotated[bool, any] = False  # The rank synced without its own backward.
     has_edited: Annotated[bool, any] = False  # The script has changed gradients since backward.
-    # Of the models that an earlier backward of this step has synced, those whose result the rank
-    # has since zeroed or edited, and those whose result it still holds.
+    # Of the models that have been synced before, those whose result the rank has since zeroed or
+    # edited, and those whose result it still holds.
     changed_results: Annotated[int, union] = 0
     kept_results: Annotated[int, union] = 0
     has_loss: Annotated[bool, any] = False  # A closure has returned a number.
@@ -93,7 +93,7 @@ class Coordinator:
         self._buffers = Buffers(self.models)
         self._overlaps, self._watches_forward = overlaps, watches_forward
         self._has_checked_globs = False
-        self._unhashed = 0  # The models that have been set up since the last backward.
+        self._unhashed = 0  # The models that have had no backward since they were set up.
         self._synced = self._changed = 0  # The masks behind `StepDetails.changed_results`.
         self.has_local_parameters = False  # Some rank has an excluded, trainable parameter.
 
@@ -142,8 +142,7 @@ class Coordinator:
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """Put this around the framework's backward, to sync as that ends."""
-        if self._unhashed or self._synced:
-            self._before_backward()
+        self._note_changes()
         overlap = self._begin_overlap() if self._overlaps else None
         try:
             yield
@@ -154,17 +153,20 @@ class Coordinator:
         self.after_backward(overlap)
 
     @never_compiled
-    def _before_backward(self) -> None:
-        self._note_changes()
-        models, self._unhashed = self.models.among(self._unhashed), 0
-        # By their first sync the parameters may differ on purpose, as under SAM.
-        if models and self._options.verify:
-            state, options = state_of(self._options.group), self.models.options_for(models)
-            state.replicas.save_checksums(collect(state.manifests, _scope_of(models), options))
-
     def _note_changes(self) -> None:
         if kept := self._synced & ~self._changed:
             self._changed |= self.models.changed_since_marks(kept)
+
+    def _note_equal(self, mask: int) -> None:
+        """Notes that all ranks hold the same gradients in these models."""
+        self._synced |= mask
+        self._changed &= ~mask
+
+    def _refuse_partly_changed(self, state: GroupState, details: StepDetails) -> None:
+        """Raises if a sync would mix an earlier result that some ranks kept, and others did not."""
+        if mixed := details.changed_results & details.kept_results & details.to_sync:
+            has_changed, self._synced = bool(self._changed & mixed), self._synced & ~mixed
+            raise _changed_on_some_ranks(state, has_changed)
 
     @never_compiled
     def _begin_overlap(self) -> Overlap | None:
@@ -175,13 +177,28 @@ class Coordinator:
     @never_compiled
     def after_backward(self, overlap: Overlap | None = None) -> None:
         """Syncs the models that have gradients, unless they only accumulate."""
-        due = self.models.with_gradients() & ~self.models.deferred()
+        # An overlap takes the gradients in its buckets, whether backward has written them or not.
+        early = (
+            (overlap.inventory.parameters[i] for i in overlap.forecast.members) if overlap else ()
+        )
+        written = self.models.with_gradients(list(early))
+        if self._unhashed & written:
+            self._save_checksums(self._unhashed & written)
+        due = written & ~self.models.deferred()
         if due or not self.models.is_deferring:
             with call("sync", {}, self._options) as state, ending_overlap(overlap):
                 self._arrive(state, Event("backward"), lambda: due, overlap)
         elif overlap is not None:  # Its models have got no gradient, so it has sent nothing.
             overlap.abandon()
-        self.models.mark_gradients()
+        self.models.mark_gradients(by_backward=True)
+
+    def _save_checksums(self, mask: int) -> None:
+        """Hashes new models now. By their first sync they may differ on purpose, as under SAM."""
+        self._unhashed &= ~mask
+        if self._options.verify:
+            state, models = state_of(self._options.group), self.models.among(mask)
+            options = self.models.options_for(models)
+            state.replicas.save_checksums(collect(state.manifests, _scope_of(models), options))
 
     @never_compiled
     def before(
@@ -197,8 +214,7 @@ class Coordinator:
             books.forget_used_means(state, stepping)
             loss = self._settle_gradients(state, action, loss, stepping)
             books.note_adapter_step(state, stepping)
-        self._synced = self._changed = 0
-        self.models.forget_marks()
+        self.models.mark_gradients()
         if action == "step":
             self.models.follow_writes()
         if scaler is not None:
@@ -244,6 +260,7 @@ class Coordinator:
     def after_step(self, optimizer: Any) -> None:
         """Notes the gradients as the step has left them, so that a later write counts as new."""
         books.note_adapter_step(state_of(self._options.group), parameters_of(optimizer))
+        self.models.mark_gradients()
         if self._watches_forward:
             self._buffers.expect_forward(optimizer)
 
@@ -282,7 +299,7 @@ class Coordinator:
                 break
             if meeting.event.kind == "backward":
                 has_missed_backward = True
-                self.models.forget_marks()
+                self.models.allow_edits()
         return meeting, has_missed_backward
 
     def _meet(
@@ -312,8 +329,8 @@ class Coordinator:
                 matched_globs=0 if self._has_checked_globs else models.matched_globs(),
                 has_missed_backward=has_missed_backward,
                 has_edited=self._has_edited(event),
-                changed_results=self._changed,
-                kept_results=self._synced & ~self._changed,
+                changed_results=self._synced & self._changed,
+                kept_results=self._synced & ~self._changed if self._options.weight else 0,
                 has_loss=has_loss,
                 has_local_parameters=models.has_local_parameters(),
             )
@@ -339,11 +356,8 @@ class Coordinator:
         details: StepDetails = meeting.details
         if details.has_edited:
             raise _edited_too_early(state, self._has_edited(mine), meeting.event == mine)
-        if mixed := details.changed_results & details.kept_results & details.alive:
-            has_changed, self._synced, self._changed = bool(self._changed & mixed), 0, 0
-            raise _changed_on_some_ranks(state, has_changed)
-        self._synced |= details.to_sync
-        self._changed &= ~details.to_sync
+        self._refuse_partly_changed(state, details)
+        self._note_equal(details.to_sync)
         if agreement := self._agree_on_sync(state, meeting, mine, overlap):
             check_sync(state, agreement).finish()
             self._after_sync(state, details)
@@ -363,11 +377,13 @@ class Coordinator:
         agreement = self._agree_on_sync(state, meeting, event)
         # Unlike `held`, `real` has the gradients of a rank with `weight=0`, which a sync must drop.
         if agreement and agreement.merged.real & ~agreement.merged.past.synced:
+            self._refuse_partly_changed(state, details)
             check_sync(state, agreement).finish()
             self._buffers.note_forward(details.to_sync & ~details.forward_unseen, will_sync=True)
             self._after_sync(state, details)
         elif agreement and details.has_missed_backward:
             self._copy_edits(state, details, has_missed_backward)
+        self._note_equal(details.to_sync)
         if action == "step" and self._watches_forward:
             self._buffers.prefetch_statistics(state, details.weights)
         if not details.has_loss:
@@ -433,9 +449,9 @@ def _changed_on_some_ranks(state: GroupState, has_changed: bool) -> MismatchErro
     everyone = zip(state.group.ranks, state.group.exchange(has_changed))
     return MismatchError(
         f"only {name_ranks([rank for rank, has in everyone if has])} zeroed or changed gradients "
-        "between two backward passes, so the others would add the first pass's to the second's. "
-        "Run backward equally often on all ranks, or take a gradient that you do not step on with "
-        "torch.autograd.grad."
+        "since their last sync, so this one would count the others' old ones. Zero them on a rank "
+        "that skips backward too. Take a gradient that you discard with torch.autograd.grad, "
+        "and a norm for the log with torch.nn.utils.get_total_norm."
     )
 
 

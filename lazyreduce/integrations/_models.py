@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .._options import Options
 from .._reducer.hooks import Tracker
-from .._reducer.identity import Snapshot, is_unchanged, keys_of, snapshot_of
+from .._reducer.identity import Snapshot, is_same_tensor, is_unchanged, keys_of, snapshot_of
 from .._reducer.inventory import (
     globs_in,
     ids_in,
@@ -30,6 +30,7 @@ class Models:
         self._models: list[tuple[weakref.ref[nn.Module], Tracker]] = []
         self._deferred: list[nn.Module] = []
         self._marks: dict[int, Snapshot | None] = {}  # From `mark_gradients`, by `keys_of`.
+        self._awaits_step = False  # Backward has made the marks, and no clip or step has come.
 
     def __len__(self) -> int:
         return len(self._models)
@@ -53,10 +54,10 @@ class Models:
     def among(self, mask: int) -> list[nn.Module]:
         return [model for number, model in self._living().items() if mask >> number & 1]
 
-    def with_gradients(self, stepping: Sequence[Tensor] = ()) -> int:
+    def with_gradients(self, in_use: Sequence[Tensor]) -> int:
         """Leaves out a model whose gradients are all as a step has left them, as a finished one's.
 
-        Those of `stepping` count even so, since a write through `.data` leaves no trace.
+        Those of `in_use` count even so, such as a step's: a write through `.data` leaves no trace.
         """
 
         def counts(model: nn.Module) -> bool:
@@ -66,7 +67,7 @@ class Models:
                     if not is_unchanged(grad, record_of(parameter).after_step):
                         return True
                     used.add(id(parameter))
-            return bool(used) and not used.isdisjoint(map(id, stepping))
+            return bool(used) and not used.isdisjoint(map(id, in_use))
 
         return mask_at(number for number, model in self._living().items() if counts(model))
 
@@ -90,13 +91,13 @@ class Models:
     def gradients(self) -> Iterator[Tensor]:
         return (p.grad for p in self.parameters() if p.grad is not None)
 
-    def mark_gradients(self) -> None:
-        """Notes the gradients as backward has left them, so that `were_edited` can tell."""
-        parameters = self.parameters()
+    def mark_gradients(self, by_backward: bool = False) -> None:
+        """Notes the gradients as the framework has left them, to tell what the script does next."""
+        parameters, self._awaits_step = self.parameters(), by_backward
         self._marks = {key: snapshot_of(p.grad) for key, p in zip(keys_of(parameters), parameters)}
 
-    def forget_marks(self) -> None:
-        self._marks = {}
+    def allow_edits(self) -> None:
+        self._awaits_step = False
 
     def changed_since_marks(self, mask: int) -> int:
         """Returns the models in `mask` in which the program has zeroed or edited a gradient."""
@@ -106,6 +107,7 @@ class Models:
             shared = [p for p in parameters_in([model]) if id(p) not in local]
             return any(
                 p.grad is None
+                or not is_same_tensor(p.grad, mark)
                 or not (is_unchanged(p.grad, mark) or is_unchanged(p.grad, record.after_backward))
                 for p, key, record in zip(shared, keys_of(shared), records_of(shared))
                 if (mark := self._marks.get(key))
@@ -115,8 +117,8 @@ class Models:
         return mask_at(n for n, model in living if mask >> n & 1 and has_changed(model))
 
     def were_edited(self) -> bool:
-        """Whether a gradient was written to or assigned since it was marked. None is no edit."""
-        parameters = self.parameters() if self._marks else []
+        """Whether a gradient was written to or assigned since backward. None is no edit."""
+        parameters = self.parameters() if self._awaits_step else []
         return any(
             parameter.grad is not None and not is_unchanged(parameter.grad, self._marks.get(key))
             for key, parameter in zip(keys_of(parameters), parameters)

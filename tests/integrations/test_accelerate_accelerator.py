@@ -410,3 +410,46 @@ def test_weights_may_differ_within_the_first_step_as_under_sam():
     model.load_state_dict(before)
     optimizer.step()
     assert_equal_on_all_ranks(model.state_dict())
+
+
+@pytest.mark.parametrize("backward", ["the framework's", "bare"])
+@on_two_ranks
+def test_a_rank_that_skips_zeroing_along_with_backward_is_refused(backward):
+    accelerator, model = fresh(), mlp(4, 4)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+
+    def step(has_batch):
+        if has_batch:
+            optimizer.zero_grad()
+            loss = model(data(dist.get_rank())).sum()
+            loss.backward() if backward == "bare" else accelerator.backward(loss)
+        optimizer.step()
+
+    step(True)
+    with pytest.raises(lazyreduce.MismatchError, match=r"only rank 0 zeroed.*skips backward too"):
+        step(dist.get_rank() == 0)
+    step(True)
+    assert_equal_on_all_ranks(model.state_dict())
+
+
+@on_two_ranks
+def test_an_overlap_keeps_the_accumulated_gradients_of_a_model_that_one_backward_misses():
+    accelerator = fresh(overlap=True, transport="collective", bucket_mb=1e-5)
+    models, grads = [mlp(4, 4, 4), mlp(4, 4, 4)], []
+    optimizer = torch.optim.SGD(torch.nn.ModuleList(models).parameters(), 0.0)
+    optimizer = accelerator.prepare(*models, optimizer)[-1]
+    for used in [models] * 4 + [models[:1]]:
+        accelerator.backward(sum(model(data(dist.get_rank())).sum() for model in used))
+        optimizer.step()
+        grads.append(copy.deepcopy([parameter.grad for parameter in models[1].parameters()]))
+    torch.testing.assert_close(grads[-1], grads[-2])
+
+
+@on_two_ranks
+def test_a_model_that_trains_later_is_compared_at_its_own_first_sync():
+    accelerator = fresh()
+    first, second = accelerator.prepare(mlp(4, 4), mlp(4, 4))
+    accelerator.backward(first(data(0)).sum())
+    torch.nn.init.constant_(second[0].bias, dist.get_rank())
+    with pytest.raises(lazyreduce.MismatchError, match="different values"):
+        accelerator.backward(second(data(0)).sum())
