@@ -178,7 +178,7 @@ class DistributedDataParallel(TorchMembers):
     def _before_module(self, inputs: Any, kwargs: Any) -> tuple[Any, Any]:
         # A trace must record only the module, and one rank may make it alone, as for TensorBoard.
         if not _torch.is_tracing():
-            if self._syncer.overlaps and torch.is_grad_enabled():
+            if self._syncer.may_overlap and torch.is_grad_enabled():
                 self._syncer.clear_away_failed_pass()
             if self._syncer.join is not None:
                 self._syncer.join.before_forward()
