@@ -94,7 +94,7 @@ class Coordinator:
         self._overlaps, self._watches_forward = overlaps, watches_forward
         self._has_checked_globs = False
         self._unhashed = 0  # The models that have had no backward since they were set up.
-        self._synced = self._changed = 0  # The masks behind `StepDetails.changed_results`.
+        self._kept = self._changed = 0  # As `kept_results` and `changed_results` in `StepDetails`.
         self.has_local_parameters = False  # Some rank has an excluded, trainable parameter.
 
     @never_compiled
@@ -154,18 +154,21 @@ class Coordinator:
 
     @never_compiled
     def _note_changes(self) -> None:
-        if kept := self._synced & ~self._changed:
-            self._changed |= self.models.changed_since_marks(kept)
+        if self._kept:
+            self._changed |= self.models.changed_since_marks(self._kept)
+            self._kept &= ~self._changed
 
     def _note_equal(self, mask: int) -> None:
         """Notes that all ranks hold the same gradients in these models."""
-        self._synced |= mask
+        self._kept |= mask
         self._changed &= ~mask
 
     def _refuse_partly_changed(self, state: GroupState, details: StepDetails) -> None:
         """Raises if a sync would mix an earlier result that some ranks kept, and others did not."""
         if mixed := details.changed_results & details.kept_results & details.to_sync:
-            has_changed, self._synced = bool(self._changed & mixed), self._synced & ~mixed
+            has_changed = bool(self._changed & mixed)
+            self._kept &= ~mixed
+            self._changed &= ~mixed
             raise _changed_on_some_ranks(state, has_changed)
 
     @never_compiled
@@ -178,10 +181,10 @@ class Coordinator:
     def after_backward(self, overlap: Overlap | None = None) -> None:
         """Syncs the models that have gradients, unless they only accumulate."""
         # An overlap takes the gradients in its buckets, whether backward has written them or not.
-        early = (
-            (overlap.inventory.parameters[i] for i in overlap.forecast.members) if overlap else ()
-        )
-        written = self.models.with_gradients(list(early))
+        early: list[Tensor] = []
+        if overlap is not None:
+            early = [overlap.inventory.parameters[i] for i in overlap.forecast.members]
+        written = self.models.with_gradients(early)
         if self._unhashed & written:
             self._save_checksums(self._unhashed & written)
         due = written & ~self.models.deferred()
@@ -329,8 +332,8 @@ class Coordinator:
                 matched_globs=0 if self._has_checked_globs else models.matched_globs(),
                 has_missed_backward=has_missed_backward,
                 has_edited=self._has_edited(event),
-                changed_results=self._synced & self._changed,
-                kept_results=self._synced & ~self._changed if self._options.weight else 0,
+                changed_results=self._changed,
+                kept_results=self._kept if self._options.weight else 0,
                 has_loss=has_loss,
                 has_local_parameters=models.has_local_parameters(),
             )
