@@ -132,8 +132,6 @@ class Syncer:
     @_torch.never_compiled
     def clear_away_failed_pass(self) -> None:
         """Ends the overlap of a pass that has raised, and frees its buckets for this forward."""
-        if _torch.current_graph_task() != -1:  # A checkpoint is running the forward again.
-            return
         if (overlap := self._overlap()) is not None and overlap.abandon_if_pass_has_raised():
             self._overlap = lambda: None
         if self._forecast is not None and (early := state_of(self._options.group).group.early):

@@ -61,11 +61,10 @@ class EarlyTransfers:
 
     def catch_up(self, count: int) -> None:
         """Sends zeros until `count` buckets have started, and waits for those."""
-        for index in range(count):
+        for index, bucket in enumerate(self.buckets[:count]):
             if index == self.started:
-                numel, dtype = self.buckets[index].numel, self.buckets[index].wire_dtype
-                device = self.buckets[index].device
-                self.start(torch.zeros(numel, dtype=dtype, device=device), None, 1.0)
+                dtype, device = bucket.wire_dtype, bucket.device
+                self.start(torch.zeros(bucket.numel, dtype=dtype, device=device), None, 1.0)
             if self.was_abandoned:  # This rank may be out of memory, so it keeps no bucket.
                 self._free(index)
         for index in range(count):
@@ -74,17 +73,17 @@ class EarlyTransfers:
     def free_if_abandoned(self) -> None:
         """Frees the finished buckets of a backward that has raised. It waits for no rank."""
         for index in range(self.started) if self.was_abandoned else ():
-            if all(work.has_finished() for work in self._works[index]):
+            if self._has_arrived(index):
                 self._free(index)
 
     def has_finished(self) -> bool:
-        return all(work.has_finished() for works in self._works for work in works)
+        return all(map(self._has_arrived, range(self.started)))
 
     def convert_finished(self, after: float) -> None:
         """Converts finished buckets to their gradients' dtype, to free the copy that was sent."""
         for index in range(self._converted, self.started):
             if self._flats[index].dtype is not self.buckets[index].dtype:
-                if not all(work.has_finished() for work in self._works[index]):
+                if not self._has_arrived(index):
                     return
                 self._wait_for(index)
                 self._convert(index, after)
@@ -102,6 +101,9 @@ class EarlyTransfers:
         if factor != 1:
             flat.mul_(factor)
         return views or bucket.packing.views(flat)
+
+    def _has_arrived(self, index: int) -> bool:
+        return all(work.has_finished() for work in self._works[index])
 
     def _free(self, index: int) -> None:
         self._wait_for(index)

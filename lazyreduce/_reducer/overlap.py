@@ -391,8 +391,11 @@ class Overlap:
     __del__ = abandon
 
     def abandon_if_pass_has_raised(self) -> bool:
-        """Call it outside backward. A graph or a traceback may keep a failed pass's overlap."""
-        if self.pass_monitor is None:
+        """Ends the overlap of a failed pass, which a graph or a traceback may keep alive.
+
+        Inside backward, as when a checkpoint runs the forward again, it does nothing.
+        """
+        if self.pass_monitor is None or _torch.current_graph_task() != -1:
             return False
         has_ended, thread = self.pass_monitor
         seconds = _SECONDS_FOR_A_FAILED_PASS_TO_END if thread == threading.get_ident() else 0
@@ -441,7 +444,7 @@ def _pack(bucket: EarlyBucket, grads: dict[int, Tensor]) -> tuple[Tensor, list[T
 
 
 def _abandon_failed_overlaps(parameters: list[Tensor]) -> None:
-    for overlap in _running_overlaps() if _torch.current_graph_task() == -1 else ():
+    for overlap in _running_overlaps():
         if overlap._positions_of(parameters):
             overlap.abandon_if_pass_has_raised()
 
